@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+VENV ?= .venv
+BIN := $(VENV)/bin
+C_SOURCES := $(shell find kernels -name '*.c' -o -name '*.h')
+PROTOS := $(shell find proto -name '*.proto')
+PROTOC = $(BIN)/python -m grpc_tools.protoc -I proto \
+	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
+
+.PHONY: serve test lint stubs check-stubs
+
+serve: $(VENV)/.installed
+	$(BIN)/tokenwire serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest --ignore tests/deploy --ignore tests/packaging $(ARGS)
+
+lint: $(VENV)/.installed-dev check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+
+stubs:
+	$(call PROTOC,.)
+
+check-stubs: $(VENV)/.installed-dev
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(call PROTOC,$$fresh) && \
+	for file in $$(cd $$fresh && find . -type f); do \
+		cmp -s $$fresh/$$file $$file || { echo "$$file is out of date: run make stubs"; exit 1; }; \
+	done
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(C_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml setup.py constraints.txt $(C_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@ $(VENV)/.installed
+
+-include deploy/deploy.mk

@@ -1,0 +1,1 @@
+"""The stateful half of tokenwire: scheduling, the KV cache, the model and sampling."""

@@ -1,0 +1,56 @@
+"""The backend's flags. This module imports no torch, so that `--help` and flag errors are quick."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenwire.flags import flag
+from tokenwire.service_options import ServiceOptions
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """What is loaded and how it runs."""
+
+    model: str = flag("", "A hub name or a folder", metavar="MODEL")
+    revision: str | None = flag(None, "A branch, tag or commit of a hub model")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = flag(
+        "auto", "The type of the weights and the cache; auto follows the checkpoint"
+    )
+    quantization: Literal["int8"] | None = flag(None, "Quantize the weights as they load")
+    lora_modules: tuple[str, ...] = flag((), "PEFT adapters, chosen by a request's model", metavar="NAME=PATH")
+    device: Literal["auto", "cpu", "cuda"] = flag("auto", "Where to run; auto takes a GPU if there is one")
+    kernels: Literal["auto", "cpu", "triton", "reference"] = flag("auto", "The kernel set; only auto may fall back")
+    threads: int | None = flag(None, "CPU threads for each rank; by default the cores that it may use", low=1)
+    tensor_parallel_size: int = flag(1, "Split the model over this many ranks", low=1)
+    deterministic: bool = flag(False, "On a GPU, give the same tokens whatever the batch, as the CPU kernels always do")
+    enforce_eager: bool = flag(False, "Launch each op on its own: no CUDA graphs or recorded steps")
+    max_model_len: int | None = flag(
+        None, "The most tokens in a prompt and its reply; by default the model's, shrunk to fit the cache", low=2
+    )
+    gpu_memory_utilization: float = flag(0.9, "The share of the device's memory that may be used", low=0.01, high=1)
+    kv_cache_memory_bytes: int | None = flag(None, "The size of each rank's cache, in place of the default", low=1)
+    num_gpu_blocks_override: int | None = flag(None, "The size of the cache in blocks, on any device", low=1)
+    block_size: int = flag(16, "Tokens in a cache block: a power of two", low=1, high=256)
+    max_num_seqs: int = flag(256, "The most sequences that run at once", low=1)
+    max_num_batched_tokens: int | None = flag(
+        None, "The most tokens in a step; by default 512 on a CPU and 4096 on a GPU", low=1
+    )
+    enable_prefix_caching: bool = flag(True, "Reuse the cached blocks of earlier requests with the same prefix")
+    num_scheduler_steps: int = flag(1, "Admit new work and send output every N steps", low=1)
+    num_speculative_tokens: int = flag(0, "Draft up to N tokens a step by n-gram lookup", low=0, high=32)
+    logits_processors: tuple[str, ...] = flag((), "Your own processors, for requests to name", metavar="MODULE:CLASS")
+
+
+@dataclass(frozen=True)
+class BackendOptions(EngineOptions, ServiceOptions):
+    """The engine, and the server around it."""
+
+    max_waiting_requests: int = flag(4096, "Refuse work when this many sequences wait", low=0)
+    stall_timeout: float = flag(120.0, "Fail the liveness probe when one step takes longer", metavar="SECONDS", low=0.1)
+    grpc_port: int = flag(50052, "The port for frontends", metavar="PORT", low=0, high=65535)
+    port: int = flag(8001, "The port for /health, /live and /metrics", metavar="PORT", low=0, high=65535)
+    link_certfile: str | None = flag(None, "This side's certificate on the link to the other", metavar="FILE")
+    link_keyfile: str | None = flag(None, "The key of --link-certfile", metavar="FILE")
+    link_ca_certs: str | None = flag(None, "The authority that signs the other side's certificate", metavar="FILE")
+    socket_dir: str | None = None
+    """Set by `serve`: listen on grpc.sock and http.sock in this folder, and on no port."""

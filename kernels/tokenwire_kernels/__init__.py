@@ -1,0 +1,1 @@
+"""The ops that a model is made of, and their implementations. Internal."""

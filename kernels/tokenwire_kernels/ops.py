@@ -1,0 +1,234 @@
+"""The op interface: everything that a model and a sampler compute.
+
+`reference` defines what each op means; `cpu` and `triton` implement it, and one conformance suite
+runs on all three. Shapes: T tokens, S sequences, R rows, V vocabulary, D head size.
+
+Invariants:
+- Model ops write into tensors that the caller owns and read all that varies between steps from
+  tensors. So a step's ops can be recorded once and replayed.
+- Tensors are contiguous, except that logits may be a slice of the columns of a wider tensor.
+- Activations have the type `activation_dtype` gives. Logits and small parameters are fp32.
+- The cache may hold anything, NaN included, wherever no live token was written.
+- Where `batch_invariant` is set, the bits of a row's result depend on that row and its own cached
+  tokens alone: not on the other rows, on how a prompt was chunked, on the blocks or the threads.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Every adapter's update to one matrix, padded with zeros to one rank: y += b[i] @ (a[i] @ x)."""
+
+    a: Tensor  # [adapters, rank, in]
+    b: Tensor  # [adapters, out, rank], with the adapter's scale folded in
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight made by `Kernels.pack`. The layout of its tensors is that kernel set's own affair."""
+
+    out_features: int  # before gating halves it
+    in_features: int
+    gated: bool
+    weight: Tensor
+    scale: Tensor | None = None  # set where `weight` is int8
+    bias: Tensor | None = None
+    lora: Lora | None = None
+    experts: int = 0  # above 0 for a stack of matrices
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm or, when `center` is set, LayerNorm."""
+
+    weight: Tensor  # [size] fp32
+    eps: float
+    bias: Tensor | None = None  # [size] fp32
+    center: bool = False
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One layer's attention. A row of `qkv` is its query heads, then its key heads, then its value heads."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    window: int = 0  # a token sees itself and the window - 1 before it; 0 is no limit
+    soft_cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
+    rope: Tensor | None = None  # [positions, rotary] fp32, cosines then sines; turns the first `rotary` dims by halves
+    q_norm: Norm | None = None  # over each head, before RoPE
+    k_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's paged cache, made by `Kernels.new_cache`."""
+
+    keys: Tensor
+    values: Tensor
+    block_size: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens, sequence after sequence. Every tensor is int32.
+
+    A batch may be padded to a fixed size. A padding token has id 0, position 0, slot -1 and adapter
+    -1, and lies past `query_starts[-1]`; a padding sequence has no tokens and context length 0.
+    Results in padding rows are unspecified and affect no other row.
+    """
+
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    slots: Tensor  # [T] block * block_size + offset: where the token's key and value go
+    adapters: Tensor  # [T] index into each Lora, or -1
+    query_starts: Tensor  # [S + 1] sequence s has the tokens query_starts[s] to query_starts[s + 1]
+    context_lens: Tensor  # [S] its cached tokens, this step's included
+    table_rows: Tensor  # [S] its row of `block_table`
+    block_table: Tensor  # [rows, blocks]; entries past a sequence's context are stale
+    output_rows: Tensor  # [R] the tokens whose hidden states are wanted
+    max_query_len: int  # at least the most tokens that a sequence has in this step
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How to choose a token from each row of logits."""
+
+    temperature: Tensor  # [R] fp32; 0 is greedy, and otherwise at least 1e-5
+    top_k: Tensor  # [R] int32; 0 keeps all
+    top_p: Tensor  # [R] fp32; 1 keeps all
+    min_p: Tensor  # [R] fp32; 0 keeps all
+    keys: Tensor  # [R] int64, a well-mixed hash of the seed and the position
+
+
+class Kernels(ABC):
+    name: str
+    batch_invariant: bool
+    device: torch.device
+
+    @abstractmethod
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type of the activations for weights of this type."""
+
+    @abstractmethod
+    def pack(
+        self,
+        weight: Tensor,
+        *,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        lora: Lora | None = None,
+        int8: bool = False,
+    ) -> Matrix:
+        """Lays out a host weight [out, in], or a stack of experts [experts, out, in], on the device.
+
+        The first half of a gated weight's rows is the gate. Nothing refers to the arguments afterwards.
+        """
+
+    @abstractmethod
+    def new_cache(self, num_blocks: int, block_size: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+        """Allocates a layer's cache without touching its memory. `block_size` is a power of two."""
+
+    @abstractmethod
+    def embed(self, out: Tensor, table: Matrix, ids: Tensor, scale: float = 1.0) -> None:
+        """out[t] = table[ids[t]] * scale. The table may serve `linear` too, as a tied output head."""
+
+    @abstractmethod
+    def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        """out[r] = x[rows[r]]. `out` and `x` do not overlap."""
+
+    @abstractmethod
+    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+        """out = norm(x) or, with a residual, residual += x and out = norm(residual). `out` may be `x`."""
+
+    @abstractmethod
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        adapters: Tensor | None = None,
+        soft_cap: float = 0.0,
+    ) -> None:
+        """y = x @ weight.T + bias + the LoRA update of each row's adapter.
+
+        Then out = activation(gate) * up for a gated matrix, and otherwise activation(y), or
+        cap * tanh(y / cap), or y. `out` has the activations' type or fp32.
+        """
+
+    @abstractmethod
+    def experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        router_logits: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        *,
+        top_k: int,
+        normalize: bool,
+        activation: Activation,
+    ) -> None:
+        """A mixture of experts: each row's `top_k` gated MLPs, weighted by softmax(router_logits).
+
+        `router_logits` is [T, experts] fp32, and ties go to the lower expert. With `normalize`, the
+        chosen weights are scaled to sum to 1.
+        """
+
+    @abstractmethod
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+        """Norms and turns queries and keys, and caches keys and values. Only the queries in `qkv` stay valid."""
+
+    @abstractmethod
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+        """Causal attention of the queries in `qkv` over the cache. `out` is [T, num_heads * D].
+
+        A sequence may read blocks that another one wrote in this same step.
+        """
+
+    @abstractmethod
+    def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
+        """For each distinct pair (rows[i], ids[i]): divides a positive logit by penalty[i], multiplies
+        a negative one by it, then adds offset[i], which may be -inf. Indices are int32."""
+
+    @abstractmethod
+    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        """Sets logits[rows[i], t] to -inf unless bit t % 32 of the int32 bitmask[i, t // 32] is set."""
+
+    @abstractmethod
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """A new [R, V] fp32 tensor."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """Chooses a token from each row: [R] int32, with -1 for a row that has NaN, +inf or only -inf.
+
+        With z = (logits - max) / temperature, top-k keeps the k largest z, top-p then keeps the
+        fewest largest whose share of what is left reaches p, and min-p keeps z >= log(min_p). Equal
+        logits are kept or dropped together. The token is the argmax of z + noise, with ties to the
+        lowest id; `reference.gumbel_noise` defines the noise. `logits` is left as it was.
+        """
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None] | None:
+        """Returns a quicker way to run `step`'s model ops on the same tensors, if this set has one.
+
+        `step` is called once and computes nothing. CUDA graphs are the device's affair, not this.
+        """
+        return None
+
+    def between_ops(self, action: Callable[[], None]) -> None:
+        """Runs work that is no op, such as a collective, in order with the ops, recorded or not."""
+        action()

@@ -1,0 +1,225 @@
+"""The definition of every op, in plain torch. It is written to be read, and is slow.
+
+It computes in fp32 and rounds once, at the end of an op. Weights stay [out, in], and a cache is
+[blocks, kv_heads, block_size, D].
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenwire_kernels.ops import Activation, Batch, Draws, Heads, Kernels, KVCache, Lora, Matrix, Norm
+from tokenwire_kernels.quantize import dequantize, quantize
+
+_LOW_32 = 0xFFFFFFFF
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+    batch_invariant = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.device.type == "cpu" else dtype
+
+    def pack(
+        self,
+        weight: Tensor,
+        *,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        lora: Lora | None = None,
+        int8: bool = False,
+    ) -> Matrix:
+        def place(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+            return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+        values, scale = quantize(weight) if int8 else (weight, None)
+        return Matrix(
+            out_features=weight.shape[-2],
+            in_features=weight.shape[-1],
+            gated=gated,
+            weight=place(values, values.dtype),
+            scale=None if scale is None else place(scale, torch.float32),
+            bias=None if bias is None else place(bias, torch.float32),
+            lora=None if lora is None else Lora(place(lora.a, weight.dtype), place(lora.b, weight.dtype)),
+            experts=weight.shape[0] if weight.ndim == 3 else 0,
+        )
+
+    def new_cache(self, num_blocks: int, block_size: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+        shape = (num_blocks, heads.num_kv_heads, block_size, heads.head_dim)
+        keys, values = (torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2))
+        return KVCache(keys, values, block_size)
+
+    def embed(self, out: Tensor, table: Matrix, ids: Tensor, scale: float = 1.0) -> None:
+        out.copy_(_widen(table, ids.long()) * scale)
+
+    def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        torch.index_select(x, 0, rows, out=out)
+
+    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+        if residual is not None:
+            x = residual.add_(x)
+        out.copy_(_normalize(x.float(), norm))
+
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        adapters: Tensor | None = None,
+        soft_cap: float = 0.0,
+    ) -> None:
+        x = x.float()
+        y = functional.linear(x, _widen(matrix, slice(None)), matrix.bias)
+        if matrix.lora is not None and adapters is not None:
+            for index, (a, b) in enumerate(zip(matrix.lora.a, matrix.lora.b, strict=True)):
+                y = torch.where((adapters == index)[:, None], y + x @ a.float().T @ b.float().T, y)
+        out.copy_(_cap(_activate(y, activation, matrix.gated), soft_cap))
+
+    def experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        router_logits: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        *,
+        top_k: int,
+        normalize: bool,
+        activation: Activation,
+    ) -> None:
+        chosen = router_logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]  # [T, top_k]
+        weights = router_logits.softmax(-1).gather(1, chosen)
+        if normalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        total = torch.zeros_like(out, dtype=torch.float32)
+        for expert in range(gate_up.experts):
+            rows, ranks = torch.where(chosen == expert)
+            if len(rows):
+                inner = _activate(x[rows].float() @ _widen(gate_up, expert).T, activation, gated=True)
+                total[rows] += weights[rows, ranks, None] * (inner @ _widen(down, expert).T)
+        out.copy_(total)
+
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+        queries, keys, values = _split(qkv, heads)
+        queries.copy_(_turn(queries, heads.q_norm, heads.rope, batch.positions))
+        turned = _turn(keys, heads.k_norm, heads.rope, batch.positions)
+        live = batch.slots >= 0
+        slots = batch.slots[live].long()
+        blocks, offsets = slots // cache.block_size, slots % cache.block_size
+        cache.keys[blocks, :, offsets] = turned[live].to(cache.keys.dtype)
+        cache.values[blocks, :, offsets] = values[live].to(cache.values.dtype)
+
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+        queries = _split(qkv, heads)[0]
+        group = heads.num_heads // heads.num_kv_heads
+        starts = batch.query_starts.tolist()
+        for sequence, (length, row) in enumerate(zip(batch.context_lens.tolist(), batch.table_rows, strict=True)):
+            start, stop = starts[sequence], starts[sequence + 1]
+            if start == stop:
+                continue
+            seen = torch.arange(length, device=qkv.device)
+            blocks, offsets = batch.block_table[row, seen // cache.block_size].long(), seen % cache.block_size
+            keys = cache.keys[blocks, :, offsets].float().repeat_interleave(group, 1)  # [length, heads, D]
+            values = cache.values[blocks, :, offsets].float().repeat_interleave(group, 1)
+            scores = torch.einsum("qhd,khd->hqk", queries[start:stop].float(), keys) * heads.scale
+            distance = seen[length - (stop - start) :, None] - seen  # [queries, length]
+            hidden = (distance < 0) | (distance >= (heads.window or length))
+            weights = _cap(scores, heads.soft_cap).masked_fill(hidden, -torch.inf).softmax(-1)
+            out[start:stop] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+
+    def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
+        picked = logits[rows, ids]
+        logits[rows, ids] = torch.where(picked > 0, picked / penalty, picked * penalty) + offset
+
+    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        ids = torch.arange(logits.shape[1], device=logits.device)
+        allowed = (bitmask[:, ids // 32] >> (ids % 32)) & 1
+        logits[rows] = logits[rows].masked_fill(allowed == 0, -torch.inf)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        size = logits.shape[1]
+        best = logits.amax(-1, keepdim=True)
+        greedy = draws.temperature[:, None] == 0
+        z = (logits - best) / draws.temperature[:, None].masked_fill(greedy, 1)
+
+        ranked = z.sort(-1, descending=True).values
+        k = torch.where(draws.top_k > 0, draws.top_k.clamp(max=size), size).long()[:, None]
+        floor = ranked.gather(1, k - 1)
+        mass = ranked.double().exp().masked_fill(ranked < floor, 0).cumsum(-1)
+        last = (mass < draws.top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=size - 1)
+        floor = torch.where(draws.top_p[:, None] < 1, torch.maximum(floor, ranked.gather(1, last)), floor)
+        floor = torch.maximum(floor, draws.min_p.log()[:, None])
+
+        noisy = (z + gumbel_noise(draws.keys, size)).masked_fill(z < floor, -torch.inf)
+        tokens = torch.where(greedy, logits, noisy).argmax(-1)
+        return tokens.masked_fill(~best[:, 0].isfinite(), -1).int()
+
+
+def gumbel_noise(keys: Tensor, size: int) -> Tensor:
+    """[R, size] fp32 noise that depends on a row's key and the token id alone.
+
+    A uniform number takes 23 bits plus a half. With more bits it could round to 1 and give infinite noise.
+    """
+    ids = torch.arange(size, device=keys.device)
+    low, high = keys[:, None] & _LOW_32, (keys[:, None] >> 32) & _LOW_32
+    bits = _mix((_mix(ids ^ low) + high) & _LOW_32)
+    uniform = ((bits >> 9).float() + 0.5) * 2.0**-23
+    return -(-uniform.log()).log()
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's finalizer, on unsigned 32-bit numbers held in int64."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW_32
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW_32
+    return x ^ (x >> 16)
+
+
+def _widen(matrix: Matrix, index: Tensor | slice | int) -> Tensor:
+    weight = matrix.weight[index]
+    return weight.float() if matrix.scale is None else dequantize(weight, matrix.scale[index])
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.center:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return x if norm.bias is None else x + norm.bias
+
+
+def _activate(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+    if gated:
+        gate, up = y.chunk(2, dim=-1)
+        return _activate(gate, activation, gated=False) * up
+    if activation is None:
+        return y
+    return functional.silu(y) if activation == "silu" else functional.gelu(y, approximate="tanh")
+
+
+def _cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
+
+
+def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of shape [T, heads, D]."""
+    by_head = qkv.view(len(qkv), -1, heads.head_dim)
+    keys_at, values_at = heads.num_heads, heads.num_heads + heads.num_kv_heads
+    return by_head[:, :keys_at], by_head[:, keys_at:values_at], by_head[:, values_at:]
+
+
+def _turn(x: Tensor, norm: Norm | None, rope: Tensor | None, positions: Tensor) -> Tensor:
+    x = x.float() if norm is None else _normalize(x.float(), norm)
+    if rope is None:
+        return x
+    cos, sin = rope[positions, None].chunk(2, dim=-1)  # [T, 1, rotary / 2]
+    half = cos.shape[-1]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

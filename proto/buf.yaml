@@ -1,0 +1,20 @@
+version: v2
+lint:
+  use:
+    - STANDARD
+    - COMMENT_SERVICE
+    - COMMENT_RPC
+    - COMMENT_MESSAGE
+    - COMMENT_ENUM
+  ignore_only:
+    # Generate, GenerateStream and Render share their messages on purpose: what Render shows is
+    # what Generate runs, and a reply is the joined stream.
+    RPC_REQUEST_RESPONSE_UNIQUE:
+      - tokenwire/v1/inference.proto
+    RPC_REQUEST_STANDARD_NAME:
+      - tokenwire/v1/inference.proto
+    RPC_RESPONSE_STANDARD_NAME:
+      - tokenwire/v1/inference.proto
+breaking:
+  use:
+    - FILE

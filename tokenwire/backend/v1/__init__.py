@@ -1,0 +1,1 @@
+"""Generated from proto/tokenwire/backend/v1."""

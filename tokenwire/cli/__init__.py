@@ -1,0 +1,44 @@
+"""The `tokenwire` command.
+
+Each subcommand is a module here with `configure(parser)` and `run(args) -> exit code`. Only the one
+that was asked for is imported, so the frontend and the clients start without torch.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from tokenwire import __version__
+from tokenwire.errors import RequestError, SetupError
+from tokenwire.flags import with_dashes
+
+COMMANDS = {
+    "serve": "Serve a model: a frontend and a backend on this machine.",
+    "backend": "Run the engine alone, for frontends to connect to.",
+    "frontend": "Run the APIs alone, over one or more backends.",
+    "chat": "Chat with a running server in the terminal.",
+    "template": "See and compare chat templates, with no server and no weights.",
+    "batch": "Run a data set through a model, with every row accounted for.",
+    "bench": "Load-test this server or any OpenAI-style one.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = with_dashes(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="tokenwire", description="An LLM inference service.")
+    parser.add_argument("--version", action="version", version=f"tokenwire {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"tokenwire.cli.{name}")
+            module.configure(command)
+    args = parser.parse_args(words)
+    try:
+        return int(module.run(args))
+    except (SetupError, RequestError) as error:
+        print(f"tokenwire {args.command}: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, SetupError) else 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,132 @@
+"""Command-line flags declared as dataclass fields.
+
+A field `max_model_len` is the flag `--max-model-len`, also spelt with underscores, and the variable
+`TOKENWIRE_MAX_MODEL_LEN`. A flag beats a variable, which beats the default.
+"""
+
+import argparse
+import dataclasses
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from tokenwire.errors import SetupError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T")
+Options = TypeVar("Options", bound="DataclassInstance")
+
+# Kubernetes sets TOKENWIRE_PORT=tcp://10.0.0.1:80 in every pod beside a Service named tokenwire.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flag:
+    help: str
+    metavar: str | None
+    aliases: Sequence[str]
+    low: float | None
+    high: float | None
+
+
+def flag(
+    default: T,
+    help: str,
+    *,
+    metavar: str | None = None,
+    aliases: Sequence[str] = (),
+    low: float | None = None,
+    high: float | None = None,
+    secret: bool = False,
+) -> T:
+    """Declares a field whose type is bool, int, float, str, a Literal, one of those or None, or tuple[str, ...]."""
+    return dataclasses.field(
+        default=default, repr=not secret, metadata={"flag": _Flag(help, metavar, aliases, low, high)}
+    )
+
+
+def add_flags(parser: argparse.ArgumentParser, options: type[Options], *, skip: Sequence[str] = ()) -> None:
+    """Adds the flags of a dataclass. One that the parser has already is shared, not repeated."""
+    parser.allow_abbrev = False
+    known = {action.dest for action in parser._actions}
+    for name, kind, default, declared in _fields(options):
+        if name in skip or name in known:
+            continue
+        names = [f"--{each.replace('_', '-')}" for each in (name, *declared.aliases)]
+        shown = "" if default in (None, (), "", False) else f" (default: {default})"
+        settings: dict[str, Any] = {"dest": name, "default": None, "help": (declared.help + shown).replace("%", "%%")}
+        if kind is bool:
+            settings["action"] = argparse.BooleanOptionalAction
+        elif typing.get_origin(kind) is tuple:
+            settings.update(action="extend", nargs="+", metavar=declared.metavar)
+        elif typing.get_origin(kind) is Literal:
+            settings["metavar"] = "|".join(typing.get_args(kind))
+        else:
+            settings["metavar"] = declared.metavar or {int: "N", float: "X"}.get(kind, "TEXT")
+        parser.add_argument(*names, **settings)
+
+
+def with_dashes(argv: Sequence[str]) -> list[str]:
+    """Spells `--max_model_len=1` as `--max-model-len=1`, leaving values alone."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    dashed = [re.sub(r"^--\w[\w-]*(?==|$)", lambda name: name[0].replace("_", "-"), word) for word in argv[:end]]
+    return [*dashed, *argv[end:]]
+
+
+def read_flags(args: argparse.Namespace, options: type[Options], environ: Mapping[str, str] = os.environ) -> Options:
+    """Builds the dataclass from parsed flags and the environment, checking types and ranges."""
+    values = {}
+    for name, kind, _, declared in _fields(options):
+        source, given = f"--{name.replace('_', '-')}", getattr(args, name, None)
+        if given is None:
+            source = f"TOKENWIRE_{name.upper()}"
+            given = environ.get(source)
+            if not given or _SERVICE_LINK.match(given):
+                continue
+        values[name] = _convert(source, given, kind, declared)
+    return options(**values)
+
+
+def _fields(options: type[Options]) -> list[tuple[str, Any, Any, _Flag]]:
+    hints = typing.get_type_hints(options)
+    found = []
+    for field in dataclasses.fields(options):
+        kind = hints[field.name]
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            kind = typing.get_args(kind)[0]
+        if "flag" in field.metadata:
+            found.append((field.name, kind, field.default, field.metadata["flag"]))
+    return found
+
+
+def _convert(source: str, given: Any, kind: Any, declared: _Flag) -> Any:
+    if typing.get_origin(kind) is tuple:
+        return tuple(given.split() if isinstance(given, str) else given)
+    if typing.get_origin(kind) is Literal:
+        if given not in typing.get_args(kind):
+            raise SetupError(f"{source} must be one of {', '.join(typing.get_args(kind))}, not {given!r}")
+        return given
+    if kind is bool:
+        if str(given).lower() not in _BOOLEANS:
+            raise SetupError(f"{source} must be true or false, not {given!r}")
+        return _BOOLEANS[str(given).lower()]
+    if kind is str:
+        return given
+    try:
+        number = kind(given)
+    except ValueError:
+        raise SetupError(f"{source} must be {'a whole' if kind is int else 'a'} number, not {given!r}") from None
+    if kind is float and not math.isfinite(number):
+        raise SetupError(f"{source} must be a finite number, not {given}")
+    if declared.low is not None and number < declared.low:
+        raise SetupError(f"{source} must be at least {declared.low}, not {given}")
+    if declared.high is not None and number > declared.high:
+        raise SetupError(f"{source} must be at most {declared.high}, not {given}")
+    return number

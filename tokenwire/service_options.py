@@ -1,0 +1,15 @@
+"""Flags that both servers have."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenwire.flags import flag
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    host: str = flag("127.0.0.1", "The address to listen on", metavar="HOST")
+    shutdown_grace: float = flag(25.0, "Seconds that work may go on after SIGTERM", metavar="SECONDS", low=0)
+    log_level: Literal["debug", "info", "warning", "error"] = flag("info", "The least severe messages to log")
+    log_format: Literal["text", "json"] = flag("text", "The form of log lines")
+    otlp_traces_endpoint: str | None = flag(None, "Send OpenTelemetry traces to this collector", metavar="URL")
