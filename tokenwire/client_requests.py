@@ -1,0 +1,239 @@
+"""Builds API messages from plain Python values. What cannot be sent is a RequestError that names the field.
+
+Only types are checked here. Ranges and meanings are the server's to check, so that there is one set of rules.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypedDict
+
+from tokenwire.errors import RequestError
+from tokenwire.v1 import inference_pb2 as pb
+
+Json: TypeAlias = Mapping[str, Any]
+Messages: TypeAlias = Sequence[Json | pb.Message]
+Prompt: TypeAlias = str | Sequence[int] | Messages | pb.GenerateRequest
+
+
+class ChatOptions(TypedDict, total=False):
+    """The fields of `tokenwire.v1.Chat`, and the model. None means unset."""
+
+    model: str | None
+    tools: Sequence[Json] | None
+    tool_choice: str | Json | None
+    parallel_tool_calls: bool | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Json | None
+
+
+class Options(ChatOptions, total=False):
+    """The fields of `tokenwire.v1.GenerateRequest`, `Chat` and `Sampling`, side by side. None means unset."""
+
+    priority: int | None
+    cache_salt: str | None
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    n: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
+    logit_bias: Mapping[int, float] | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    bad_words: str | Sequence[str] | None
+    structured_outputs: Json | None
+    logits_processors: Mapping[str, Json] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    echo: bool | None
+    return_token_ids: bool | None
+
+
+_TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
+
+
+def generate_request(prompt: Prompt, options: Json) -> pb.GenerateRequest:
+    request = pb.GenerateRequest()
+    with _field("prompt"):
+        if isinstance(prompt, pb.GenerateRequest):
+            request.CopyFrom(prompt)
+        elif isinstance(prompt, str):
+            request.prompt = prompt
+        elif isinstance(prompt, bytes | Mapping):
+            raise TypeError("expected a string, a list of messages or a list of token ids")
+        elif len(prompt) and isinstance(prompt[0], Mapping | pb.Message):
+            request.chat.messages.extend(_message(each, f"messages[{at}]") for at, each in enumerate(prompt))
+        else:
+            request.token_ids.CopyFrom(_token_ids(prompt))
+    for name, value in options.items():
+        if name not in Options.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if value is not None:
+            with _field(name):
+                _set_option(request, name, value)
+    return request
+
+
+def tokenize_request(prompt: str | Messages, add_special_tokens: bool | None, options: Json) -> pb.TokenizeRequest:
+    if extra := options.keys() - ChatOptions.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(extra)!r}")
+    whole = generate_request(prompt, options)
+    if whole.HasField("token_ids"):
+        raise RequestError("prompt: expected a string or a list of messages", field="prompt")
+    given: dict[str, Any] = {"chat": whole.chat} if whole.HasField("chat") else {"prompt": whole.prompt}
+    return pb.TokenizeRequest(model=whole.model, add_special_tokens=add_special_tokens, **given)
+
+
+def detokenize_request(token_ids: Sequence[int], skip_special_tokens: bool) -> pb.DetokenizeRequest:
+    with _field("token_ids"):
+        return pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
+
+
+def embed_request(inputs: str | Sequence[str | Sequence[int]], **fields: Any) -> pb.EmbedRequest:
+    request = pb.EmbedRequest()
+    for name, value in fields.items():
+        with _field(name):
+            request.MergeFrom(pb.EmbedRequest(**{name: value}))
+    with _field("inputs"):
+        for each in [inputs] if isinstance(inputs, str) else inputs:
+            request.inputs.append(
+                pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=_token_ids(each))
+            )
+    return request
+
+
+def message_dict(choice: pb.Choice) -> dict[str, Any]:
+    """A choice as the assistant's turn in a list of messages."""
+    turn: dict[str, Any] = {"role": "assistant", "content": choice.text}
+    if choice.reasoning_content:
+        turn["reasoning_content"] = choice.reasoning_content
+    if choice.tool_calls:
+        turn["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in choice.tool_calls
+        ]
+    return turn
+
+
+def _set_option(request: pb.GenerateRequest, name: str, value: Any) -> None:
+    if name in ("model", "priority", "cache_salt"):
+        setattr(request, name, value)
+    elif name not in ChatOptions.__optional_keys__:
+        request.sampling.ClearField(name)  # type: ignore[arg-type]
+        request.sampling.MergeFrom(pb.Sampling(**{name: _sampling_value(name, value)}))
+    elif request.HasField("chat"):
+        request.chat.ClearField(name)  # type: ignore[arg-type]
+        request.chat.MergeFrom(pb.Chat(**{name: _chat_value(name, value)}))
+    else:
+        raise ValueError("needs a list of messages as the prompt")
+
+
+def _sampling_value(name: str, value: Any) -> Any:
+    if name in ("stop", "bad_words") and isinstance(value, str):
+        return [value]
+    if name == "logits_processors":
+        return {processor: _json_text(arguments) for processor, arguments in _object(value).items()}
+    if name == "structured_outputs":
+        if isinstance(_object(value).get("choice"), str):
+            raise TypeError("choice must be a list of strings")
+        return {kind: _json_text(form) if kind == "json" else form for kind, form in value.items()}
+    return value
+
+
+def _chat_value(name: str, value: Any) -> Any:
+    if name == "tools":
+        return [_json_text(tool) for tool in _list(value)]
+    if name == "chat_template_kwargs":
+        return _json_text(value)
+    if name == "tool_choice":
+        if not isinstance(value, str):
+            return pb.ToolChoice(name=_object(_object(value).get("function"))["name"])
+        if value not in _TOOL_MODES:
+            raise ValueError('expected "auto", "none", "required" or {"function": {"name": ...}}')
+        return pb.ToolChoice(mode=_TOOL_MODES[value])
+    return value
+
+
+def _message(given: Any, field: str) -> pb.Message:
+    if isinstance(given, pb.Message):
+        return given
+    with _field(field):
+        fields = {key: value for key, value in _object(given).items() if value is not None}
+        if "role" not in fields:
+            raise KeyError("role")
+        if extra := [key for key in fields if key not in _MESSAGE_KEYS and fields[key] != []]:
+            raise ValueError(f"has the unknown key {extra[0]!r}")
+    message = pb.Message()
+    for key, value in fields.items():
+        with _field(f"{field}.{key}"):
+            if key == "tool_calls":
+                message.tool_calls.extend(_tool_call(call) for call in _list(value))
+            elif key == "content" and isinstance(value, list | tuple):
+                message.content_parts.extend(_content_part(part) for part in value)
+            elif key in _MESSAGE_KEYS:
+                setattr(message, key, _string(value))
+    return message
+
+
+def _content_part(part: Any) -> pb.ContentPart:
+    if _object(part).get("type", "text") != "text":
+        raise ValueError(f"only text parts are supported, not {part['type']!r}")
+    return pb.ContentPart(text=_string(part["text"]))
+
+
+def _tool_call(call: Any) -> pb.ToolCall:
+    function = _object(_object(call).get("function", call))
+    arguments = _json_text(function.get("arguments") or {})
+    return pb.ToolCall(id=call.get("id"), name=_string(function["name"]), arguments=arguments)
+
+
+def _token_ids(ids: Any) -> pb.TokenIds:
+    try:
+        return pb.TokenIds(ids=ids)
+    except TypeError:
+        raise TypeError("expected token ids, which are whole numbers") from None
+
+
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"expected a string, not {type(value).__name__}")
+    return value
+
+
+def _list(value: Any) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"expected a list, not {type(value).__name__}")
+    return value
+
+
+def _object(value: Any) -> Json:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"expected an object, not {type(value).__name__}")
+    return value
+
+
+@contextmanager
+def _field(name: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise RequestError(f"{name}: has no {error}", field=name) from None
+    except UnicodeError:
+        raise RequestError(f"{name}: is not valid Unicode (it has a lone surrogate)", field=name) from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise RequestError(f"{name}: {error}", field=name) from None
