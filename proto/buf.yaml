@@ -6,6 +6,9 @@ lint:
     - COMMENT_RPC
     - COMMENT_MESSAGE
     - COMMENT_ENUM
+  ignore:
+    # The Open Inference Protocol fixes this file's package and names.
+    - tokenwire/kserve
   ignore_only:
     # Generate, GenerateStream and Render share their messages on purpose: what Render shows is
     # what Generate runs, and a reply is the joined stream.
