@@ -1,0 +1,97 @@
+"""One request to a public API, from its arrival to its end.
+
+Leaving a Call's `with` block stops all work that was started for it, and counts, logs and traces it
+exactly once, however it ended.
+"""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+from tokenwire.errors import ErrorCode, RequestError
+from tokenwire.tracing import Span
+from tokenwire_frontend import metrics
+
+log = logging.getLogger(__name__)
+
+_REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+
+
+class Call:
+    """`api` is one of metrics.APIS. The client's `request_id` is kept if it is safe in a log and a header.
+
+    `deadline` is by time.monotonic. gRPC enforces it; here it tells a timeout from a cancellation.
+    """
+
+    def __init__(self, api: str, request_id: str = "", deadline: float | None = None, traceparent: str = "") -> None:
+        self.api = api
+        self.request_id = request_id if _REQUEST_ID.fullmatch(request_id) else os.urandom(16).hex()
+        self.deadline = deadline
+        self.arrived = time.monotonic()
+        self.span = Span("request", traceparent, {"tokenwire.api": api, "tokenwire.request_id": self.request_id})
+        self.error: RequestError | None = None
+        """Set this where an error is answered and not raised."""
+        self.aborted = False
+        self.prompt_tokens = 0
+        self.generated_tokens = 0
+        self.on_end: list[Callable[[], None]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: TracebackType | None) -> None:
+        while self.on_end:
+            self.on_end.pop()()
+        if isinstance(raised, Exception):
+            self.error = self.explain(raised)
+        elif raised is not None:
+            self.aborted = True
+        self._record()
+
+    def explain(self, raised: Exception) -> RequestError:
+        """What to tell the client. Anything but a RequestError is our own bug, and is logged once."""
+        if isinstance(raised, RequestError):
+            self.error = raised
+        elif self.error is None or self.error.__cause__ is not raised:
+            log.error("internal error", exc_info=raised, extra={"request_id": self.request_id})
+            self.error = RequestError(
+                f"internal error: the server's log has the cause under {self.request_id}", code=ErrorCode.FAILED
+            )
+            self.error.__cause__ = raised
+        return self.error
+
+    def _outcome(self, now: float) -> str:
+        if self.error is not None:
+            return self.error.code.value
+        if not self.aborted:
+            return "success"
+        # The client's own timer started a little earlier, so its cancellation can come before our deadline.
+        return ErrorCode.DEADLINE.value if self.deadline is not None and now > self.deadline - 0.05 else "aborted"
+
+    def _record(self) -> None:
+        now = time.monotonic()
+        outcome, seconds = self._outcome(now), now - self.arrived
+        metrics.requests.labels(self.api, outcome).inc()
+        if self.prompt_tokens:
+            metrics.latency.observe(seconds)
+            metrics.prompt_tokens.observe(self.prompt_tokens)
+            metrics.generation_tokens.observe(self.generated_tokens)
+        usage = {"gen_ai.usage.input_tokens": self.prompt_tokens, "gen_ai.usage.output_tokens": self.generated_tokens}
+        self.span.end({"tokenwire.outcome": outcome, **usage}, error=outcome if self.error else "")
+        if log.isEnabledFor(logging.INFO):
+            fields = {
+                "request_id": self.request_id,
+                "api": self.api,
+                "outcome": outcome,
+                "prompt_tokens": self.prompt_tokens,
+                "generated_tokens": self.generated_tokens,
+                "seconds": round(seconds, 4),
+            }
+            line = (
+                "%(api)s %(outcome)s: %(prompt_tokens)d prompt tokens, %(generated_tokens)d generated, %(seconds).3f s"
+            )
+            log.info(line, fields, extra=fields)

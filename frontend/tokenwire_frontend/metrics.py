@@ -1,0 +1,79 @@
+"""The frontend's Prometheus series. Every label has a fixed set of values, so none holds a request's text."""
+
+from collections.abc import Iterable, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+
+from tokenwire.errors import ErrorCode
+
+APIS = ("grpc", "openai", "kserve")
+OUTCOMES = ("success", "aborted", *(code.value for code in ErrorCode))
+FAILOVER_REASONS = ("lost", "stalled", "drained")
+
+_FINE = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20)
+_COARSE = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
+_TOKENS = tuple(4**power for power in range(10))
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+_registry = CollectorRegistry()
+
+
+def _histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+    return Histogram(f"tokenwire_{name}", meaning, buckets=buckets, registry=_registry)
+
+
+def _gauge(name: str, meaning: str) -> Gauge:
+    return Gauge(f"tokenwire_{name}", meaning, registry=_registry)
+
+
+requests = Counter("tokenwire_requests", "Requests that have ended.", ("api", "outcome"), registry=_registry)
+failovers = Counter("tokenwire_failovers", "Requests that had to leave a backend.", ("reason",), registry=_registry)
+pauses = Counter("tokenwire_slow_reader_pauses", "Pauses for a client that was not reading.", registry=_registry)
+in_flight = _gauge("num_requests_in_flight", "Requests that have begun and not ended.")
+ready_backends = _gauge("ready_backends", "Backends that take requests.")
+known_backends = _gauge("known_backends", "Backend addresses, ready or not.")
+first_token = _histogram("time_to_first_token_seconds", "From arrival to the first token.", (*_FINE, 40, 80, 160, 640))
+inter_token = _histogram("inter_token_latency_seconds", "Between one choice's outputs from its backend.", _FINE)
+latency = _histogram("e2e_request_latency_seconds", "From arrival to the end, aborted or not.", _COARSE)
+render_time = _histogram("render_time_seconds", "Checking, rendering and tokenizing.", (1e-4, 2.5e-4, 5e-4, *_FINE))
+prompt_tokens = _histogram("request_prompt_tokens", "Prompt tokens of a request.", _TOKENS)
+generation_tokens = _histogram("request_generation_tokens", "Tokens generated for a request.", _TOKENS)
+
+# A series that first appears at 1 shows no increase, so all start at 0.
+for _api in APIS:
+    for _outcome in OUTCOMES:
+        requests.labels(_api, _outcome)
+for _reason in FAILOVER_REASONS:
+    failovers.labels(_reason)
+
+# Every worker sees the same backends.
+_NOT_SUMMED = ("tokenwire_ready_backends", "tokenwire_known_backends")
+
+
+def page() -> bytes:
+    """This process's series, in Prometheus's text format."""
+    return generate_latest(_registry)
+
+
+def add_up(pages: Iterable[bytes]) -> bytes:
+    """One page from those of several workers."""
+    families: dict[str, Metric] = {}
+    for text in pages:
+        for family in text_string_to_metric_families(text.decode()):
+            total = families.setdefault(family.name, family)
+            if total is not family:
+                combine = min if family.name in _NOT_SUMMED else sum
+                # Workers run the same code and make every series at start, so their samples line up.
+                pairs = zip(total.samples, family.samples, strict=True)
+                total.samples = [ours._replace(value=combine((ours.value, theirs.value))) for ours, theirs in pairs]
+    return generate_latest(_Fixed(families.values()))
+
+
+class _Fixed:
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families

@@ -1,0 +1,231 @@
+"""What both servers need from the network: ports, TLS, gRPC settings and statuses, and an HTTP server.
+
+A port that another process holds is always a SetupError, although gRPC would share it silently.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import errno
+import resource
+import socket
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import grpc
+
+from tokenwire.errors import ErrorCode, RequestError, SetupError
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+_BACKLOG = 4096
+_STATUSES = {
+    ErrorCode.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    ErrorCode.TOO_LARGE: grpc.StatusCode.INVALID_ARGUMENT,
+    ErrorCode.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    ErrorCode.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    ErrorCode.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    ErrorCode.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    ErrorCode.DEADLINE: grpc.StatusCode.DEADLINE_EXCEEDED,
+    ErrorCode.FAILED: grpc.StatusCode.INTERNAL,
+}
+_CODES = {status: code for code, status in reversed(_STATUSES.items())}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tls:
+    """A certificate and its key. With `ca_certs`, the other side must show a certificate signed by them."""
+
+    certfile: str
+    keyfile: str
+    ca_certs: str | None
+
+    def server_credentials(self) -> grpc.ServerCredentials:
+        key, chain, authority = self._contents()
+        return grpc.ssl_server_credentials([(key, chain)], authority, require_client_auth=authority is not None)
+
+    def channel_credentials(self) -> grpc.ChannelCredentials:
+        key, chain, authority = self._contents()
+        return grpc.ssl_channel_credentials(authority, key, chain)
+
+    def _contents(self) -> tuple[bytes, bytes, bytes | None]:
+        authority = Path(self.ca_certs).read_bytes() if self.ca_certs else None
+        return Path(self.keyfile).read_bytes(), Path(self.certfile).read_bytes(), authority
+
+
+def read_tls(prefix: str, certfile: str | None, keyfile: str | None, ca_certs: str | None) -> Tls | None:
+    """Checks the flags that start with `prefix`: "--ssl", or "--link", where TLS is always mutual."""
+    if not (certfile or keyfile or ca_certs):
+        return None
+    if prefix == "--link" and not (certfile and keyfile and ca_certs):
+        raise SetupError("mutual TLS needs all of --link-certfile, --link-keyfile and --link-ca-certs")
+    if not certfile:
+        raise SetupError(f"TLS needs {prefix}-certfile as well")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        # Without a password OpenSSL would ask for one on the terminal.
+        context.load_cert_chain(certfile, keyfile, password="")
+    except OSError as error:
+        raise SetupError(
+            f"{prefix}-certfile and {prefix}-keyfile must be a PEM certificate and its unencrypted key, "
+            f"but {certfile} and {keyfile or certfile} gave: {error.strerror}"
+        ) from None
+    try:
+        if ca_certs:
+            context.load_verify_locations(ca_certs)
+    except OSError as error:
+        raise SetupError(f"{prefix}-ca-certs must be PEM certificates, but {ca_certs} gave: {error.strerror}") from None
+    return Tls(certfile, keyfile or certfile, ca_certs)
+
+
+def host_port(host: str, port: int) -> str:
+    """As in a URL, with brackets around an IPv6 address."""
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, flag: str, *, shared: bool = False) -> socket.socket:
+    """A listening TCP socket. `flag` is what an error tells the user to change. Port 0 takes a free one."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]") or "0.0.0.0", port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise SetupError(f"--host {host} is not an address or a known name") from None
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    try:
+        both = address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=shared, dualstack_ipv6=both)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            problem = f"port {port} is already in use on {host}: stop what holds it, or choose another with {flag}"
+        elif error.errno == errno.EACCES:
+            problem = f"this user may not listen on port {port}: choose one above 1023 with {flag}"
+        else:
+            problem = f"cannot listen on {host_port(host, port)}: --host must be an address of this machine"
+        raise SetupError(problem) from None
+
+
+def listen_unix(path: str | Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    listener.listen(_BACKLOG)
+    return listener
+
+
+def allow_many_connections() -> None:
+    """Each waiting HTTP request holds a socket, and the usual soft limit is 1024 of them."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def channel_options(max_message_bytes: int = -1) -> list[tuple[str, Any]]:
+    """For either end of a connection. Pings find a peer that has vanished; -1 lifts the cap on messages."""
+    return [
+        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.max_send_message_length", -1),
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_timeout_ms", 60_000),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def grpc_server(
+    *, max_message_bytes: int = -1, shared: bool = False, interceptors: Sequence[Any] = ()
+) -> grpc.aio.Server:
+    """Call it in the event loop that will run it. `shared` lets several workers bind one port."""
+    options = [
+        *channel_options(max_message_bytes),
+        ("grpc.so_reuseport", int(shared)),
+        # By default a client that pings during a long silent call is hung up on.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 100),
+        ("grpc.http2.max_ping_strikes", 0),
+        # By default gRPC cancels calls at random once 1,000 arrive at once. Our own bounds refuse them by name.
+        ("grpc.server.max_pending_requests", 1 << 16),
+        ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
+    ]
+    return grpc.aio.server(options=options, interceptors=interceptors)
+
+
+def bind_grpc(
+    server: grpc.aio.Server, host: str, port: int, flag: str, tls: Tls | None = None, *, shared: bool = False
+) -> int:
+    """Returns the port. A Unix socket needs only `server.add_insecure_port("unix:PATH")`."""
+    # A socket of our own gives the reason for a failure, which gRPC only logs.
+    with listen(host, port, flag, shared=shared) as probe:
+        address = host_port(probe.getsockname()[0], port)
+    try:
+        return server.add_secure_port(address, tls.server_credentials()) if tls else server.add_insecure_port(address)
+    except RuntimeError:
+        raise SetupError(f"cannot listen on {address}: choose another port with {flag}") from None
+
+
+async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> NoReturn:
+    """Ends a call with the error's status."""
+    # Clients drop trailers above 8 KiB, and each byte outside ASCII takes three there.
+    message = error.message.encode(errors="replace")[:2000].decode(errors="ignore")
+    trailers = [("tokenwire-code", error.code.value)]
+    if error.field:
+        trailers.append(("tokenwire-field", error.field[:200].encode("unicode_escape").decode()))
+    await context.abort(_STATUSES[error.code], message, tuple(trailers))
+
+
+def request_error(error: grpc.RpcError | grpc.aio.AioRpcError) -> RequestError:
+    """The inverse of `abort`. A status that gRPC itself gave gets the nearest code."""
+    trailers: dict[str, Any] = dict(tuple(error.trailing_metadata() or ()))  # type: ignore[arg-type]
+    message = error.details() or error.code().name
+    code = _CODES.get(error.code(), ErrorCode.FAILED)
+    if trailers.get("tokenwire-code") == ErrorCode.TOO_LARGE or "larger than max" in message:
+        code = ErrorCode.TOO_LARGE
+    return RequestError(message, field=trailers.get("tokenwire-field", ""), code=code)
+
+
+class HttpServer:
+    """Runs an ASGI app in the current event loop. It installs no signal handlers and never wakes when idle."""
+
+    def __init__(self, app: "ASGIApp", listener: socket.socket, tls: Tls | None = None) -> None:
+        import uvicorn  # Clients import this module too.
+
+        config = uvicorn.Config(
+            app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            # Longer than clients and proxies keep an idle connection, so that none is closed as they reuse it.
+            timeout_keep_alive=620,
+            ssl_certfile=tls.certfile if tls else None,
+            ssl_keyfile=tls.keyfile if tls else None,
+            ssl_ca_certs=tls.ca_certs if tls else None,
+            ssl_cert_reqs=ssl.CERT_REQUIRED if tls and tls.ca_certs else ssl.CERT_NONE,
+        )
+        config.load()
+        self._server = uvicorn.Server(config)
+        self._server.lifespan = config.lifespan_class(config)
+        self._listener = listener
+
+    async def start(self) -> None:
+        await self._server.startup([self._listener])
+
+    async def stop(self, grace: float = 1.0) -> None:
+        """Gives replies `grace` seconds to reach their clients, and then cuts the connections."""
+        state = self._server.server_state
+        for server in self._server.servers:
+            server.close()
+        for connection in list(state.connections):
+            connection.shutdown()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                while state.connections:
+                    await asyncio.sleep(0.01)
+        for connection in list(state.connections):
+            connection.transport.abort()
+        if state.tasks:
+            await asyncio.wait(state.tasks, timeout=0.2)
