@@ -1,0 +1,34 @@
+"""Identifies a model by content, so that copies agree wherever they lie and any change of a weight shows."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tokenwire.errors import SetupError
+from tokenwire_backend.models.adapters import Adapter
+from tokenwire_backend.models.shards import weight_files
+
+
+def weights_digest(folder: Path, adapters: Sequence[Adapter]) -> str:
+    """Covers the configs, the weights and the adapters' names. It releases the GIL, so it can overlap with loading."""
+    by_name = sorted(adapters, key=lambda adapter: adapter.name)
+    paths = [folder / "config.json", *weight_files(folder)]
+    for adapter in by_name:
+        paths += [adapter.folder / "adapter_config.json", *weight_files(adapter.folder, "adapter_model")]
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        hashes = list(pool.map(_sha256, paths))
+    return hashlib.sha256(json.dumps([hashes, [adapter.name for adapter in by_name]]).encode()).hexdigest()
+
+
+def _sha256(path: Path) -> str:
+    blob = path.resolve()
+    if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", blob.name):
+        return blob.name  # the hub's cache names a large file by its SHA-256
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None

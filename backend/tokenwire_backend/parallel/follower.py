@@ -1,0 +1,35 @@
+"""The program of a rank that the driver started. Its options come as a line of JSON on stdin.
+
+The driver holds that pipe open, so its end ends this rank, even before the ranks have met.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+
+from tokenwire.errors import SetupError
+from tokenwire_backend.build import follow
+from tokenwire_backend.options import EngineOptions
+
+
+def main() -> None:
+    fields = json.loads(sys.stdin.readline() or sys.exit(1))
+    threading.Thread(target=_end_with_driver, name="driver-watcher", daemon=True).start()
+    try:
+        follow(EngineOptions(**{key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}))
+    except SetupError as error:
+        time.sleep(2)  # the driver usually meets the same error, reports it, and ends this rank meanwhile
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
+
+
+def _end_with_driver() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""What ranks say to each other. All ranks must make the same calls in the same order.
+
+Collectives on device tensors allocate nothing and never wait on the host, so a CUDA graph can capture them.
+"""
+
+import atexit
+import contextlib
+import pickle
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from tokenwire_backend.parallel.lifeline import Lifeline
+
+# A rank may wait any time for work, or for another to load. Finding the dead is the lifeline's job.
+FOREVER = timedelta(days=3650)
+
+_FRAME = 4096  # most plans fit, and then take one broadcast
+_HEADER = 8
+
+
+class Group:
+    """One rank on its own, for which every collective is trivial."""
+
+    rank = 0
+    size = 1
+    local_rank = 0
+
+    def share(self, message: object) -> None:
+        """On rank 0: sends plain data other than None to the other ranks."""
+
+    def receive(self) -> Any:
+        """On the other ranks: sleeps until the next message, which is None once rank 0 has closed."""
+        return None
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrites `tensor` with rank 0's."""
+
+    def minimum(self, value: int) -> int:
+        return value
+
+    def sum(self, tensor: Tensor, scratch: Tensor | None = None) -> None:
+        """Sums over ranks in place.
+
+        Given flat `scratch` with room for every rank's tensor, it adds in rank order. The order of a ring
+        all-reduce depends on the tensor's size, so a row's bits would depend on the batch.
+        """
+
+    def gather(self, tensor: Tensor, scratch: Tensor) -> Tensor:
+        """Every rank's tensor, stacked, as a view of flat `scratch`."""
+        return tensor[None]
+
+    def close(self) -> None:
+        """On rank 0, ends the other ranks. Free CUDA graphs that hold collectives first: NCCL waits for them."""
+
+
+class DistributedGroup(Group):
+    def __init__(self, local_rank: int, device_kind: str, lifeline: Lifeline) -> None:
+        """The default process group, on gloo, must exist already."""
+        self.rank, self.size, self.local_rank = distributed.get_rank(), distributed.get_world_size(), local_rank
+        self._lifeline = lifeline
+        self._host = distributed.new_group(backend="gloo", timeout=FOREVER)
+        self._device = distributed.new_group(backend="nccl") if device_kind == "cuda" else self._host
+        # Messages have their own channel, so that closing can't be mistaken for part of a step.
+        self._messages = distributed.new_group(backend="gloo", timeout=FOREVER)
+        self._frame = torch.zeros(_FRAME, dtype=torch.uint8)
+        self._closed = False
+        lifeline.start()
+        atexit.register(self.close)
+
+    def share(self, message: object) -> None:
+        with self._lifeline.guard():
+            self._send(message)
+
+    def receive(self) -> Any:
+        if self._closed:
+            return None
+        with self._lifeline.guard():
+            distributed.broadcast(self._frame, 0, self._messages)
+            frame = self._frame.numpy().tobytes()
+            size, payload = int.from_bytes(frame[:_HEADER]), frame[_HEADER:]
+            if size > len(payload):
+                rest = torch.empty(size - len(payload), dtype=torch.uint8)
+                distributed.broadcast(rest, 0, self._messages)
+                payload += rest.numpy().tobytes()
+        message = pickle.loads(payload[:size])
+        if message is None:
+            self.close()
+        return message
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._run(distributed.broadcast, tensor, 0)
+
+    def minimum(self, value: int) -> int:
+        least = torch.tensor([value])
+        self._run(distributed.all_reduce, least, distributed.ReduceOp.MIN)
+        return int(least)
+
+    def sum(self, tensor: Tensor, scratch: Tensor | None = None) -> None:
+        if scratch is None:
+            self._run(distributed.all_reduce, tensor)
+            return
+        first, second, *others = self.gather(tensor, scratch)
+        torch.add(first, second, out=tensor)
+        for part in others:
+            tensor.add_(part)
+
+    def gather(self, tensor: Tensor, scratch: Tensor) -> Tensor:
+        parts = scratch[: self.size * tensor.numel()]
+        self._run(distributed.all_gather_into_tensor, parts, tensor.view(-1))
+        return parts.view(self.size, *tensor.shape)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        self._lifeline.stop()
+        if self.rank == 0:
+            with contextlib.suppress(RuntimeError):  # a rank that was busy is ended by its lifeline instead
+                self._send(None)
+        distributed.destroy_process_group()
+        self._lifeline.reap()
+
+    def _send(self, message: object) -> None:
+        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        framed = bytearray((len(payload).to_bytes(_HEADER) + payload).ljust(_FRAME, b"\0"))
+        data = torch.frombuffer(framed, dtype=torch.uint8)
+        distributed.broadcast(data[:_FRAME], 0, self._messages)
+        if len(data) > _FRAME:
+            distributed.broadcast(data[_FRAME:], 0, self._messages)
+
+    def _run(self, collective: Callable[..., object], tensor: Tensor, *arguments: object) -> None:
+        if tensor.is_cpu:
+            with self._lifeline.guard():
+                collective(tensor, *arguments, group=self._host)
+        else:
+            collective(tensor, *arguments, group=self._device)

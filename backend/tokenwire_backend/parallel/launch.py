@@ -1,0 +1,82 @@
+"""Starts the other ranks on this machine, or joins the ones that torchrun started.
+
+Ranks of our own meet and talk on the loopback interface alone.
+"""
+
+import dataclasses
+import json
+import os
+import socket
+import subprocess
+import sys
+
+from torch import distributed
+
+from tokenwire.errors import SetupError
+from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.parallel.group import DistributedGroup, Group
+from tokenwire_backend.parallel.lifeline import Lifeline
+
+OWN_RANK = "_TOKENWIRE_RANK"  # "RANK:PORT" in a rank that the driver started
+
+_LOOPBACK = "127.0.0.1"
+
+
+def join_group(options: EngineOptions, device_kind: str) -> Group:
+    size = options.tensor_parallel_size
+    if OWN_RANK in os.environ:
+        rank, port = map(int, os.environ[OWN_RANK].split(":"))
+        store = distributed.TCPStore(_LOOPBACK, port, size)
+        return _join_own(store, rank, size, device_kind, Lifeline(rank, quiet=True))
+    if distributed.is_available() and distributed.is_torchelastic_launched():
+        return _join_torchrun(size, device_kind)
+    if size == 1:
+        return Group()
+
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = distributed.TCPStore(
+        _LOOPBACK, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    children = [_start(options, rank, port) for rank in range(1, size)]
+    return _join_own(store, 0, size, device_kind, Lifeline(0, children))
+
+
+def _start(options: EngineOptions, rank: int, port: int) -> subprocess.Popen[bytes]:
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-m", "tokenwire_backend.parallel.follower"],
+        stdin=subprocess.PIPE,
+        env=os.environ | {OWN_RANK: f"{rank}:{port}"},
+        start_new_session=True,  # Ctrl-C is for the driver
+    )
+    assert child.stdin
+    fields = {field.name: getattr(options, field.name) for field in dataclasses.fields(EngineOptions)}
+    child.stdin.write(json.dumps(fields).encode() + b"\n")
+    child.stdin.flush()
+    return child
+
+
+def _join_own(store: distributed.Store, rank: int, size: int, device_kind: str, lifeline: Lifeline) -> Group:
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+    with lifeline.guard():
+        distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        return DistributedGroup(rank, device_kind, lifeline)
+
+
+def _join_torchrun(size: int, device_kind: str) -> Group:
+    started = int(os.environ["WORLD_SIZE"])
+    if started != size:
+        raise SetupError(f"torchrun started {started} ranks, but --tensor-parallel-size is {size}: make them equal")
+    if size == 1:
+        return Group()
+    try:
+        distributed.init_process_group("gloo")
+        return DistributedGroup(int(os.environ["LOCAL_RANK"]), device_kind, Lifeline(distributed.get_rank()))
+    except RuntimeError as error:
+        reason = str(error).split("\n")[0]
+        raise SetupError(
+            f"cannot reach the other ranks ({reason}). Check torchrun's addresses, and set GLOO_SOCKET_IFNAME and "
+            "NCCL_SOCKET_IFNAME to the interface that joins the machines"
+        ) from None

@@ -1,0 +1,99 @@
+"""Steps a decoder by hand, with no engine, and gets the same numbers from transformers."""
+
+import random
+
+import torch
+
+from tokenwire_backend.models import load_decoder, read_adapters, read_spec
+from tokenwire_backend.parallel import Group
+from tokenwire_kernels.ops import Batch
+from tokenwire_kernels.reference import ReferenceKernels
+
+BLOCK = 16
+
+
+def some_tokens(count, seed=0, vocab_size=256):
+    rng = random.Random(seed)
+    return [rng.randrange(3, vocab_size) for _ in range(count)]
+
+
+def oracle_model(folder, adapter=None):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if adapter:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, adapter)
+    return model.eval()
+
+
+def oracle_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0]
+
+
+class Stepper:
+    """A decoder and a cache with room for a few sequences, which are known by their index."""
+
+    def __init__(self, folder, kernels=None, group=None, *, dtype=torch.float32, int8=False, loras=(), length=128):
+        self.kernels = kernels or ReferenceKernels(torch.device("cpu"))
+        self.spec = read_spec(folder)
+        self.decoder = load_decoder(
+            folder,
+            self.spec,
+            self.kernels,
+            group or Group(),
+            dtype=dtype,
+            int8=int8,
+            adapters=read_adapters([f"{index}={path}" for index, path in enumerate(loras)], self.spec),
+            max_tokens=4 * length,
+            max_model_len=length,
+        )
+        blocks = 4 * -(-length // BLOCK)
+        self.table = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(4, -1)
+        self.caches = [self.kernels.new_cache(blocks, BLOCK, heads, dtype) for heads in self.decoder.heads]
+
+    def batch(self, chunks, rows=None, adapters=None):
+        """`chunks` holds each sequence's (first position, tokens). By default every row is an output."""
+        owners = [(s, start + i) for s, (start, tokens) in enumerate(chunks) for i in range(len(tokens))]
+        lengths = [len(tokens) for _, tokens in chunks]
+
+        def ints(values):
+            return torch.as_tensor(values, dtype=torch.int32, device=self.kernels.device)
+
+        return Batch(
+            token_ids=ints([token for _, tokens in chunks for token in tokens]),
+            positions=ints([position for _, position in owners]),
+            slots=ints([int(self.table[s, p // BLOCK]) * BLOCK + p % BLOCK for s, p in owners]),
+            adapters=ints([adapters[s] if adapters else -1 for s, _ in owners]),
+            query_starts=ints([sum(lengths[:s]) for s in range(len(chunks) + 1)]),
+            context_lens=ints([start + len(tokens) for start, tokens in chunks]),
+            table_rows=ints(list(range(len(chunks)))),
+            block_table=ints(self.table),
+            output_rows=ints(list(range(len(owners)) if rows is None else rows)),
+            max_query_len=max(lengths),
+        )
+
+    def step(self, chunks, rows=None, adapters=None, *, recorded=False):
+        """The logits of the output rows."""
+        batch = self.batch(chunks, rows, adapters)
+        count = len(batch.output_rows)
+        logits = torch.zeros(count, self.spec.vocab_size, device=self.kernels.device)
+
+        def run():
+            self.decoder.forward(batch, self.caches)
+            if count:
+                self.decoder.logits(logits, self.decoder.hidden[:count])
+
+        ((recorded and self.kernels.record(run)) or run)()
+        return logits.cpu()
+
+    def logits(self, sequences, adapters=None, *, decoded=2, **options):
+        """Every token's logits, by sequence: all are prefilled in one batch, and their last tokens decoded."""
+        prompts = [(0, tokens[:-decoded]) for tokens in sequences]
+        rows = list(self.step(prompts, None, adapters, **options).split([len(tokens) for _, tokens in prompts]))
+        for back in range(decoded, 0, -1):
+            step = self.step([(len(each) - back, [each[-back]]) for each in sequences], None, adapters, **options)
+            rows = [torch.cat([before, row[None]]) for before, row in zip(rows, step, strict=True)]
+        return rows

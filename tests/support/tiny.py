@@ -1,0 +1,123 @@
+"""Tiny random checkpoints and adapters, made by transformers and peft, that can be served like real ones."""
+
+from pathlib import Path
+
+import torch
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+EOS = 2
+WINDOW = 12
+
+_MERGES = "Ġ t|h e|Ġ a|i n|r e|o n|Ġt he|e r|Ġ s|a t|Ġ w|Ġ o|e n|Ġ c|i t|i s|a n|o r|e s|Ġ b|e d|Ġ f|in g|Ġ p|o u"
+VOCAB_SIZE = len(SPECIAL_TOKENS) + 256 + len(_MERGES.split("|"))
+
+_COMMON = {"vocab_size": VOCAB_SIZE, "bos_token_id": None, "pad_token_id": None, "eos_token_id": EOS}
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_QWEN = _LLAMA | {"use_sliding_window": True, "sliding_window": WINDOW}
+_GEMMA = _LLAMA | {"head_dim": 32, "sliding_window": WINDOW, "query_pre_attn_scalar": 24}
+FAMILIES = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": WINDOW},
+    "qwen2": _QWEN | {"max_window_layers": 1},
+    "qwen3": _QWEN | {"max_window_layers": 1, "head_dim": 32},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 8.0},
+    "gemma3": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": _LLAMA | {"sliding_window": WINDOW, "original_max_position_embeddings": 512},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48},
+    "qwen3_moe": _LLAMA
+    | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
+}
+
+
+def tiny_model(family="llama", seed=0, **config_overrides):
+    """A transformers model in fp32. Pass `dtype="bfloat16"` for another type."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    kind = "gemma3_text" if family == "gemma3" else family
+    config = AutoConfig.for_model(kind, **_COMMON | FAMILIES[family] | config_overrides)
+    return randomize(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed)
+
+
+def randomize(model, seed=0):
+    """Fresh weights are too small to tell a wrong model from a right one, and their norms and biases do nothing.
+
+    These keep every layer's output near unit size, so the next token depends on the whole context.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    kind = model.config.model_type
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if name.endswith("bias"):
+                parameter.copy_(0.2 * noise)
+            elif name.endswith(("model.norm.weight", "ln_f.weight")):
+                # Mixed signs, or a tied head would favour the token just seen.
+                parameter.copy_(4 * noise - 1 if kind.startswith("gemma") else noise)
+            elif parameter.ndim == 1:
+                parameter.copy_(0.2 * noise + (0 if kind.startswith("gemma") else 1))
+            elif any(table in name for table in ("embed_tokens", "wte", "wpe")):
+                parameter.copy_(noise * (0.05 if kind.startswith("gemma") else 0.2))
+            else:
+                inputs = parameter.shape[0 if kind == "gpt2" else -1]
+                parameter.copy_(1.5 * noise * inputs**-0.5)
+    return model.eval()
+
+
+def tiny_checkpoint(folder, family="llama", seed=0, **config_overrides):
+    """Saves a model of one of FAMILIES, with a byte-level tokenizer and a ChatML template. Returns the folder."""
+    tiny_model(family, seed, **config_overrides).save_pretrained(folder)
+    tiny_tokenizer(folder)
+    return Path(folder)
+
+
+def tiny_tokenizer(folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    merges = [tuple(merge.split()) for merge in _MERGES.split("|")]
+    tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=SPECIAL_TOKENS[EOS], chat_template=CHATML)
+    wrapped.save_pretrained(folder)
+
+
+def tiny_adapter(folder, base, seed=0, **lora_overrides):
+    """Saves a PEFT adapter for the checkpoint in `base`, strong enough to change its tokens. Returns the folder.
+
+    By default it has rank 4 and updates every linear layer but the head; keywords go to `peft.LoraConfig`.
+    """
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    settings = {
+        "r": 4,
+        "lora_alpha": 8,
+        "task_type": "CAUSAL_LM",
+        "target_modules": attention if hasattr(model.config, "num_experts_per_tok") else "all-linear",
+        "fan_in_fan_out": model.config.model_type == "gpt2",
+    }
+    model = get_peft_model(model, LoraConfig(**settings | lora_overrides))
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.copy_(0.5 * torch.randn(parameter.shape, generator=generator) * parameter.shape[-1] ** -0.5)
+    model.save_pretrained(folder)
+    return Path(folder)
