@@ -1,0 +1,77 @@
+"""Logprobs in their three JSON shapes: OpenAI's for chats, OpenAI's for completions, and vLLM's for prompts."""
+
+import codecs
+from collections.abc import Iterable
+from typing import Any
+
+from tokenwire.v1 import inference_pb2 as pb
+
+
+def chat_logprobs(entries: Iterable[pb.TokenLogprobs]) -> dict[str, Any]:
+    content = [
+        _chat_token(entry.token) | {"top_logprobs": [_chat_token(other) for other in entry.top]} for entry in entries
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _chat_token(token: pb.Logprob) -> dict[str, Any]:
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.raw)}
+
+
+def prompt_logprobs(entries: Iterable[pb.TokenLogprobs]) -> list[dict[str, Any] | None]:
+    """For each position, token id to its logprob. The prompt's own token is first; its rank is known if it is top."""
+    positions: list[dict[str, Any] | None] = []
+    for entry in entries:
+        ranked = [(None, entry.token), *enumerate(entry.top, start=1)]
+        position = {
+            str(token.token_id): {"logprob": token.logprob, "rank": rank, "decoded_token": token.text}
+            for rank, token in ranked
+        }
+        positions.append(position if entry.token.HasField("logprob") else None)
+    return positions
+
+
+class CompletionLogprobs:
+    """One choice's logprobs as parallel lists. `text_offset` counts characters of the choice's text across pieces."""
+
+    def __init__(self) -> None:
+        self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def piece(
+        self, entries: Iterable[pb.TokenLogprobs], echoed: Iterable[pb.TokenLogprobs] = (), prompt: str = ""
+    ) -> dict[str, list[Any]]:
+        """`echoed` are the prompt's entries if this piece starts with them, and `prompt` is their text if known."""
+        lists: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for entry in echoed:
+            text = self._append(lists, entry)
+            # The tokenizer may have added a BOS or a leading space, which the echoed text does not have.
+            if not prompt or prompt.startswith(text, self._offset):
+                self._offset += len(text)
+            elif prompt.startswith(text.removeprefix(" "), self._offset):
+                self._offset += len(text) - 1
+        self._offset = max(self._offset, len(prompt))
+        for entry in entries:
+            text = self._append(lists, entry)
+            self._offset += len(text)
+        return lists
+
+    def _append(self, lists: dict[str, list[Any]], entry: pb.TokenLogprobs) -> str:
+        token, top = entry.token, None
+        if token.HasField("logprob"):
+            top = {}
+            for other in entry.top:
+                top.setdefault(_label(other), other.logprob)
+            top[_label(token)] = token.logprob
+        lists["tokens"].append(_label(token))
+        lists["token_logprobs"].append(token.logprob if top else None)
+        lists["top_logprobs"].append(top)
+        lists["text_offset"].append(self._offset)
+        return self._decoder.decode(token.raw)
+
+
+def _label(token: pb.Logprob) -> str:
+    """Parts of characters would all be U+FFFD and collide as keys, so they are spelt as OpenAI does: bytes:\\xe4."""
+    if "\ufffd" not in token.text or token.text.encode() == token.raw:
+        return token.text
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
