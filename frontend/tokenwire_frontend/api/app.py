@@ -1,0 +1,57 @@
+"""The HTTP app: the adapters' routes, and those for probes and scrapers."""
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from tokenwire import __version__
+from tokenwire.errors import RequestError
+from tokenwire_frontend.api import kserve, openai
+from tokenwire_frontend.api.http import Gate, error_response
+from tokenwire_frontend.api.keys import Keys
+from tokenwire_frontend.service import Service
+from tokenwire_frontend.workers import Team
+
+
+def build_app(service: Service, team: Team, keys: Keys, max_body_bytes: int) -> Starlette:
+    async def health(request: Request) -> Response:
+        if service.ready and await team.others_are_ready():
+            return JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "shutting down" if service.draining else "no backend is ready"}, 503)
+
+    async def live(request: Request) -> Response:
+        return JSONResponse({"status": "live"})
+
+    async def version(request: Request) -> Response:
+        return JSONResponse({"version": __version__})
+
+    async def scrape(request: Request) -> Response:
+        return Response(await team.metrics_page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    app = Starlette(
+        routes=[
+            *openai.routes(service),
+            *kserve.routes(service),
+            Route("/health", health),
+            Route("/live", live),
+            Route("/version", version),
+            Route("/metrics", scrape),
+        ],
+        middleware=[Middleware(Gate, service, keys, max_body_bytes)],
+        exception_handlers={HTTPException: _no_route},
+    )
+    app.router.redirect_slashes = False
+    return app
+
+
+async def _no_route(request: Request, raised: Exception) -> Response:
+    assert isinstance(raised, HTTPException)
+    path = request.scope["path"]
+    error = RequestError(f"{request.method} {path[:200]}: {raised.detail}")
+    response = error_response(error, path, raised.status_code)
+    response.headers.update(raised.headers or {})
+    return response

@@ -1,0 +1,115 @@
+"""The public gRPC API, and what any gRPC adapter needs: a Call for each request, and the key check."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from tokenwire import transport
+from tokenwire.errors import RequestError
+from tokenwire.replies import join
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire.v1 import inference_pb2_grpc
+from tokenwire_frontend.api.keys import Keys
+from tokenwire_frontend.call import Call
+from tokenwire_frontend.service import Service
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
+_OPEN_METHODS = (
+    "/grpc.health.",
+    "/grpc.reflection.",
+    *(f"/inference.GRPCInferenceService/{probe}" for probe in ("ServerLive", "ServerReady", "ModelReady")),
+)
+
+
+def call_for(context: Context, api: str) -> Call:
+    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+    left = context.time_remaining()
+    deadline = None if left is None else time.monotonic() + left
+    return Call(api, metadata.get("x-request-id", ""), deadline, metadata.get("traceparent", ""))
+
+
+@contextlib.asynccontextmanager
+async def answering(service: Service, context: Context, api: str = "grpc") -> AsyncIterator[Call]:
+    """The Call of an RPC that is one request. An error in the block becomes the RPC's status."""
+    with call_for(context, api) as call:
+        try:
+            service.accept(call)
+            yield call
+            return
+        except (grpc.aio.InternalError, grpc.aio.UsageError):
+            call.aborted = True  # A write found that the client had gone.
+            return
+        except Exception as raised:
+            error = call.explain(raised)
+    await transport.abort(context, error)
+
+
+class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with answering(self._service, context) as call:
+            pieces = [piece async for piece in await self._service.generate(request, call)]
+            return join(pieces)
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+        async with answering(self._service, context) as call:
+            generation = await self._service.generate(request, call)
+            await context.send_initial_metadata((("x-request-id", call.request_id),))
+            async for piece in generation:
+                await context.write(piece)
+
+    async def Render(self, request: pb.GenerateRequest, context: Context) -> pb.RenderResponse:
+        async with answering(self._service, context) as call:
+            return await self._service.render(request, call)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with answering(self._service, context) as call:
+            return await self._service.tokenize(request, call)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        async with answering(self._service, context) as call:
+            return await self._service.detokenize(request, call)
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        async with answering(self._service, context) as call:
+            return await self._service.embed(request, call)
+
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
+        try:
+            return self._service.model_info()
+        except RequestError as error:
+            await transport.abort(context, error)
+
+
+class KeyCheck(grpc.aio.ServerInterceptor):
+    """Covers every service on the server, and refuses before any message is parsed."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        if not details.method.startswith(_OPEN_METHODS):
+            metadata: dict[str, Any] = dict(details.invocation_metadata)
+            try:
+                self._keys.check(metadata.get("authorization", ""))
+            except RequestError as error:
+                return _refusal(error, "kserve" if details.method.startswith("/inference.") else "grpc")
+        return await continuation(details)
+
+
+def _refusal(error: RequestError, api: str) -> Any:
+    async def refuse(requests: object, context: Any) -> None:
+        with call_for(context, api) as call:
+            call.error = error
+        await transport.abort(context, error)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)

@@ -1,0 +1,38 @@
+"""Where CPU-bound work runs, by the size of its input.
+
+Small work runs at once on the event loop, since a trip to a thread would cost more than the work. Larger
+work has a thread for each size, so a huge prompt holds up neither the streams nor a moderate prompt.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, TypeVarTuple
+
+from tokenwire.errors import ErrorCode, RequestError
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_SMALL = 4 << 10
+_MODERATE = 64 << 10
+_MAX_WAITING_BYTES = 256 << 20
+
+
+class Lanes:
+    def __init__(self) -> None:
+        self._moderate = ThreadPoolExecutor(1, "moderate-inputs")
+        self._large = ThreadPoolExecutor(1, "large-inputs")
+        self._waiting_bytes = 0
+
+    async def run(self, size: int, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        if size <= _SMALL:
+            return work(*arguments)
+        if size > _MODERATE and self._waiting_bytes > _MAX_WAITING_BYTES:
+            raise RequestError("too many large requests are waiting: try again shortly", code=ErrorCode.OVERLOADED)
+        self._waiting_bytes += size
+        try:
+            lane = self._moderate if size <= _MODERATE else self._large
+            return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+        finally:
+            self._waiting_bytes -= size

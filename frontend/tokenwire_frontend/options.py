@@ -1,0 +1,39 @@
+"""The frontend's flags."""
+
+from dataclasses import dataclass
+
+from tokenwire.flags import flag
+from tokenwire.service_options import ServiceOptions
+from tokenwire_frontend.prompt.options import PromptOptions
+
+
+@dataclass(frozen=True)
+class RoutingOptions:
+    """Where the backends are, and what to do when one is lost."""
+
+    backend: tuple[str, ...] = flag((), "A backend; a DNS name stands for all its addresses", metavar="HOST:PORT")
+    predictor_host: str | None = flag(None, "KServe's name for --backend; the port defaults to 80", metavar="HOST")
+    discovery_interval: float = flag(5.0, "Seconds between DNS lookups", metavar="SECONDS", low=0.1)
+    backend_timeout: float = flag(10.0, "A backend that is silent this long is lost", metavar="SECONDS", low=2)
+    failover_timeout: float = flag(30.0, "How long a request waits for another backend", metavar="SECONDS", low=0)
+    max_failovers: int = flag(5, "How many lost backends one request may outlive", low=0)
+    link_certfile: str | None = flag(None, "This side's certificate on the link to the other", metavar="FILE")
+    link_keyfile: str | None = flag(None, "The key of --link-certfile", metavar="FILE")
+    link_ca_certs: str | None = flag(None, "The authority that signs the other side's certificate", metavar="FILE")
+
+
+@dataclass(frozen=True)
+class FrontendOptions(RoutingOptions, PromptOptions, ServiceOptions):
+    port: int = flag(8000, "The port for HTTP", metavar="PORT", aliases=("http_port",), low=0, high=65535)
+    grpc_port: int = flag(50051, "The port for gRPC", metavar="PORT", low=0, high=65535)
+    workers: int = flag(1, "Frontend processes that share the ports", low=1, high=256)
+    model_name: str | None = flag(None, "KServe's name for --served-model-name", metavar="NAME")
+    seed: int | None = flag(None, "Seeds the choice of seeds for requests that bring none")
+    api_key: tuple[str, ...] = flag((), "Require one of these keys", metavar="KEY", secret=True)
+    ssl_certfile: str | None = flag(None, "Serve HTTP and gRPC over TLS with this certificate", metavar="FILE")
+    ssl_keyfile: str | None = flag(None, "The key of --ssl-certfile", metavar="FILE")
+    ssl_ca_certs: str | None = flag(None, "Require client certificates signed by this authority", metavar="FILE")
+    max_request_bytes: int = flag(32 << 20, "The largest HTTP body or gRPC request", low=1024, high=2**31 - 1)
+    max_concurrent_requests: int = flag(8192, "Each worker refuses requests beyond this many in flight", low=1)
+    enable_log_requests: bool = flag(False, "Log each request's rendered prompt and settings")
+    disable_log_requests: bool = flag(False, "Leave out the line that is logged when a request ends")

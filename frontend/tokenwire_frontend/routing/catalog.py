@@ -1,0 +1,55 @@
+"""The models that backends serve. During a rollout there are two, and each request belongs to one."""
+
+import asyncio
+import logging
+import weakref
+from collections.abc import Awaitable, Callable
+
+from tokenwire.backend.v1 import engine_pb2
+from tokenwire.model_files import ModelFiles
+from tokenwire_frontend.prompt.options import PromptOptions
+from tokenwire_frontend.served import ServedModel
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    def __init__(self, served: ServedModel, engine: engine_pb2.EngineInfo) -> None:
+        self.served = served
+        self.engine = engine
+        self.info = served.model_info()
+        self._names = {"", self.info.model, *self.info.aliases, *self.info.adapters}
+
+    def answers_to(self, name: str) -> bool:
+        return name in self._names
+
+
+class Catalog:
+    """Loads each model's files once. A model is dropped when no link and no request refers to it."""
+
+    def __init__(self, options: PromptOptions) -> None:
+        self._options = options
+        self._models: weakref.WeakValueDictionary[object, Model] = weakref.WeakValueDictionary()
+        self._loading: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def load(self, engine: engine_pb2.EngineInfo, fetch: Callable[[], Awaitable[bytes]]) -> Model:
+        # Beside the digest, all that a request is checked against.
+        key = (engine.digest, engine.model, engine.max_model_len, tuple(engine.adapters), *engine.logits_processors)
+        async with self._loading.setdefault(key, asyncio.Lock()):
+            model = self._models.get(key)
+            if model is None:
+                model = self._models[key] = await asyncio.to_thread(self._build, await fetch(), engine)
+                log.info(
+                    "Model %s: context of %d tokens, digest %.12s",
+                    model.info.model,
+                    engine.max_model_len,
+                    engine.digest,
+                )
+                for note in model.served.notes:
+                    log.info("%s", note)
+                for warning in model.served.warnings:
+                    log.warning("%s", warning)
+            return model
+
+    def _build(self, files: bytes, engine: engine_pb2.EngineInfo) -> Model:
+        return Model(ServedModel(ModelFiles.from_bytes(files), engine, self._options), engine)

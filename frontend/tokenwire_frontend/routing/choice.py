@@ -1,0 +1,49 @@
+"""Which backend gets a request: rendezvous hashing on how the prompt begins, bounded by load.
+
+Frontends share nothing, yet agree on where a conversation belongs, and when a backend joins or leaves
+only its own share of conversations moves.
+"""
+
+import random
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.routing.link import Link
+
+_KEY_TOKENS = 64
+_IMBALANCE = 1.25
+_SLACK = 4
+
+
+def affinity_key(request: pb.GenerateRequest, token_ids: Sequence[int], block_size: int) -> bytes:
+    """The same for every turn of a conversation. Empty where the cache could save next to nothing."""
+    if len(token_ids) <= 2 * block_size:
+        return b""
+    key = blake2b(request.cache_salt.encode(), digest_size=16)
+    if not request.HasField("chat"):
+        key.update(array("i", token_ids[:_KEY_TOKENS]))
+    # The first tokens would not do for chats: one long system prompt would give them all the same key.
+    for message in request.chat.messages:
+        key.update(message.SerializeToString())
+        if message.role == "user":
+            break
+    return key.digest()
+
+
+def choose(links: Sequence[Link], key: bytes) -> Link:
+    if len(links) == 1:
+        return links[0]
+    links = [link for link in links if not link.quiet] or links
+    if not key:
+        return min(links, key=lambda link: (link.load, random.random()))
+    ranked = sorted(links, key=lambda link: blake2b(link.address.encode(), key=key, digest_size=8).digest())
+    mean = sum(link.load for link in links) / len(links)
+    # A conversation sends one request at a time, so it keeps its place unless that is clearly overfull.
+    # Several at once mean a hot prefix, which is worth caching on more than one backend.
+    return next(
+        link
+        for link in ranked
+        if link.load <= (mean if link.keys[key] else mean * _IMBALANCE + min(_SLACK, link.engine.max_num_seqs))
+    )

@@ -1,0 +1,100 @@
+"""The backends of one frontend process: a link for each address that the targets resolve to."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from tokenwire.errors import SetupError
+from tokenwire.transport import read_tls
+from tokenwire_frontend.options import FrontendOptions
+from tokenwire_frontend.routing.catalog import Catalog, Model
+from tokenwire_frontend.routing.discovery import Target, read_targets
+from tokenwire_frontend.routing.link import Link
+from tokenwire_frontend.routing.pacer import Pacer
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(self, options: FrontendOptions) -> None:
+        self.options = options
+        self.catalog = Catalog(options)
+        self.pacer = Pacer()
+        self.quarantine = asyncio.Lock()
+        """Held by the one request at a time that is retried under suspicion of killing backends."""
+        self.links: dict[str, Link] = {}
+        self.ready: list[Link] = []
+        self.newest: Model | None = None
+        """The model last seen for the first time. It stays when its backends go, for requests that need none."""
+        self.listeners: list[Callable[[], None]] = []
+        self._tls = read_tls("--link", options.link_certfile, options.link_keyfile, options.link_ca_certs)
+        self._addresses: dict[Target, set[str]] = {target: set() for target in read_targets(options)}
+        self._unlisted: set[Link] = set()
+        self._change = asyncio.Event()
+        self._unusable: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> None:
+        """Follows the targets until cancelled. Raises SetupError if the flags don't suit the first model found."""
+        followers = [asyncio.create_task(self._follow(target)) for target in self._addresses]
+        try:
+            await asyncio.gather(self._unusable, *followers)
+        finally:
+            for follower in followers:
+                follower.cancel()
+            await asyncio.gather(*(link.close() for link in (*self.links.values(), *self._unlisted)))
+
+    async def wait_for_change(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._change.wait()
+
+    def changed(self) -> None:
+        before = {link.model for link in self.ready}
+        self.ready = [link for link in self.links.values() if link.ready]
+        models = [link.model for link in self.ready]
+        if models:
+            self.newest = next((model for model in models if model not in before), self.newest)
+            self.newest = self.newest if self.newest in models else models[0]
+        self._change.set()
+        self._change.clear()
+        for listener in self.listeners:
+            listener()
+
+    def delivered(self) -> None:
+        self.pacer.release()
+
+    def rejected(self, link: Link, error: SetupError) -> None:
+        if self.newest is not None:
+            log.error("Backend %s gets no requests, since its model cannot be served: %s", link.address, error)
+        elif not self._unusable.done():
+            self._unusable.set_exception(error)
+
+    async def _follow(self, target: Target) -> None:
+        failing = False
+        while True:
+            try:
+                self._addresses[target] = await target.resolve()
+                failing = False
+            except OSError as error:
+                # The last answer stands: a DNS outage must not take away backends that work.
+                if not failing:
+                    log.warning("Waiting for %s to resolve: %s", target, error.strerror)
+                failing = True
+            await self._reconcile()
+            interval = self.options.discovery_interval
+            await asyncio.sleep(interval if self.ready else min(interval, 1.0))
+
+    async def _reconcile(self) -> None:
+        names = {address: target.host for target, addresses in self._addresses.items() for address in addresses}
+        for address in names.keys() - self.links.keys():
+            self.links[address] = Link(address, names[address], self, self._tls, self.options.backend_timeout)
+        # Kubernetes takes a pod out of DNS as it starts to drain, so what runs there may finish.
+        for address in self.links.keys() - names.keys():
+            log.info("Backend %s is no longer listed, and gets no new requests", address)
+            self._unlisted.add(self.links.pop(address))
+        self.changed()
+        finished = {link for link in self._unlisted if link.idle}
+        self._unlisted -= finished
+        for link in finished:
+            await link.close()

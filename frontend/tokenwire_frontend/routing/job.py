@@ -1,0 +1,275 @@
+"""One request's sequences, on whichever backend has them now.
+
+They travel together, since they share a prompt. Leaving a backend, for any reason, is one operation:
+cancel there, and submit again with the tokens received so far. That serves failover, drains, full
+queues and clients that stop reading. Until the first output a job may also change models; after it,
+it runs only on its digest.
+
+A request that kills backends is stopped by two bounds: --max-failovers in all, and three losses with no
+output between them. The third try is made by one request at a time, so that the requests which only
+shared its backends don't share its end.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from tokenwire.backend.v1 import engine_pb2
+from tokenwire.errors import ErrorCode, RequestError
+from tokenwire_frontend import metrics
+from tokenwire_frontend.call import Call
+from tokenwire_frontend.routing.catalog import Model
+from tokenwire_frontend.routing.choice import choose
+from tokenwire_frontend.routing.fleet import Fleet
+from tokenwire_frontend.routing.link import Link
+
+log = logging.getLogger(__name__)
+
+MAX_UNREAD = 1 << 16
+"""Tokens and logprobs that may wait for a client before its job is paused."""
+
+_LOSSES_IN_A_ROW = 3
+_RETRY_PAUSE = 0.25
+
+
+class Work(Protocol):
+    def submit(self, index: int, /) -> engine_pb2.Submit: ...
+    def feed(self, index: int, output: engine_pb2.Output, /) -> bool: ...
+
+
+W = TypeVar("W", bound=Work)
+
+
+@dataclass(frozen=True)
+class Plan(Generic[W]):
+    """A request as prepared for one model."""
+
+    model: Model
+    work: W
+    sequences: int
+    prompt_tokens: int
+    context: int
+    """The most tokens that one of its sequences can reach."""
+    key: bytes = b""
+    token_weight: int = 1
+    """What one token adds to the unread count: itself and its logprobs."""
+
+    def fits(self, link: Link) -> bool:
+        ours, theirs = self.model.engine, link.engine
+        return link.model is self.model or (
+            theirs.digest == ours.digest
+            and self.context <= theirs.max_model_len
+            and (self.context < ours.max_model_len or theirs.max_model_len == ours.max_model_len)
+            and set(ours.logits_processors) <= set(theirs.logits_processors)
+        )
+
+
+class Job(Generic[W]):
+    plan: Plan[W]
+
+    def __init__(self, fleet: Fleet, call: Call, name: str, prepare: Callable[[Model], Awaitable[Plan[W]]]) -> None:
+        """`name` is the model that the request asks for."""
+        self.news = asyncio.Event()
+        """Set when there is something to read, and at the end. The reader clears it."""
+        self.ended = False
+        self.error: RequestError | None = None
+        self.unread = 0
+        self._fleet, self._call, self._name, self._prepare = fleet, call, name, prepare
+        self._open: set[int] = set()
+        self._link: Link | None = None
+        self._ids: dict[int, int] = {}
+        self._unadmitted = 0
+        self._was_admitted = False
+        self.has_output = False
+        self._last_token: dict[int, float] = {}
+        self._left = asyncio.Event()
+        self._reason = ""
+        self._losses = 0
+        self._losses_in_a_row = 0
+        self._suspect = False
+        self._caught_up = asyncio.Event()
+        self._driver = asyncio.create_task(self._drive())
+
+    async def admission(self) -> None:
+        """Returns once a backend has accepted every sequence, or raises why none would."""
+        await self.news.wait()
+        if self.error and not self.has_output:
+            raise self.error
+
+    def caught_up(self) -> None:
+        self.unread = 0
+        if self._reason == "paused":
+            self._caught_up.set()
+
+    def stop(self, error: RequestError | None = None) -> None:
+        """Ends the job now. With no error, the client has given it up."""
+        if not self.ended:
+            if error is None:
+                self._call.aborted = True
+            else:
+                self.error = self._call.error = error
+            self._end()
+
+    def admitted(self) -> None:
+        self._unadmitted -= 1
+        if not self._unadmitted and not self._was_admitted:
+            self._was_admitted = True
+            self._call.prompt_tokens += self.plan.prompt_tokens
+            self.news.set()
+
+    def received(self, index: int, output: engine_pb2.Output) -> None:
+        """The path of every token."""
+        if output.HasField("error"):
+            self._refused(output.error)
+            return
+        try:
+            ended = self.plan.work.feed(index, output)
+        except Exception as raised:
+            self.stop(self._call.explain(raised))
+            return
+        self.has_output = True
+        urgent = ended
+        if count := len(output.token_ids):
+            now = time.monotonic()
+            if index in self._last_token:
+                metrics.inter_token.observe(now - self._last_token[index])
+            elif not self._last_token:
+                metrics.first_token.observe(now - self._call.arrived)
+                self._call.span.event("first token")
+                urgent = True
+            self._last_token[index] = now
+            self._call.generated_tokens += count
+            self.unread += count * self.plan.token_weight
+        if self._losses_in_a_row and (count or ended):
+            self._losses_in_a_row = 0
+            self._release_quarantine()
+        if ended and self._link is not None:
+            self._open.remove(index)
+            self._link.cancel([self._ids.pop(index)])
+            if not self._open:
+                self._end()
+        if self.unread > MAX_UNREAD:
+            self._leave("paused")
+        if not self._was_admitted:
+            return
+        if urgent:
+            self.news.set()
+        else:
+            self._fleet.pacer.due.add(self.news)
+
+    def stranded(self, reason: str) -> None:
+        self._leave(reason)
+
+    def _refused(self, error: engine_pb2.Error) -> None:
+        if error.code == engine_pb2.ERROR_CODE_OVERLOADED:
+            self._leave("full")
+        elif error.code == engine_pb2.ERROR_CODE_UNAVAILABLE:
+            self._leave("drained")
+        else:
+            code = ErrorCode.INVALID if error.code == engine_pb2.ERROR_CODE_INVALID else ErrorCode.FAILED
+            self.stop(RequestError(error.message, field=error.field, code=code))
+
+    def _end(self) -> None:
+        self.ended = True
+        if self._link is None:
+            self._driver.cancel()
+        self._leave("ended")
+        self.news.set()
+
+    def _leave(self, reason: str) -> None:
+        if (link := self._link) is not None:
+            link.cancel(self._ids.values())
+            link.keys[self.plan.key] -= 1
+            if not link.keys[self.plan.key]:
+                del link.keys[self.plan.key]
+            self._link, self._reason = None, reason
+            self._caught_up.clear()
+            self._left.set()
+
+    async def _drive(self) -> None:
+        try:
+            refused: set[Link] = set()
+            since = time.monotonic()
+            while not self.ended:
+                link = await self._find_backend(refused, since + self._fleet.options.failover_timeout)
+                if self._losses_in_a_row == _LOSSES_IN_A_ROW - 1 and not self._suspect:
+                    self._suspect = await self._fleet.quarantine.acquire()
+                    if self._fleet.ready:
+                        since = time.monotonic()
+                    continue
+                self._submit(link)
+                await self._left.wait()
+                if self._reason in ("full", "drained") and self._unadmitted:
+                    refused.add(link)
+                elif not self.ended:
+                    self._release_quarantine()
+                    await self._after_leaving(link)
+                    refused, since = set(), time.monotonic()
+        except Exception as raised:
+            self.stop(self._call.explain(raised))
+        finally:
+            self._release_quarantine()
+
+    def _release_quarantine(self) -> None:
+        if self._suspect:
+            self._suspect = False
+            self._fleet.quarantine.release()
+
+    async def _find_backend(self, refused: set[Link], deadline: float) -> Link:
+        while True:
+            links = [link for link in self._fleet.ready if link not in refused]
+            if self._open and (fitting := [link for link in links if self.plan.fits(link)]):
+                return choose(fitting, self.plan.key)
+            if not self.has_output and (model := self._model_among(links)):
+                self.plan = await self._prepare(model)
+                self._open = set(range(self.plan.sequences))
+                continue
+            full = self._reason == "full"
+            if not self._was_admitted:
+                if full:
+                    raise RequestError("the queue is full: try again shortly", code=ErrorCode.OVERLOADED)
+                raise RequestError("no backend is ready: try again shortly", code=ErrorCode.UNAVAILABLE)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise RequestError(
+                    f"the request lost its backend, and no other with the same model {'had room' if full else 'came'} "
+                    f"within {self._fleet.options.failover_timeout:g} s (--failover-timeout): send it again",
+                    code=ErrorCode.UNAVAILABLE,
+                )
+            await self._fleet.wait_for_change(min(left, _RETRY_PAUSE) if refused else left)
+            refused.clear()
+
+    def _model_among(self, links: list[Link]) -> Model | None:
+        """By load, so that during a rollout both models' backends stay in use."""
+        named = [link for link in links if link.model and link.model.answers_to(self._name)]
+        # A name that no model has is refused by preparing the request.
+        candidates = named if named or self._open else links
+        return choose(candidates, b"").model if candidates else None
+
+    def _submit(self, link: Link) -> None:
+        submits = {index: self.plan.work.submit(index) for index in sorted(self._open)}
+        for submit in submits.values():
+            submit.request_id, submit.traceparent = self._call.request_id, self._call.span.traceparent
+        self._left.clear()
+        self._link, self._ids, self._unadmitted = link, link.submit(self, submits), len(submits)
+        link.keys[self.plan.key] += 1
+
+    async def _after_leaving(self, link: Link) -> None:
+        if self._reason == "paused":
+            metrics.pauses.inc()
+            await self._caught_up.wait()
+            return
+        reason = "drained" if self._reason == "full" else self._reason
+        metrics.failovers.labels(reason).inc()
+        self._call.span.event("failover", {"backend": link.address, "reason": reason})
+        log.info("Leaving backend %s (%s)", link.address, reason, extra={"request_id": self._call.request_id})
+        if reason != "drained":
+            self._losses += 1
+            self._losses_in_a_row += 1
+            if self._losses > self._fleet.options.max_failovers or self._losses_in_a_row == _LOSSES_IN_A_ROW:
+                raise RequestError(
+                    f"{self._losses} backend(s) failed while running this request, so it is not tried again",
+                    code=ErrorCode.FAILED,
+                )

@@ -1,0 +1,37 @@
+"""Wakes the readers of streams no faster than this process can afford.
+
+A public message costs far more than a token. If every step of a large batch woke every reader, writing
+would take all the time, and the backends' messages would queue up unread. So a round of wake-ups is
+followed by a pause in proportion to its size, and tokens that come meanwhile go out merged. With few
+streams the pause is shorter than a step, and each token goes out alone.
+"""
+
+import asyncio
+import time
+
+# About twice what a message costs.
+_SECONDS_PER_READER = 150e-6
+_TIMER_RESOLUTION = 1e-3
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self.due: set[asyncio.Event] = set()
+        self._next_round = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def release(self) -> None:
+        """Sets the events in `due`, now or when the pause is over."""
+        if self.due and self._timer is None:
+            pause = self._next_round - time.monotonic()
+            if pause < _TIMER_RESOLUTION:
+                self._wake()
+            else:
+                self._timer = asyncio.get_running_loop().call_later(pause, self._wake)
+
+    def _wake(self) -> None:
+        self._timer = None
+        self._next_round = time.monotonic() + len(self.due) * _SECONDS_PER_READER
+        for event in self.due:
+            event.set()
+        self.due.clear()

@@ -1,0 +1,215 @@
+"""What every API calls: `tokenwire.v1` requests in, `tokenwire.v1` replies or a RequestError out.
+
+A request is accepted, prepared for one model, and run as a Job on the fleet. Its outputs are fed to its
+Reply as they arrive, whether or not the client reads; the client takes whatever is new, merged.
+"""
+
+import asyncio
+import logging
+import random
+import socket
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Self
+
+from google.protobuf import text_format
+
+from tokenwire.backend.v1 import engine_pb2
+from tokenwire.errors import ErrorCode, RequestError
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend import metrics
+from tokenwire_frontend.call import Call
+from tokenwire_frontend.lanes import Lanes
+from tokenwire_frontend.options import FrontendOptions
+from tokenwire_frontend.output.reply import Reply
+from tokenwire_frontend.routing.catalog import Model
+from tokenwire_frontend.routing.choice import affinity_key
+from tokenwire_frontend.routing.fleet import Fleet
+from tokenwire_frontend.routing.job import Job, Plan, W
+from tokenwire_frontend.served import Prepared
+
+log = logging.getLogger(__name__)
+
+# Seeds stay exact in a JSON number.
+_SEED_BITS = 48
+# Reply.take gives about 1 MiB at most. A message this large may have left more behind.
+_FULL_MESSAGE = 1 << 18
+
+
+class Generation:
+    """An admitted request's stream of replies. Leaving its `async with` block, or its Call, cancels it."""
+
+    def __init__(self, job: Job[Reply], call: Call) -> None:
+        self._job, self._call = job, call
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._job.stop()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> pb.GenerateResponse:
+        job = self._job
+        while True:
+            await job.news.wait()
+            # Before the first output the job may still change models, and with them its Reply.
+            response = job.plan.work.take() if job.has_output else None
+            if response is None or job.unread < 1024 or response.ByteSize() < _FULL_MESSAGE:
+                job.caught_up()
+            if response is not None:
+                response.id, response.digest = self._call.request_id, job.plan.model.engine.digest
+                return response
+            if job.error:
+                raise job.error
+            if job.ended:
+                raise StopAsyncIteration
+            job.news.clear()
+
+
+class _Vectors:
+    """The work of an embedding request."""
+
+    def __init__(self, submits: list[engine_pb2.Submit]) -> None:
+        self.submits = submits
+        self.vectors: list[Sequence[float]] = [() for _ in submits]
+
+    def submit(self, index: int) -> engine_pb2.Submit:
+        return self.submits[index]
+
+    def feed(self, index: int, output: engine_pb2.Output) -> bool:
+        self.vectors[index] = output.embedding
+        return bool(output.finish)
+
+
+class Service:
+    def __init__(self, options: FrontendOptions, fleet: Fleet, worker: int = 0) -> None:
+        self.draining = False
+        self.offload = Lanes().run
+        """`await offload(size, function, *arguments)` runs CPU-bound work on `size` bytes without stalling streams."""
+        self._options, self._fleet = options, fleet
+        self._seeds = random.Random(None if options.seed is None else f"{options.seed} {socket.gethostname()} {worker}")
+        self._calls: set[Call] = set()
+        self._jobs: set[Job[Any]] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._halted: RequestError | None = None
+        metrics.in_flight.set_function(lambda: len(self._calls))
+        metrics.ready_backends.set_function(lambda: len(fleet.ready))
+        metrics.known_backends.set_function(lambda: len(fleet.links))
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._fleet.ready) and not self.draining
+
+    def accept(self, call: Call) -> None:
+        """Counts a call as in flight until it ends, or refuses it. The first step of every request."""
+        if self.draining:
+            raise RequestError("this server is shutting down: try again", code=ErrorCode.UNAVAILABLE)
+        if len(self._calls) >= self._options.max_concurrent_requests:
+            raise RequestError("too many requests are in flight: try again shortly", code=ErrorCode.OVERLOADED)
+        self._calls.add(call)
+        self._idle.clear()
+        call.on_end.append(lambda: self._release(call))
+
+    async def wait_until_idle(self) -> None:
+        await self._idle.wait()
+
+    def halt(self, why: str) -> None:
+        """Ends all work, present and future, in an error."""
+        self.draining = True
+        self._halted = RequestError(f"{why}: send the request again", code=ErrorCode.UNAVAILABLE)
+        for job in list(self._jobs):
+            job.stop(RequestError(self._halted.message, code=ErrorCode.UNAVAILABLE))
+
+    def model_info(self) -> pb.GetModelInfoResponse:
+        return self._model("").info
+
+    async def generate(self, request: pb.GenerateRequest, call: Call) -> Generation:
+        """Returns once a backend has admitted the request, so that any refusal comes before a stream begins."""
+        seed = self._seeds.getrandbits(_SEED_BITS)
+
+        async def plan(model: Model) -> Plan[Reply]:
+            return await self.offload(request.ByteSize(), self._plan, model, request, seed, call)
+
+        return Generation(await self._start(call, request.model, plan), call)
+
+    async def embed(self, request: pb.EmbedRequest, call: Call) -> pb.EmbedResponse:
+        async def plan(model: Model) -> Plan[_Vectors]:
+            submits = await self.offload(request.ByteSize(), model.served.prepare_embed, request)
+            lengths = [len(submit.prompt_token_ids) for submit in submits]
+            return Plan(model, _Vectors(submits), len(submits), sum(lengths), max(lengths))
+
+        job = await self._start(call, request.model, plan)
+        try:
+            while not job.ended:
+                job.news.clear()
+                await job.news.wait()
+        finally:
+            job.stop()
+        if job.error:
+            raise job.error
+        model, work = job.plan.model, job.plan.work
+        size = 4 * len(work.vectors) * model.engine.embedding_size
+        response = await self.offload(size, model.served.finish_embed, request, work.submits, work.vectors)
+        response.digest = model.engine.digest
+        return response
+
+    async def render(self, request: pb.GenerateRequest, call: Call) -> pb.RenderResponse:
+        model, seed = self._model(request.model), self._seeds.getrandbits(_SEED_BITS)
+        return await self.offload(request.ByteSize(), lambda: self._prepare(model, request, seed, call).render())
+
+    async def tokenize(self, request: pb.TokenizeRequest, call: Call) -> pb.TokenizeResponse:
+        return await self.offload(request.ByteSize(), self._model(request.model).served.tokenize, request)
+
+    async def detokenize(self, request: pb.DetokenizeRequest, call: Call) -> pb.DetokenizeResponse:
+        return await self.offload(request.ByteSize(), self._model(request.model).served.detokenize, request)
+
+    def _release(self, call: Call) -> None:
+        self._calls.remove(call)
+        if not self._calls:
+            self._idle.set()
+
+    def _model(self, name: str) -> Model:
+        newest = self._fleet.newest
+        if newest is None:
+            raise RequestError("no backend is ready: try again shortly", code=ErrorCode.UNAVAILABLE)
+        models = (newest, *(link.model for link in self._fleet.ready))
+        return next((model for model in models if model and model.answers_to(name)), newest)
+
+    async def _start(self, call: Call, name: str, plan: Callable[[Model], Awaitable[Plan[W]]]) -> Job[W]:
+        if self._halted:
+            raise RequestError(self._halted.message, code=ErrorCode.UNAVAILABLE)
+        job = Job(self._fleet, call, name, plan)
+        self._jobs.add(job)
+        call.on_end += [lambda: self._jobs.remove(job), job.stop]
+        try:
+            await job.admission()
+        except asyncio.CancelledError:
+            job.stop()
+            raise
+        return job
+
+    def _prepare(self, model: Model, request: pb.GenerateRequest, seed: int, call: Call) -> Prepared:
+        began = time.perf_counter()
+        prepared = model.served.prepare(request, seed)
+        metrics.render_time.observe(time.perf_counter() - began)
+        if self._options.enable_log_requests:
+            settings = text_format.MessageToString(prepared.sampling, as_one_line=True)
+            log.info("Prompt %r with %s", prepared.prompt, settings, extra={"request_id": call.request_id})
+        return prepared
+
+    def _plan(self, model: Model, request: pb.GenerateRequest, seed: int, call: Call) -> Plan[Reply]:
+        prepared = self._prepare(model, request, seed, call)
+        ids, sampling = prepared.token_ids, prepared.sampling
+        return Plan(
+            model,
+            prepared.reply(),
+            sequences=sampling.n,
+            prompt_tokens=len(ids),
+            context=min(len(ids) + sampling.max_tokens, model.engine.max_model_len),
+            key=affinity_key(request, ids, model.engine.block_size),
+            token_weight=1 + sampling.HasField("logprobs") + sampling.logprobs,
+        )

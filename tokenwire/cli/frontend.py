@@ -1,0 +1,80 @@
+"""`tokenwire frontend`. Run as a module, this is one of its further workers."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from tokenwire import children, transport
+from tokenwire.errors import SetupError
+from tokenwire.flags import add_flags, read_flags
+from tokenwire_frontend.options import FrontendOptions
+
+# A Unix socket's path has room for about 100 bytes.
+_LONGEST_TEMPORARY_FOLDER = 60
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, FrontendOptions)
+    for name in ("--model-id", "--model-dir"):
+        parser.add_argument(name, metavar="MODEL", help="KServe may pass this; the model's files come from the backend")
+
+
+def run(args: argparse.Namespace) -> int:
+    options = checked(read_flags(args, FrontendOptions))
+    if args.model_id or args.model_dir:
+        print("tokenwire frontend: the backend decides the model, not --model_id or --model_dir", file=sys.stderr)
+    from tokenwire_frontend import server
+    from tokenwire_frontend.workers import Team
+
+    with private_folder() if options.workers > 1 else contextlib.nullcontext("") as folder:
+        return server.run(options, Team(workers=options.workers, folder=folder))
+
+
+def checked(options: FrontendOptions) -> FrontendOptions:
+    """Finds what is wrong with the flags or the ports before anything slow begins, and fills in what they imply."""
+    if options.enable_log_requests and options.disable_log_requests:
+        raise SetupError("choose one of --enable-log-requests and --disable-log-requests")
+    if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in options.api_key):
+        raise SetupError("--api-key must be printable ASCII, not empty, and without space around it")
+    if options.port == options.grpc_port != 0:
+        raise SetupError(f"--port and --grpc-port are both {options.port}: give each its own")
+    transport.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
+    with (
+        transport.listen(options.host, options.port, "--port") as http,
+        transport.listen(options.host, options.grpc_port, "--grpc-port") as rpc,
+    ):
+        # Workers share their ports, so they must agree on what port 0 stands for.
+        if options.workers > 1:
+            options = dataclasses.replace(options, port=http.getsockname()[1], grpc_port=rpc.getsockname()[1])
+    if options.model_name:
+        names = dict.fromkeys((options.model_name, *options.served_model_name))
+        options = dataclasses.replace(options, served_model_name=tuple(names))
+    return options
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[str]:
+    """For Unix sockets that only this user can reach."""
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="tokenwire-", dir=parent, ignore_cleanup_errors=True) as folder:
+        yield folder
+
+
+def _work() -> int:
+    settings = children.read_settings()
+    from tokenwire_frontend import server
+    from tokenwire_frontend.workers import Team
+
+    try:
+        return server.run(FrontendOptions(**settings["options"]), Team(**settings["team"]), is_child=True)
+    except SetupError as error:
+        print(f"tokenwire frontend: error: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(_work())

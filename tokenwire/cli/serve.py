@@ -1,0 +1,91 @@
+"""`tokenwire serve`: this process is the frontend, and the backend is its child.
+
+Run as a module, it is the private server of another command.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenwire import children
+from tokenwire.cli.frontend import checked, private_folder
+from tokenwire.errors import SetupError
+from tokenwire.flags import add_flags, read_flags
+from tokenwire.service_options import add_model_arguments, chosen_model
+from tokenwire_backend.options import BackendOptions
+from tokenwire_frontend.options import FrontendOptions
+
+# The link is a private Unix socket: it needs no discovery and no certificates.
+_NO_TLS: dict[str, Any] = {"link_certfile": None, "link_keyfile": None, "link_ca_certs": None}
+_LINK_FLAGS = ("backend", "predictor_host", "discovery_interval", *_NO_TLS)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_flags(parser, FrontendOptions, skip=_LINK_FLAGS)
+    add_flags(parser, BackendOptions, skip=_LINK_FLAGS)
+
+
+def run(args: argparse.Namespace) -> int:
+    backend = dataclasses.replace(read_flags(args, BackendOptions), model=chosen_model(args))
+    return _serve(read_flags(args, FrontendOptions), backend)
+
+
+@contextlib.contextmanager
+def private_server(frontend: FrontendOptions, backend: BackendOptions) -> Iterator[str]:
+    """Runs a server on free loopback ports, and gives its gRPC address once it is ready. It ends with this process."""
+    frontend = dataclasses.replace(
+        frontend,
+        host="127.0.0.1",
+        port=0,
+        grpc_port=0,
+        api_key=(),
+        ssl_certfile=None,
+        ssl_keyfile=None,
+        ssl_ca_certs=None,
+        disable_log_requests=not frontend.enable_log_requests,
+    )
+    settings = {"frontend": dataclasses.asdict(frontend), "backend": dataclasses.asdict(backend)}
+    server = children.Child("tokenwire.cli.serve", settings, answers=True)
+    try:
+        assert server.process.stdout is not None
+        with server.process.stdout as answers:
+            address = answers.readline().decode().strip()
+        if not address:
+            raise SetupError("the model's server did not start, for the reason given above")
+        yield address
+    finally:
+        server.stop(patience=10)
+
+
+def _serve(frontend: FrontendOptions, backend: BackendOptions, announce: Callable[[str], None] | None = None) -> int:
+    frontend = checked(frontend)
+    with private_folder() as folder:
+        frontend = dataclasses.replace(frontend, backend=(f"unix:{folder}/grpc.sock",), predictor_host=None, **_NO_TLS)
+        backend = dataclasses.replace(backend, socket_dir=folder, **_NO_TLS)
+        child = children.Child("tokenwire.cli.backend", dataclasses.asdict(backend))
+        try:
+            from tokenwire_frontend import server
+            from tokenwire_frontend.workers import Team
+
+            team = Team(workers=frontend.workers, folder=folder, has_backend=True)
+            return server.run(frontend, team, child, is_child=announce is not None, announce=announce)
+        finally:
+            child.stop()
+
+
+def _serve_privately() -> int:
+    settings = children.read_settings()
+    frontend, backend = FrontendOptions(**settings["frontend"]), BackendOptions(**settings["backend"])
+    try:
+        return _serve(frontend, backend, lambda address: print(address, flush=True))
+    except SetupError as error:
+        print(f"tokenwire serve: error: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(_serve_privately())
