@@ -1,0 +1,168 @@
+"""Finds out what a template can do by rendering small conversations and looking for their words in the result."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenwire_frontend.output.markup import MISTRAL_THINK, THINK, CallFormat, ReasoningMarkers
+from tokenwire_frontend.prompt.sandbox import LimitError, Program, RenderError
+
+Message = dict[str, Any]
+
+_SECONDS = 1.0
+_USER: Message = {"role": "user", "content": "probeuser"}
+_ASSISTANT: Message = {"role": "assistant", "content": "probeassistant"}
+_NEXT_USER: Message = {"role": "user", "content": "probenext"}
+_SYSTEM: Message = {"role": "system", "content": "probesystem"}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "An x."}}, "required": ["x"]}
+_TOOL = {"type": "function", "function": {"name": "probetool", "description": "A tool.", "parameters": _PARAMETERS}}
+_ARGUMENTS, _ARGUMENTS_TEXT = {"probekey": "probevalue"}, '{"probekey":"probevalue"}'
+_NULLS: tuple[Message, ...] = ({}, {"content": None}, {"content": ""})
+_FORMATS = {
+    CallFormat.HERMES: r'<tool_call>\s*\{\s*"(name|arguments)"',
+    CallFormat.MISTRAL_LIST: r"\[TOOL_CALLS\]\s*\[\s*\{",
+    CallFormat.MISTRAL_NAMED: r"\[TOOL_CALLS\]\s*probecall",
+    CallFormat.LLAMA: r'(^|\n|>)\s*\{\s*"name":\s*"probecall",\s*"parameters"',
+}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    failure: str | None
+    """Why a lone user message cannot be rendered, if so."""
+    no_tools: list[Any] | None
+    """What `tools` must be in a request that has none."""
+    system: bool
+    system_goes_last: bool
+    """The template puts the system text with the last user message."""
+    developer: bool
+    parts: frozenset[str]
+    """The roles whose content may be a list of parts."""
+    tools: bool
+    calls: bool
+    """Earlier tool calls are rendered. The next five are about those."""
+    object_arguments: bool
+    string_arguments: bool
+    null_content: Message
+    short_ids: bool
+    parallel_calls: bool
+    call_format: CallFormat | None
+    reasoning: ReasoningMarkers | None
+    generation_prompt: Literal["follows", "always", "never"]
+    """Whether the opening of the assistant's turn follows `add_generation_prompt`."""
+    turn_end: str | None
+    """What comes after an assistant's text."""
+    sample: str
+    """Prompts with every role, to show the markup that the template writes."""
+
+
+class _Prober:
+    def __init__(self, program: Program, special_tokens: Mapping[str, Any]) -> None:
+        self._program = program
+        self._special_tokens = special_tokens
+        self.error = ""
+        self.no_tools: list[Any] | None = None
+        self.tools: list[Any] | None = None
+
+    def render(self, *messages: Message, tools: bool = False, prompt: bool = True) -> str:
+        """Empty if the template refuses."""
+        variables = {"messages": list(messages), "documents": None, "add_generation_prompt": prompt}
+        variables["tools"] = (self.tools if tools else None) or self.no_tools
+        try:
+            return self._program.render({**self._special_tokens, **variables}, _SECONDS)
+        except LimitError:
+            raise
+        except RenderError as error:
+            self.error = str(error)
+            return ""
+
+    def calls(self, arguments: Any, content: Message, ids: tuple[str, ...] = ("abcdef123",)) -> str:
+        """What follows the user's message in a conversation with a call and its result for each id."""
+        calls = [
+            {"id": id, "type": "function", "function": {"name": f"probecall{at or ''}", "arguments": arguments}}
+            for at, id in enumerate(ids)
+        ]
+        results = [{"role": "tool", "content": "proberesult", "tool_call_id": id} for id in ids]
+        text = self.render(_USER, {"role": "assistant", **content, "tool_calls": calls}, *results, tools=True)
+        return text.partition("probeuser")[2] if "probecall" in text else ""
+
+    def takes_parts(self, role: str) -> bool:
+        message = {"role": role, "content": [{"type": "text", "text": word} for word in ("probeone", "probetwo")]}
+        call = {"id": "abcdef123", "type": "function", "function": {"name": "f", "arguments": _ARGUMENTS}}
+        around = {
+            "user": [message],
+            "assistant": [_USER, message, _NEXT_USER],
+            "tool": [_USER, _ASSISTANT | {"content": "", "tool_calls": [call]}, message | {"tool_call_id": call["id"]}],
+        }
+        text = self.render(*around.get(role, [message, _USER]))
+        return "probeone" in text and "probetwo" in text and not re.search(r"""['"]text['"]:\s*['"]probe""", text)
+
+    def generation_prompt(self) -> Literal["follows", "always", "never"]:
+        prompt = self.render(_USER)
+        if not prompt or prompt != self.render(_USER, prompt=False):
+            return "follows"
+        before_reply = self.render(_USER, _ASSISTANT, prompt=False).partition("probeassistant")[0]
+        return "always" if prompt.startswith(before_reply.rstrip()) else "never"
+
+    def turn_end(self) -> str | None:
+        _, found, last = self.render(_USER, _ASSISTANT, prompt=False).partition("probeassistant")
+        # In some formats nothing closes a turn, and the model stops at the opening of the next.
+        between = self.render(_USER, _ASSISTANT, _NEXT_USER).partition("probeassistant")[2].partition("probenext")[0]
+        return (last.strip() or between.strip()) if found else None
+
+
+def probe(program: Program, special_tokens: Mapping[str, Any]) -> Abilities:
+    """Raises LimitError for a template that passes a limit on these small inputs."""
+    prober = _Prober(program, special_tokens)
+    failure = None
+    if "probeuser" not in prober.render(_USER):
+        failure = prober.error or "the message is not in the prompt"
+        prober.no_tools = []
+        if "probeuser" in prober.render(_USER):
+            failure = None
+        else:
+            prober.no_tools = None
+
+    prober.tools = [_TOOL]
+    with_tools = prober.render(_USER, tools=True)
+    if "probetool" not in with_tools:
+        prober.tools = None
+
+    def clean(text: str) -> bool:
+        """Not encoded twice, and not Python's repr."""
+        return "probevalue" in text and '\\"probekey' not in text and "'probekey'" not in text
+
+    tried = [(null, prober.calls(_ARGUMENTS, null), prober.calls(_ARGUMENTS_TEXT, null)) for null in _NULLS]
+    working = [each for each in tried if (each[1] or each[2]) and not re.search(r"\bNone\b", each[1] + each[2])]
+    null, as_object, as_string = (working or tried)[0]
+    takes_object = clean(as_object) or (bool(as_object) and not clean(as_string))
+    arguments, shown = (_ARGUMENTS, as_object) if takes_object else (_ARGUMENTS_TEXT, as_string)
+
+    with_system = prober.render(_SYSTEM, _USER, _ASSISTANT, _NEXT_USER)
+    literals = "\0".join(program.literals)
+    return Abilities(
+        failure=failure,
+        no_tools=prober.no_tools,
+        system="probesystem" in prober.render(_SYSTEM, _USER),
+        system_goes_last=with_system.find("probesystem") > with_system.find("probeassistant") >= 0,
+        # A template that prints any role would also print this one, to a model that has never seen it.
+        developer="developer" in program.literals
+        and "probesystem" in prober.render(_SYSTEM | {"role": "developer"}, _USER),
+        parts=frozenset(filter(prober.takes_parts, ("system", "developer", "user", "assistant", "tool"))),
+        tools=prober.tools is not None,
+        calls=bool(shown),
+        object_arguments=takes_object,
+        string_arguments=clean(as_string),
+        null_content=null,
+        short_ids=bool(shown) and not prober.calls(arguments, null, ("call_0123456789abcdef",)),
+        parallel_calls=not shown or "probecall1" in prober.calls(arguments, null, ("abcdef123", "abcdef456")),
+        # A template that renders no calls may still tell the model how to write them.
+        call_format=next((form for form, sign in _FORMATS.items() if re.search(sign, shown or with_tools)), None),
+        reasoning=next(
+            (each for each in (THINK, MISTRAL_THINK) if each.open in literals or each.close in literals), None
+        ),
+        generation_prompt=prober.generation_prompt(),
+        turn_end=prober.turn_end(),
+        sample=prober.render(_USER, _ASSISTANT, _NEXT_USER) + with_system + with_tools + shown,
+    )

@@ -1,0 +1,124 @@
+"""Puts a conversation into the shape that a template wants. Text is moved or joined here, never changed or left out."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tokenwire.errors import RequestError
+from tokenwire_frontend.output.markup import HERMES_CLOSE, HERMES_OPEN, CallFormat
+from tokenwire_frontend.prompt.abilities import Abilities, Message
+from tokenwire_frontend.prompt.conversation import Call, Conversation, Turn, function_of
+
+Repair = Callable[[Conversation], Conversation]
+_INSTRUCTIONS = ("system", "developer")
+
+
+def template_variables(conversation: Conversation, abilities: Abilities) -> dict[str, Any]:
+    return {
+        "documents": None,
+        **conversation.variables,
+        "messages": [_message(turn, abilities) for turn in conversation.turns],
+        "tools": list(conversation.tools) or abilities.no_tools,
+        "add_generation_prompt": conversation.add_generation_prompt,
+    }
+
+
+def check_arguments(conversation: Conversation, abilities: Abilities) -> None:
+    if abilities.string_arguments or not abilities.calls:
+        return
+    for index, turn in enumerate(conversation.turns):
+        for at, call in enumerate(turn.calls):
+            if call.arguments is None:
+                where = f"messages[{index}].tool_calls[{at}]"
+                raise RequestError(
+                    f"{where} has arguments that are not a valid JSON object, which this chat template needs",
+                    field=where,
+                )
+
+
+def repairs(conversation: Conversation, abilities: Abilities) -> Iterator[Repair]:
+    """Ways to present a conversation, the most faithful first. The first that the template renders whole is used."""
+    yield lambda given: given
+    if any("description" not in each or "parameters" not in each for each in map(function_of, conversation.tools)):
+        yield _with_complete_tools
+    leading = _count_instructions(conversation)
+    if leading > 1:
+        yield lambda given: _with_one_system_message(_with_complete_tools(given))
+    if leading and (not abilities.system or abilities.system_goes_last):
+        yield lambda given: _with_system_in_user_message(_with_complete_tools(given), abilities.system_goes_last)
+
+
+def _count_instructions(conversation: Conversation) -> int:
+    turns = conversation.turns
+    return next((at for at, turn in enumerate(turns) if turn.role not in _INSTRUCTIONS or turn.name), len(turns))
+
+
+def _with_complete_tools(conversation: Conversation) -> Conversation:
+    tools = []
+    for tool in conversation.tools:
+        function = dict(function_of(tool))
+        function.setdefault("description", "")
+        function.setdefault("parameters", {"type": "object", "properties": {}})
+        tools.append(tool | {"function": function} if "function" in tool else function)
+    return replace(conversation, tools=tools)
+
+
+def _with_one_system_message(conversation: Conversation) -> Conversation:
+    count = _count_instructions(conversation)
+    text = "\n\n".join("\n".join(turn.parts) for turn in conversation.turns[:count])
+    return replace(conversation, turns=[Turn("system", [text]), *conversation.turns[count:]])
+
+
+def _with_system_in_user_message(conversation: Conversation, last: bool) -> Conversation:
+    system, *turns = _with_one_system_message(conversation).turns
+    users = [at for at, turn in enumerate(turns) if turn.role == "user"]
+    if not users:
+        return conversation
+    at = users[-1 if last else 0]
+    first, *others = turns[at].parts
+    turns[at] = replace(turns[at], parts=[f"{system.parts[0]}\n\n{first}", *others])
+    return replace(conversation, turns=turns)
+
+
+def _message(turn: Turn, abilities: Abilities) -> Message:
+    role = "system" if turn.role == "developer" and not abilities.developer else turn.role
+    message: Message = {"role": role}
+    if turn.calls and not abilities.calls and abilities.call_format is CallFormat.HERMES:
+        # The template asks the model for this format, and expects to find it in the content.
+        message["content"] = "\n".join([*filter(None, turn.parts), *map(_hermes_text, turn.calls)])
+    else:
+        if len(turn.parts) > 1 and role in abilities.parts:
+            message["content"] = [{"type": "text", "text": part} for part in turn.parts]
+        elif turn.parts:
+            message["content"] = "\n".join(turn.parts)
+        else:
+            message.update(abilities.null_content if abilities.calls else {"content": ""})
+        if turn.calls:
+            message["tool_calls"] = [_call(call, abilities) for call in turn.calls]
+    if turn.name is not None:
+        message["name"] = turn.name
+    if turn.call_id is not None or (role == "tool" and abilities.short_ids):
+        message["tool_call_id"] = _call_id(turn.call_id or "", abilities)
+    if turn.reasoning is not None:
+        message["reasoning_content"] = message["thinking"] = turn.reasoning
+    return message
+
+
+def _call(call: Call, abilities: Abilities) -> dict[str, Any]:
+    arguments = call.arguments if abilities.object_arguments and call.arguments is not None else call.text
+    function = {"name": call.name, "arguments": arguments}
+    id = _call_id(call.id, abilities)
+    return ({"id": id} if id else {}) | {"type": "function", "function": function}
+
+
+def _call_id(id: str, abilities: Abilities) -> str:
+    if not abilities.short_ids or len(id) == 9:
+        return id
+    return hashlib.sha256(id.encode()).hexdigest()[:9]
+
+
+def _hermes_text(call: Call) -> str:
+    name = json.dumps(call.name, ensure_ascii=False)
+    return f'{HERMES_OPEN}\n{{"name": {name}, "arguments": {call.text}}}\n{HERMES_CLOSE}'

@@ -1,0 +1,63 @@
+"""Finds what a template would leave out of a prompt.
+
+What a template drops depends on the whole conversation: a second system message, text beside a tool call, the second
+call of two. And "Hi" may be in the prompt by chance. So the conversation is rendered once more, with a tag on the end
+of each thing that must arrive, and the tags are counted.
+"""
+
+import json
+import re
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from tokenwire_frontend.prompt.conversation import Call, Conversation, Turn, function_of
+
+_PREFIX = f"t{secrets.token_hex(4)}n"
+_TAG = re.compile(rf"{_PREFIX}(\d+)x")
+
+
+class Audit:
+    def __init__(self, conversation: Conversation) -> None:
+        self._fields: list[str] = []
+        last = len(conversation.turns) - 1
+        self.tagged = replace(
+            conversation,
+            tools=[self._tool(tool, f"tools[{index}]") for index, tool in enumerate(conversation.tools)],
+            turns=[self._turn(turn, f"messages[{at}]", at == last) for at, turn in enumerate(conversation.turns)],
+        )
+
+    def first_missing(self, prompt: str) -> str | None:
+        """The request's field whose tag is not in the prompt of `tagged`."""
+        found = set(map(int, _TAG.findall(prompt)))
+        return next((field for number, field in enumerate(self._fields) if number not in found), None)
+
+    def _tag(self, text: str, field: str) -> str:
+        if not text or text.isspace():
+            return text
+        self._fields.append(field)
+        return f"{text}{_PREFIX}{len(self._fields) - 1}x"
+
+    def _turn(self, turn: Turn, where: str, last: bool) -> Turn:
+        parts = [self._tag(part, f"{where}.content") for part in turn.parts]
+        calls = [self._call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(turn.calls)]
+        # A result's name repeats its call's. Models are trained to do without the reasoning of earlier turns.
+        name = self._tag(turn.name, f"{where}.name") if turn.name and turn.role != "tool" else turn.name
+        reasoning = (
+            self._tag(turn.reasoning, f"{where}.reasoning_content") if turn.reasoning and last else turn.reasoning
+        )
+        return Turn(turn.role, parts, name, calls, turn.call_id, reasoning)
+
+    def _call(self, call: Call, where: str) -> Call:
+        name = self._tag(call.name, where)
+        if not call.arguments:
+            return Call(call.id, name, call.text, call.arguments)
+        arguments = call.arguments | {"tag": self._tag("tag", f"{where}.arguments")}
+        return Call(call.id, name, json.dumps(arguments), arguments)
+
+    def _tool(self, tool: dict[str, Any], where: str) -> dict[str, Any]:
+        function = dict(function_of(tool))
+        function["name"] = self._tag(function["name"], where)
+        if "description" in function:
+            function["description"] = self._tag(function["description"], f"{where}.description")
+        return tool | {"function": function} if "function" in tool else function

@@ -1,0 +1,188 @@
+"""From a chat request to its prompt's token ids, and to the markup that its replies may have."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from tokenwire.errors import RequestError, SetupError
+from tokenwire.model_files import ModelFiles
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.output.markup import MISTRAL_ARGS, REASONING_PARSERS, CallFormat, Markup, ReasoningMarkers
+from tokenwire_frontend.prompt.adapt import Repair
+from tokenwire_frontend.prompt.control import ControlTokens, unmask
+from tokenwire_frontend.prompt.conversation import Conversation, ToolUse, read_conversation, read_tool_use
+from tokenwire_frontend.prompt.diagnose import diagnose
+from tokenwire_frontend.prompt.encoder import Encoder
+from tokenwire_frontend.prompt.options import PromptOptions
+from tokenwire_frontend.prompt.sandbox import RenderError
+from tokenwire_frontend.prompt.templates import ChatTemplate, read_flag, refused
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """A template, and what follows from it for this tokenizer and these flags."""
+
+    template: ChatTemplate
+    controls: ControlTokens
+    calls: CallFormat | None
+    reasoning: ReasoningMarkers | None
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    token_ids: list[int]
+    template: pb.Template
+    tools: ToolUse | None
+    markup: Markup
+
+
+class ChatRenderer:
+    def __init__(
+        self, files: ModelFiles, eos_token_ids: Collection[int], options: PromptOptions, encoder: Encoder
+    ) -> None:
+        self._options = options
+        self._encoder = encoder
+        self._special_tokens = files.special_tokens
+        self.dialects: dict[str, Dialect] = {}
+        """By template name. Like transformers, a request with tools gets "tool_use" if there is one."""
+        self.notes: list[str] = []
+        self.problems: list[tuple[str, str]] = []
+        """Warnings, each with its kind."""
+
+        templates = _choose(files, options.chat_template)
+        self._why_none = "this model has no chat template"
+        if templates:
+            self._why_none = f"this model has chat templates named {', '.join(templates)}, but no default one"
+        for name in ("default", "tool_use"):
+            if name not in templates:
+                continue
+            text, source = templates[name]
+            try:
+                dialect = self.dialects[name] = self._dialect(ChatTemplate(text, source, files.special_tokens))
+            except RenderError as error:
+                self._why_none = f"the chat template ({source}) is not usable: {error}"
+                if options.chat_template:
+                    raise SetupError(self._why_none) from None
+                if name != "default":
+                    self.problems.append(("render", self._why_none))
+                continue
+            self.notes.append(_describe(dialect))
+            self.problems += diagnose(dialect.template, eos_token_ids, encoder).items()
+        if "default" not in self.dialects:
+            advice = "Completions work, and chat is refused until you pass --chat-template"
+            self.problems.append(("no-template", f"{self._why_none}. {advice}"))
+
+    @property
+    def identity(self) -> pb.Template | None:
+        return next((dialect.template.identity for dialect in self.dialects.values()), None)
+
+    def dialect_for(self, chat: pb.Chat) -> Dialect:
+        dialect = (self.dialects.get("tool_use") if chat.tools else None) or self.dialects.get("default")
+        if dialect is None:
+            raise RequestError(
+                f"{self._why_none}: start the server with --chat-template, or send a prompt instead of messages",
+                field="messages",
+            )
+        return dialect
+
+    def render(self, chat: pb.Chat, limit: int, *, constrained: bool = False) -> ChatPrompt:
+        """`limit` is in tokens. `constrained` says that the request has structured outputs."""
+        dialect = self.dialect_for(chat)
+        conversation = read_conversation(chat, self._options)
+        tools = read_tool_use(chat, conversation.tools)
+        text, repair = dialect.template.render_whole(conversation)
+        self._encoder.refuse_if_far_too_long(text, limit, "messages")
+        if self._options.allow_control_tokens:
+            token_ids = self._encoder.encode(text)
+        else:
+            text, token_ids = self._encode_as_text(dialect, conversation, repair, text)
+
+        markup = _reasoning_at_start(dialect.reasoning, conversation, text)
+        # Where the model's own format is unknown, a grammar can still force calls in a plain one.
+        if tools and (dialect.calls or tools.required or constrained):
+            markup = replace(
+                markup,
+                calls=dialect.calls or CallFormat.LLAMA,
+                tool_names=frozenset(function["name"] for function in tools.functions),
+                one_call=tools.one_call,
+            )
+            if not dialect.template.abilities.parallel_calls:
+                tools = replace(tools, one_call=True)
+        return ChatPrompt(text, token_ids, dialect.template.identity, tools, markup)
+
+    def _encode_as_text(
+        self, dialect: Dialect, conversation: Conversation, repair: Repair, text: str
+    ) -> tuple[str, list[int]]:
+        controls = dialect.controls
+        masked = controls.mask(conversation, self._special_tokens)
+        try:
+            masked_text = text if masked == conversation else dialect.template.render(repair(masked))
+        except RenderError as error:
+            raise refused(unmask(str(error))) from None
+        true_tokens = controls.pattern.findall(masked_text)
+        if masked_text is text or true_tokens == controls.pattern.findall(text):
+            token_ids = self._encoder.encode(text)
+            # A tokenizer that normalizes may find a control token in text that only resembles it.
+            if controls.count(token_ids) <= len(true_tokens):
+                return text, token_ids
+        return unmask(masked_text), controls.encode(masked_text)
+
+    def _dialect(self, template: ChatTemplate) -> Dialect:
+        options, abilities, tokenizer = self._options, template.abilities, self._encoder.tokenizer
+        calls = abilities.call_format
+        if options.tool_call_parser != "auto" and (calls is None or calls.parser != options.tool_call_parser):
+            named = tokenizer.token_to_id(MISTRAL_ARGS) is not None
+            mistral = CallFormat.MISTRAL_NAMED if named else CallFormat.MISTRAL_LIST
+            formats = {each.parser: each for each in (CallFormat.HERMES, CallFormat.LLAMA, mistral)}
+            calls = formats.get(options.tool_call_parser)
+        reasoning = abilities.reasoning
+        if options.reasoning_parser != "auto":
+            reasoning = REASONING_PARSERS.get(options.reasoning_parser)
+        # A template may also build its markup from pieces, as in '<|' + role + '|>'.
+        markers = [*Markup(reasoning, calls=calls).markers, abilities.sample]
+        markers += [each for each in self._special_tokens.values() if isinstance(each, str)]
+        return Dialect(template, ControlTokens(tokenizer, template.program.literals, markers), calls, reasoning)
+
+
+def _choose(files: ModelFiles, flag: str | None) -> dict[str, tuple[str, str]]:
+    """Each template's text and source, by name."""
+    templates, source = files.chat_templates, files.chat_template_source
+    if flag and (given := read_flag(flag)):
+        templates, source = given, "--chat-template"
+    elif flag:
+        if flag not in templates:
+            names = ", ".join(templates) or "none"
+            raise SetupError(f"--chat-template {flag} is not a file, nor one of the model's templates ({names})")
+        return {"default": (templates[flag], _source_of(flag, source))}
+    return {name: (text, _source_of(name, source)) for name, text in templates.items()}
+
+
+def _source_of(name: str, source: str) -> str:
+    if name == "default":
+        return source
+    return f"additional_chat_templates/{name}.jinja" if source == "chat_template.jinja" else f"{source}: {name}"
+
+
+def _describe(dialect: Dialect) -> str:
+    identity = dialect.template.identity
+    note = f"chat template: {identity.source} (sha256 {identity.sha256[:12]})"
+    if dialect.calls:
+        note += f", tool-call parser: {dialect.calls.parser}"
+    elif dialect.template.abilities.tools:
+        note += ", no tool-call parser (with tool_choice auto, calls come back as text)"
+    return note + (f", reasoning in {dialect.reasoning.open}" if dialect.reasoning else "")
+
+
+def _reasoning_at_start(markers: ReasoningMarkers | None, conversation: Conversation, prompt: str) -> Markup:
+    """Reads from the end of the prompt whether the reply starts inside its reasoning, may open one, or is past it."""
+    if markers is None:
+        return Markup()
+    last = conversation.turns[-1]
+    own_text = "".join(last.parts) if conversation.continue_final_message and last.role == "assistant" else ""
+    if own_text.strip():
+        opened = own_text.rfind(markers.open) > own_text.rfind(markers.close)
+        return Markup(markers, reasoning_opened=True) if opened else Markup()
+    end = prompt[-256:].rstrip()
+    if end.endswith(markers.close):
+        return Markup()
+    return Markup(markers, reasoning_opened=end.endswith(markers.open))

@@ -1,0 +1,51 @@
+"""Text to token ids, with the pipeline that transformers runs. Other threads run meanwhile."""
+
+import os
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+from tokenwire.errors import RequestError, SetupError
+
+# Each request is one text on one thread. A pool of Rust threads would only take cores from the backend.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+_SLICE_CHARS = 16_384
+_TOKENS_GAINED_BY_A_CUT = 64
+
+
+class Encoder:
+    def __init__(self, tokenizer_json: str) -> None:
+        try:
+            self.tokenizer = Tokenizer.from_str(tokenizer_json)
+        except Exception as error:
+            raise SetupError(f"the model's tokenizer cannot be read by this version of tokenizers: {error}") from None
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        # Unlike `encode`, the batch calls release the GIL.
+        ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def refuse_if_far_too_long(self, text: str, limit: int, field: str) -> None:
+        """Counts a long text slice by slice, so that refusing it costs about `limit` tokens whatever its size."""
+        if len(text) <= max(_SLICE_CHARS, min(6 * limit, 1 << 20)):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            count += max(0, len(self.encode(text[start : start + _SLICE_CHARS])) - _TOKENS_GAINED_BY_A_CUT)
+            if count > limit:
+                raise too_long(f"more than {count}", limit, field)
+
+
+def too_long(count: int | str, limit: int, field: str) -> RequestError:
+    return RequestError(
+        f"{field} has {count} tokens, and the maximum context length is {limit} tokens: shorten it", field=field
+    )
+
+
+def check_token_ids(token_ids: Sequence[int], vocab_size: int, field: str) -> None:
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+        wrong = next(id for id in token_ids if not 0 <= id < vocab_size)
+        raise RequestError(
+            f"{field} has the token id {wrong}, and this model's ids go from 0 to {vocab_size - 1}", field=field
+        )

@@ -1,0 +1,164 @@
+"""Checks a request's sampling settings and fills in every default, once, for all entry points."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokenwire.backend.v1 import engine_pb2
+from tokenwire.errors import RequestError
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.prompt import limits
+from tokenwire_frontend.prompt.encoder import Encoder, check_token_ids
+from tokenwire_frontend.prompt.limits import at_most
+from tokenwire_frontend.prompt.options import PromptOptions
+
+# Field: (default, test, the test in words). Every test fails on NaN.
+_NUMBERS: dict[str, tuple[float, Callable[[float], bool], str]] = {
+    "temperature": (1, lambda x: 0 <= x < math.inf, "0 or more"),
+    "top_p": (1, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    "top_k": (0, lambda x: -1 <= x < 1 << 31 and x == int(x), "1 or more, or 0 or -1 to keep all tokens"),
+    "min_p": (0, lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "repetition_penalty": (1, lambda x: 0 < x < math.inf, "above 0"),
+    "presence_penalty": (0, lambda x: -2 <= x <= 2, "from -2 to 2"),
+    "frequency_penalty": (0, lambda x: -2 <= x <= 2, "from -2 to 2"),
+}
+
+
+class SamplingRules:
+    def __init__(
+        self,
+        generation_config: Mapping[str, Any],
+        info: engine_pb2.EngineInfo,
+        options: PromptOptions,
+        encoder: Encoder,
+    ) -> None:
+        self._info = info
+        self._options = options
+        self._encoder = encoder
+        self.warnings: list[str] = []
+        self.from_model: dict[str, float] = {}
+        """The defaults that generation_config.json sets."""
+        tests = {name: test for name, (_, test, _) in _NUMBERS.items()}
+        tests["max_new_tokens"] = lambda x: 1 <= x < 1 << 31 and x == int(x)
+        for name, test in tests.items():
+            value = generation_config.get(name)
+            if isinstance(value, (int, float)) and not isinstance(value, bool) and test(value):
+                self.from_model[name] = int(value) if name in ("top_k", "max_new_tokens") else value
+            elif value is not None:
+                self.warnings.append(f"generation_config.json has {name}={value!r}, which is not valid and is not used")
+        if generation_config.get("do_sample") is False:
+            self.from_model["temperature"] = 0
+        self._defaults = pb.Sampling(
+            min_tokens=0,
+            n=1,
+            ignore_eos=False,
+            include_stop_str_in_output=False,
+            skip_special_tokens=True,
+            echo=False,
+            return_token_ids=False,
+        )
+        for name, (default, _, _) in _NUMBERS.items():
+            setattr(self._defaults, name, self.from_model.get(name, default))
+
+    def resolve(self, given: pb.Sampling, seed: int) -> pb.Sampling:
+        """All but `max_tokens`, which `fit` settles once the prompt's length is known."""
+        sampling = pb.Sampling(seed=seed)
+        sampling.MergeFrom(self._defaults)
+        sampling.MergeFrom(given)
+        for name, (_, test, allowed) in _NUMBERS.items():
+            if not test(value := getattr(sampling, name)):
+                raise RequestError(f"{name} must be {allowed}, not {value:g}", field=name)
+        sampling.top_k = max(sampling.top_k, 0)
+        self._check_counts(sampling)
+        self._check_lists(sampling)
+        if sampling.echo and sampling.HasField("logprobs") and not sampling.HasField("prompt_logprobs"):
+            sampling.prompt_logprobs = sampling.logprobs
+        return sampling
+
+    def fit(self, sampling: pb.Sampling, prompt_tokens: int, field: str, *, chat: bool) -> None:
+        context = self._info.max_model_len
+        room = context - prompt_tokens
+        sizes = f"the maximum context length is {context} tokens and the prompt has {prompt_tokens}"
+        given = sampling.HasField("max_tokens")
+        if room == 0 and (sampling.max_tokens or not given):
+            raise RequestError(f"{field} leaves no room for a reply: {sizes}. Shorten it", field=field)
+        for name in ("max_tokens", "min_tokens"):
+            if (value := getattr(sampling, name)) > room:
+                raise RequestError(
+                    f"{name} is {value}, but {sizes}: ask for at most {room}, or shorten the prompt", field=name
+                )
+        if not given:
+            # A chat reply ends by itself. Raw text may not, which is what a base model's max_new_tokens is for.
+            default = room if chat else int(self.from_model.get("max_new_tokens", room))
+            sampling.max_tokens = min(room, max(default, sampling.min_tokens))
+
+    def for_engine(self, sampling: pb.Sampling, out: engine_pb2.Sampling) -> None:
+        for name in (*_NUMBERS, "max_tokens", "min_tokens", "seed", "ignore_eos"):
+            setattr(out, name, getattr(sampling, name))
+        if sampling.HasField("logprobs"):
+            out.logprobs = sampling.logprobs
+        if sampling.HasField("prompt_logprobs"):
+            out.prompt_logprobs = sampling.prompt_logprobs
+        out.stop_token_ids.extend(sampling.stop_token_ids)
+        out.logit_bias.update(sampling.logit_bias)
+        out.logits_processors.update(sampling.logits_processors)
+        runs = {run for word in sampling.bad_words for run in self._runs(word)}
+        for run in sorted(runs):
+            out.bad_words.add(token_ids=run)
+
+    def _runs(self, word: str) -> list[tuple[int, ...]]:
+        """A word has other tokens after a space than at the start of a line or after a quote."""
+        bare = word.lstrip(" ") or word
+        runs = [self._encoder.encode(text) for text in {word, bare, f" {bare}"}]
+        # SentencePiece puts a space before any text, so the form without one shows only after something else.
+        newline, after = self._encoder.encode("\n"), self._encoder.encode(f"\n{bare}")
+        if after[: len(newline)] == newline:
+            runs.append(after[len(newline) :])
+        return [tuple(run) for run in runs if run]
+
+    def _check_counts(self, sampling: pb.Sampling) -> None:
+        options = self._options
+        if not 1 <= sampling.n <= options.max_n:
+            raise RequestError(f"n must be from 1 to {options.max_n} (--max-n), not {sampling.n}", field="n")
+        most = min(options.max_logprobs, self._info.vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            if not 0 <= (value := getattr(sampling, name)) <= most:
+                raise RequestError(f"{name} must be from 0 to {most} (--max-logprobs), not {value}", field=name)
+        if sampling.min_tokens < 0:
+            raise RequestError(f"min_tokens must be 0 or more, not {sampling.min_tokens}", field="min_tokens")
+        if not sampling.HasField("max_tokens"):
+            return
+        if sampling.max_tokens < (0 if sampling.echo else 1):
+            raise RequestError(
+                f"max_tokens must be 1 or more (or 0 with echo), not {sampling.max_tokens}", field="max_tokens"
+            )
+        if sampling.min_tokens > sampling.max_tokens:
+            raise RequestError(
+                f"min_tokens is {sampling.min_tokens}, more than max_tokens ({sampling.max_tokens})", field="min_tokens"
+            )
+
+    def _check_lists(self, sampling: pb.Sampling) -> None:
+        at_most(len(sampling.stop), self._options.max_stop_strings, "strings", "stop", "--max-stop-strings")
+        at_most(len(sampling.bad_words), limits.MAX_BAD_WORDS, "words", "bad_words")
+        for field, longest in (("stop", limits.MAX_STOP_LENGTH), ("bad_words", limits.MAX_BAD_WORD_LENGTH)):
+            for text in getattr(sampling, field):
+                if not text:
+                    raise RequestError(f"{field} has an empty string: remove it", field=field)
+                at_most(len(text), longest, "characters in one string", field)
+        at_most(len(sampling.stop_token_ids), limits.MAX_STOP_TOKEN_IDS, "ids", "stop_token_ids")
+        check_token_ids(sampling.stop_token_ids, self._info.vocab_size, "stop_token_ids")
+        check_token_ids(list(sampling.logit_bias), self._info.vocab_size, "logit_bias")
+        for token_id, bias in sampling.logit_bias.items():
+            if not -100 <= bias <= 100:
+                raise RequestError(
+                    f"logit_bias must be from -100 to 100, not {bias:g} (for token {token_id})", field="logit_bias"
+                )
+        for name, arguments in sampling.logits_processors.items():
+            if name not in self._info.logits_processors:
+                loaded = ", ".join(self._info.logits_processors) or "none"
+                raise RequestError(
+                    f"logits_processors names {name[:100]!r}, which is not among --logits-processors ({loaded})",
+                    field="logits_processors",
+                )
+            at_most(len(arguments), self._options.max_schema_bytes, "bytes", "logits_processors", "--max-schema-bytes")
+            limits.read_object(arguments or "{}", "logits_processors")

@@ -1,0 +1,122 @@
+"""A chat template: where it comes from, and how a conversation becomes its prompt with nothing lost."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenwire.errors import RequestError, SetupError
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.prompt.abilities import probe
+from tokenwire_frontend.prompt.adapt import Repair, check_arguments, repairs, template_variables
+from tokenwire_frontend.prompt.audit import Audit
+from tokenwire_frontend.prompt.conversation import Conversation
+from tokenwire_frontend.prompt.sandbox import LimitError, Program, RenderError
+
+_CUT = f"c{secrets.token_hex(6)}"
+_MAX_TEMPLATE_BYTES = 1 << 20
+
+
+class ChatTemplate:
+    def __init__(self, text: str, source: str, special_tokens: Mapping[str, Any]) -> None:
+        """Raises RenderError if the template cannot be compiled, or passes a limit on the smallest input."""
+        self.text = text
+        self.identity = pb.Template(source=source, sha256=hashlib.sha256(text.encode()).hexdigest())
+        self.program = Program(text)
+        self._special_tokens = special_tokens
+        self.abilities = probe(self.program, special_tokens)
+
+    def render_whole(self, conversation: Conversation) -> tuple[str, Repair]:
+        """The prompt, and the repair that it took. Refuses a conversation of which the template would drop a part."""
+        if conversation.variables.get("documents") and "documents" not in self.program.names:
+            raise self._dropped("chat_template_kwargs.documents", conversation)
+        check_arguments(conversation, self.abilities)
+        audit = Audit(conversation)
+        refusal, missing = "", None
+        for repair in repairs(conversation, self.abilities):
+            try:
+                prompt = self.render(repair(conversation))
+                missing = audit.first_missing(self.render(replace(repair(audit.tagged), continue_final_message=False)))
+            except RenderError as error:
+                refusal = str(error)
+                if isinstance(error, LimitError):
+                    break
+            else:
+                if missing is None:
+                    return prompt, repair
+        raise self._dropped(missing, conversation) if missing else refused(refusal)
+
+    def render(self, conversation: Conversation) -> str:
+        if not conversation.continue_final_message:
+            return self.program.render({**self._special_tokens, **template_variables(conversation, self.abilities)})
+        # The prompt is cut where the message ends. The space after the mark shows whether the template trims.
+        *turns, last = conversation.turns
+        turns.append(replace(last, parts=[*last.parts[:-1], f"{last.parts[-1]}{_CUT} "]))
+        whole = self.render(replace(conversation, turns=turns, continue_final_message=False))
+        before, found, after = whole.rpartition(_CUT)
+        if not found:
+            raise RenderError("it leaves out the message that continue_final_message should continue")
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _dropped(self, field: str, conversation: Conversation) -> RequestError:
+        what, fix = field, "remove it"
+        if field.startswith("tools") and not self.abilities.tools:
+            what, field, fix = "tools, as it has no support for them", "tools", "remove them"
+        elif field.startswith("messages"):
+            turn = conversation.turns[int(field[len("messages[") : field.index("]")])]
+            beside = " with tool calls" if turn.calls and field.endswith("content") else ""
+            what, fix = f"{field} (in a message of role {turn.role}{beside})", "move or remove it"
+        return RequestError(
+            f"the chat template would drop {what}: {fix}, or serve with another --chat-template", field=field
+        )
+
+
+def refused(reason: str) -> RequestError:
+    return RequestError(f"the chat template cannot render these messages: {reason[:500]}", field="messages")
+
+
+def read_flag(value: str, flag: str = "--chat-template") -> dict[str, str] | None:
+    """The templates, by name, in a file or in the value itself. None if the value may be the name of a model's own."""
+    path = Path(value)
+    if "{{" in value or "{%" in value:
+        templates, where = {"default": value}, flag
+    elif value.replace("_", "").replace("-", "").isalnum() and len(value) < 256 and not path.is_file():
+        return None
+    else:
+        templates, where = _read_file(path, flag), f"{flag} {value}"
+    for text in templates.values():
+        try:
+            text.encode()
+            uses_messages = "messages" in Program(text).names
+        except (RenderError, UnicodeError) as error:
+            raise SetupError(f"{where} is not a valid Jinja template: {error}") from None
+        if not uses_messages:
+            raise SetupError(f"{where} is not a chat template: it never reads `messages`")
+    return templates
+
+
+def _read_file(path: Path, flag: str) -> dict[str, str]:
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(64 * _MAX_TEMPLATE_BYTES if path.suffix == ".json" else _MAX_TEMPLATE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(
+            f"{flag} {path}: {error.strerror}. Give a Jinja file, a template's text, or a template's name"
+        ) from None
+    except UnicodeError:
+        raise SetupError(f"{flag} {path} is not UTF-8 text: save it as UTF-8") from None
+    if path.suffix != ".json":
+        if len(text) > _MAX_TEMPLATE_BYTES or "\0" in text:
+            raise SetupError(f"{flag} {path} is not a chat template: it must be UTF-8 text of at most 1 MiB")
+        return {"default": text}
+    try:
+        found = json.loads(text)["chat_template"]
+        templates = {"default": found} if isinstance(found, str) else {each["name"]: each["template"] for each in found}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        templates = {}
+    if not templates or not all(isinstance(each, str) for each in (*templates, *templates.values())):
+        raise SetupError(f'{flag} {path} must be JSON with a "chat_template", like tokenizer_config.json')
+    return templates
