@@ -77,6 +77,7 @@ class SamplingOptions:
     skip_special_tokens: bool | None = flag(None, "Leave special tokens out of the text, which is the default")
     logit_bias: str | None = flag(None, 'Numbers to add to logits, by token id: {"7042": 5}', metavar="JSON")
     structured_outputs: str | None = flag(None, 'A form for the answer: {"choice": ["yes", "no"]}', metavar="JSON")
+    logits_processor_args: str | None = flag(None, 'Turn on loaded processors: {"ClassName": {}}', metavar="JSON")
     chat_template_kwargs: str | None = flag(None, 'Template variables: {"enable_thinking": false}', metavar="JSON")
 
     def keywords(self) -> dict[str, Any]:
@@ -85,11 +86,12 @@ class SamplingOptions:
         for name, value in dataclasses.asdict(self).items():
             if value is None or value == ():
                 continue
+            key = "logits_processors" if name == "logits_processor_args" else name  # that name is a flag of `serve`
             try:
-                keywords[name] = _parse(name, value)
-                generate_request([{"role": "user"}], {name: keywords[name]})
+                keywords[key] = _parse(key, value)
+                generate_request([{"role": "user"}], {key: keywords[key]})
             except (ValueError, RequestError) as error:
-                reason = str(error).removeprefix(f"{name}: ")
+                reason = str(error).removeprefix(f"{key}: ")
                 raise SetupError(f"--{name.replace('_', '-')} cannot be {value!r}: {reason}") from None
         return keywords
 
@@ -97,7 +99,7 @@ class SamplingOptions:
 def _parse(name: str, value: Any) -> Any:
     if name == "stop_token_ids":
         return [int(each) for each in value]
-    if name not in ("logit_bias", "structured_outputs", "chat_template_kwargs"):
+    if name not in ("logit_bias", "structured_outputs", "logits_processors", "chat_template_kwargs"):
         return list(value) if isinstance(value, tuple) else value
     parsed = json.loads(value)
     if not isinstance(parsed, dict):

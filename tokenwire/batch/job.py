@@ -1,0 +1,188 @@
+"""One run from start to end: check the data, open the output, get a server, run what is missing, sort."""
+
+import asyncio
+import time
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
+from typing import Any, Protocol
+
+from tokenwire.batch.check import Plan
+from tokenwire.batch.options import BatchOptions
+from tokenwire.batch.output import Output, output_path
+from tokenwire.batch.progress import Progress
+from tokenwire.batch.records import Dataset
+from tokenwire.batch.rows import Request, Row, Rows, Translate
+from tokenwire.batch.runner import INFO_TIMEOUT, PASSING, Runner, Server
+from tokenwire.batch.state import model_identity
+from tokenwire.batch.summary import count_of, say
+from tokenwire.client import AsyncClient, Client
+from tokenwire.client_options import ConnectionOptions
+from tokenwire.errors import ErrorCode, RequestError, SetupError
+from tokenwire.terminal import printable
+from tokenwire.v1 import inference_pb2 as pb
+
+_CONNECTIONS = 8
+# An address that has never answered is more likely wrong than restarting, and a private server does not restart.
+_SHORT_WAIT, _LONG_WAIT = 15.0, 900.0
+
+
+class Model(Protocol):
+    """What a run knows of its model before any work is sent."""
+
+    is_private: bool
+    settings: dict[str, Any]
+    """Flags of its server that can change a line, and that its digest does not cover."""
+
+    def info(self) -> pb.GetModelInfoResponse: ...
+
+    def check(self, request: Request) -> pb.RenderResponse | None:
+        """Raises the RequestError that the request would get."""
+
+    def serving(self) -> AbstractContextManager[ConnectionOptions]: ...
+
+
+class RunningModel:
+    """The model behind --server."""
+
+    is_private = False
+
+    def __init__(self, connection: ConnectionOptions, max_wait: float | None) -> None:
+        self.settings: dict[str, Any] = {}
+        self._connection = connection
+        self._client = connection.connect(Client)
+        self._max_wait = _SHORT_WAIT if max_wait is None else max_wait
+
+    def info(self) -> pb.GetModelInfoResponse:
+        give_up, told = time.monotonic() + self._max_wait, False
+        while True:
+            try:
+                return self._client.model_info(timeout=INFO_TIMEOUT)
+            except RequestError as error:
+                if error.code is ErrorCode.UNAUTHENTICATED:
+                    raise SetupError(f"{error}\nGive the server's key with --api-key.") from None
+                if error.code not in PASSING or time.monotonic() >= give_up:
+                    advice = "Check that --server is the gRPC address of a running server, or raise --max-wait."
+                    raise SetupError(f"{error}\n{advice}") from None
+                if not told:
+                    told = True
+                    say(f"Waiting for {self._connection.server}, for up to {self._max_wait:g} s")
+            time.sleep(0.25)
+
+    def check(self, request: Request) -> pb.RenderResponse | None:
+        while isinstance(request, pb.GenerateRequest):
+            try:
+                return self._client.render(request)
+            except RequestError as error:
+                if error.code not in (*PASSING, ErrorCode.UNAUTHENTICATED):
+                    raise
+                if error.code is ErrorCode.OVERLOADED:
+                    break  # the run itself will tell
+                self.info()
+                time.sleep(0.25)
+        return None
+
+    def serving(self) -> AbstractContextManager[ConnectionOptions]:
+        return nullcontext(self._connection)
+
+
+class _Inspector:
+    """Shows rows to the model, and keeps the first prompt that it accepts."""
+
+    def __init__(self, model: Model | None, *, every_row: bool) -> None:
+        self.sample: tuple[Row, pb.RenderResponse] | None = None
+        self._model = model
+        self._every_row = every_row
+        self._info: pb.GetModelInfoResponse | None = None
+
+    def __call__(self, row: Row) -> None:
+        if not self._model:
+            return
+        self._info = self._info or self._model.info()
+        if row.is_chat and not self._info.HasField("template"):
+            raise SetupError(
+                f"row {row.index} ({row.place}) is a conversation, and {self._info.model} has no chat template, as is "
+                "usual for a base model. Use an instruct model, or "
+                + ("give one with" if self._model.is_private else "restart the server with")
+                + " --chat-template FILE"
+            )
+        if self._every_row or not self.sample:
+            for request in row.requests:
+                rendered = self._model.check(request)
+            if rendered and not self.sample:
+                self.sample = row, rendered
+
+
+def run_job(
+    dataset: Dataset, options: BatchOptions, keywords: dict[str, Any], translate: Translate, model: Model | None
+) -> int:
+    """`keywords` are the client's, for every row. Only a dry run may have no model. Returns the exit code."""
+    path = output_path(options.output, dataset) if options.output else None
+    rows = Rows(dataset, keywords, translate, options.last_turn)
+    if rows.is_openai and options.last_turn != "regenerate":
+        raise SetupError("--last-turn is not for OpenAI Batch input, whose bodies are sent as they are")
+    # A running server checks each row as it comes. Asking it twice would only slow the run.
+    inspector = _Inspector(model, every_row=options.dry_run or bool(model and model.is_private))
+    plan = Plan(rows, options.last_turn, inspector)
+    if options.dry_run:
+        print(printable(plan.summary()), flush=True)
+    else:
+        say(plan.summary())
+    if not plan.ready.total:
+        hint = ". Give --request-model to replace the rows' own" if "model_not_found" in plan.summary() else ""
+        raise SetupError(f"{dataset.name} has no usable row{hint}")
+    if "chat_template_kwargs" in keywords and not plan.has_chats:
+        raise SetupError(f"--chat-template-kwargs is for conversations, and {dataset.name} has none")
+    if options.dry_run:
+        _show(inspector.sample, has_model=model is not None)
+        return int(plan.failed.total > 0)
+
+    assert path and model
+    settings = {name: value for name, value in keywords.items() if name not in ("priority", "model")}
+    if options.request_model:
+        settings["request_model"] = options.request_model
+    if options.last_turn != "regenerate":
+        settings["last_turn"] = options.last_turn
+    with Output(path, plan, settings | model.settings, retry_failed=options.retry_failed) as output:
+        try:
+            speed = _fill(output, plan, model, options)
+        except (SetupError, KeyboardInterrupt, SystemExit):
+            if output.has_begun and output.done:
+                say(f"{output.done:,} of {count_of(len(plan))} are saved in {path}. The same command resumes the run.")
+            raise
+    failed = output.failures.total
+    say(f"{options.output}: {count_of(len(plan))}, {len(plan) - failed:,} answered, {failed:,} failed ({speed})")
+    if failed != plan.failed.total:
+        say("\n".join(output.failures.lines("error, ")))
+    return int(failed > 0)
+
+
+def _show(sample: tuple[Row, pb.RenderResponse] | None, *, has_model: bool) -> None:
+    if sample:
+        row, rendered = sample
+        template = f", template from {rendered.template.source}" if rendered.HasField("template") else ""
+        size = count_of(len(rendered.token_ids), "token")
+        print(printable(f"\nThe prompt of row {row.index} ({size}{template}):\n{rendered.prompt}"))
+    elif not has_model:
+        print("\nAdd --model or --server to check the rows against a model, and to see a rendered prompt.")
+
+
+def _fill(output: Output, plan: Plan, model: Model, options: BatchOptions) -> str:
+    async def run(connection: ConnectionOptions, identity: dict[str, Any], progress: Progress) -> None:
+        default_wait = _SHORT_WAIT if model.is_private else _LONG_WAIT
+        max_wait = default_wait if options.max_wait is None else options.max_wait
+        async with AsyncExitStack() as stack:
+            clients = [await stack.enter_async_context(connection.connect(AsyncClient)) for _ in range(_CONNECTIONS)]
+            await Runner(plan, output, Server(clients, identity, max_wait), progress, options.concurrency).run()
+
+    with model.serving() as connection:
+        identity = model_identity(RunningModel(connection, options.max_wait).info(), chats=plan.has_chats)
+        output.begin(identity)
+        if output.done:
+            say(f"Resuming: {output.done:,} of {count_of(len(plan))} are already in {options.output}")
+        progress = Progress(len(plan), output.done)
+        try:
+            asyncio.run(run(connection, identity, progress))
+        finally:
+            progress.close()
+        speed = progress.speed()
+        output.finish()
+    return speed

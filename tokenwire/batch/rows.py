@@ -1,0 +1,186 @@
+"""Turns records into requests. Every record becomes exactly one row, which has requests or a failure."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from tokenwire.batch.options import LastTurn
+from tokenwire.batch.records import Dataset, Record
+from tokenwire.batch.shapes import OPENAI, Example, Json, RowError, plain_keys, read_example, shape_of, take_id
+from tokenwire.client_requests import generate_request
+from tokenwire.errors import RequestError
+from tokenwire.v1 import inference_pb2 as pb
+
+Request = pb.GenerateRequest | pb.EmbedRequest
+Response = pb.GenerateResponse | pb.EmbedResponse
+
+CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL = URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+
+
+class Translation(Protocol):
+    """An OpenAI body, read by the code that serves its route."""
+
+    @property
+    def requests(self) -> Sequence[Request]: ...
+    def reply(self, responses: Sequence[Response]) -> Json: ...
+    def as_sent(self, error: RequestError) -> RequestError: ...
+
+
+Translate = Callable[[str, Json], Translation]
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    code: str
+    message: str
+    field: str = ""
+
+    @classmethod
+    def of(cls, error: RequestError) -> Self:
+        return cls(error.code.value, error.message, error.field)
+
+
+@dataclass(slots=True)
+class Row:
+    index: int
+    place: str
+    digest: bytes  # of the record's value, so the same however the file was saved
+    id: Any = None
+    shape: str | None = None
+    requests: Sequence[Request] = ()
+    failure: Failure | None = None
+    kept: Json = field(default_factory=dict)  # goes to the output as it is
+    unused: Sequence[str] = ()  # keys
+    ends_on_assistant: bool = False
+    translation: Translation | None = None
+
+    @property
+    def is_chat(self) -> bool:
+        return any(isinstance(each, pb.GenerateRequest) and each.HasField("chat") for each in self.requests)
+
+    def refusal(self, error: RequestError) -> Failure:
+        return Failure.of(self.translation.as_sent(error) if self.translation else error)
+
+
+def row_seed(seed: int, index: int) -> int:
+    """Part of the stored format: a resumed run must derive what the first did. 53 bits survive any JSON reader."""
+    return int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:8], "big") >> 11
+
+
+class Rows:
+    """A data set's rows. It can be iterated more than once."""
+
+    def __init__(
+        self, dataset: Dataset, keywords: Json, translate: Translate, last_turn: LastTurn = "regenerate"
+    ) -> None:
+        """`keywords` are the client's, for every row. A seed among them is the one that rows' seeds derive from."""
+        self.name = dataset.name
+        self._dataset = dataset
+        self._keywords = keywords
+        self._translate = translate
+        self._last_turn = last_turn
+        self.is_openai = self._first_shape() == OPENAI
+
+    def __iter__(self) -> Iterator[Row]:
+        return self.where(lambda _: True)
+
+    def where(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
+        return (self._row(index, record) for index, record in enumerate(self._dataset) if wanted(index))
+
+    def _first_shape(self) -> str | None:
+        for record in self._dataset:
+            with suppress(RowError):
+                if shape := shape_of(plain_keys(record.value, "the row")):
+                    return shape
+        return None
+
+    def _row(self, index: int, record: Record) -> Row:
+        row = Row(index, record.place, b"")
+        try:
+            row.digest = hashlib.sha256(json.dumps(record.value).encode()).digest()
+            if isinstance(record.value, dict):
+                row.id = _storable(take_id(plain_keys(record.value, "the row")))
+            if record.problem:
+                raise RowError(record.problem, "invalid_json")
+            self._fill(row, plain_keys(record.value, "the row"))
+        except RowError as error:
+            row.failure = Failure(error.code, str(error))
+        except RequestError as error:
+            row.failure = Failure.of(error)
+        except RecursionError:
+            row.failure = Failure("invalid_row", "the row is nested too deeply")
+        return row
+
+    def _fill(self, row: Row, fields: Json) -> None:
+        row.shape = shape_of(fields)
+        if row.shape and self.is_openai != (row.shape == OPENAI):
+            raise RowError("OpenAI Batch rows and other rows give different output: keep them in separate files")
+        take_id(fields)
+        keywords = dict(self._keywords)
+        if "seed" in keywords:
+            keywords["seed"] = row_seed(keywords["seed"], row.index)
+        if row.shape == OPENAI:
+            row.translation = self._translate(*_openai_call(fields, keywords))
+            row.requests, row.unused = row.translation.requests, list(fields)
+            return
+        example = read_example(fields)
+        if example.prompt is None:
+            self._settle_last_turn(row, example)
+        else:
+            keywords.pop("chat_template_kwargs", None)
+        if example.reference is not None:
+            row.kept = {"reference": _storable(example.reference), **row.kept}
+        row.unused = example.unused
+        row.requests = [generate_request(example.prompt or example.messages, keywords | example.options)]
+
+    def _settle_last_turn(self, row: Row, example: Example) -> None:
+        last = example.messages[-1]
+        if last["role"] != "assistant":
+            return
+        # An empty turn is only a place for the answer.
+        row.ends_on_assistant = bool(last["content"] or last.get("tool_calls"))
+        if row.ends_on_assistant and self._last_turn == "fail":
+            raise RowError("the conversation ends on the assistant, and --last-turn is fail", "ends_on_assistant")
+        if row.ends_on_assistant and self._last_turn == "continue":
+            example.options["continue_final_message"] = True
+            return
+        example.messages.pop()
+        if not example.messages:
+            raise RowError("the conversation has nothing but an assistant turn")
+        if row.ends_on_assistant:
+            [turn] = generate_request([last], {}).chat.messages
+            example.reference = turn.content + "".join(part.text for part in turn.content_parts)
+            if turn.tool_calls:
+                calls = [{"name": call.name, "arguments": call.arguments} for call in turn.tool_calls]
+                row.kept["reference_tool_calls"] = calls
+
+
+def _openai_call(fields: Json, keywords: Json) -> tuple[str, Json]:
+    """The route and the body. Flags fill in what a body leaves unset, except that a model's name replaces its own."""
+    method, url, body = fields.pop("method", "POST"), fields.pop("url", None), fields.pop("body", None)
+    if str(method).upper() != "POST":
+        raise RowError(f"method must be POST, not {str(method)[:20]!r}")
+    route = "/v1/" + str(url).strip().strip("/").removeprefix("v1/")
+    if route not in URLS:
+        raise RowError(f"url must be one of {', '.join(URLS)}, not {str(url)[:60]!r}")
+    if not isinstance(body, dict):
+        raise RowError("body must be a JSON object")
+    defaults: Json = json.loads(json.dumps(keywords))
+    model = {"model": defaults.pop("model")} if "model" in defaults else {}
+    if route == EMBEDDINGS_URL:
+        defaults = {"priority": defaults.get("priority")}
+    elif route == COMPLETIONS_URL:
+        defaults.pop("chat_template_kwargs", None)
+    elif (top := defaults.pop("logprobs", None)) is not None and body.get("logprobs") is None:
+        defaults |= {"logprobs": True, "top_logprobs": top}
+    return route, defaults | {key: value for key, value in body.items() if value is not None} | model
+
+
+def _storable(value: Any) -> Any:
+    """Python reads NaN and Infinity, but other readers of the output would not."""
+    if isinstance(value, str | int | None):
+        return value
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)

@@ -1,0 +1,207 @@
+"""Sends rows to the server and saves each as it finishes.
+
+An error line is for a fault of the row's own. Whatever would fail any row (no server, a full queue, a wrong
+key, a model that fails on everything) writes nothing: the run waits, or stops so that it can be resumed.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tokenwire.batch.check import Plan
+from tokenwire.batch.lines import answer_line, error_line
+from tokenwire.batch.output import Output
+from tokenwire.batch.progress import Progress
+from tokenwire.batch.rows import Failure, Request, Response, Row
+from tokenwire.batch.state import changed_model, model_identity
+from tokenwire.client import AsyncClient
+from tokenwire.errors import ErrorCode, RequestError, SetupError
+from tokenwire.v1 import inference_pb2 as pb
+
+PASSING = (ErrorCode.OVERLOADED, ErrorCode.UNAVAILABLE, ErrorCode.DEADLINE)
+INFO_TIMEOUT = 20.0
+_TICK = 0.25
+_VERIFY_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Server:
+    clients: Sequence[AsyncClient]  # each has its own connection, and so perhaps its own frontend worker
+    model: dict[str, Any]  # the identity that the output is tied to
+    max_wait: float
+
+
+class Runner:
+    """Keeps a window of rows in flight. A refusal shrinks it to what the server holds, and a calm tick doubles it."""
+
+    def __init__(self, plan: Plan, output: Output, server: Server, progress: Progress, concurrency: int) -> None:
+        self._plan = plan
+        self._output = output
+        self._server = server
+        self._progress = progress
+        self._concurrency = self._window = concurrency
+        self._fresh = plan.rows.where(output.lacks)
+        self._again: deque[Row] = deque()
+        self._flying: dict[asyncio.Task[Sequence[Response] | Failure], Row] = {}
+        self._landed: list[asyncio.Task[Sequence[Response] | Failure]] = []
+        self._wake = asyncio.Event()
+        self._refused = False  # since the last tick
+        self._stuck_since: float | None = None  # the first refusal since the last answer
+        self._complained = False
+        self._verify_at = time.monotonic() + _VERIFY_SECONDS
+
+    async def run(self) -> None:
+        next_tick = time.monotonic() + _TICK
+        try:
+            while self._output.done < len(self._plan):
+                if time.monotonic() >= next_tick:
+                    next_tick = time.monotonic() + _TICK
+                    self._tick()
+                if self._window and await self._may_send():
+                    self._send_more(until=next_tick)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(next_tick - time.monotonic()):
+                        await self._wake.wait()
+                self._settle_landed()
+        finally:
+            for task in self._flying:
+                task.cancel()
+            await asyncio.gather(*self._flying, return_exceptions=True)
+
+    def _tick(self) -> None:
+        if not self._refused:
+            self._window = min(self._concurrency, max(1, 2 * self._window))
+        self._refused = False
+        self._progress.show()
+
+    async def _may_send(self) -> bool:
+        """A server that comes back, or that is rolled out, may have another model or template."""
+        if time.monotonic() >= self._verify_at:
+            try:
+                await self._verify(self._server.clients[0])
+            except RequestError as error:
+                self._back_off(error)
+                return False
+            self._verify_at = time.monotonic() + _VERIFY_SECONDS
+        return True
+
+    def _send_more(self, until: float) -> None:
+        while len(self._flying) < self._window and time.monotonic() < until:
+            row = self._again.popleft() if self._again else next(self._fresh, None)
+            if row is None:
+                if not self._flying and self._output.done < len(self._plan):
+                    raise self._plan.changed()
+                return
+            self._plan.confirm(row)
+            if row.failure:
+                self._save(row, row.failure)
+                self._wake.set()
+            else:
+                task = asyncio.create_task(self._outcome(row))
+                task.add_done_callback(self._land)
+                self._flying[task] = row
+
+    def _land(self, task: asyncio.Task[Sequence[Response] | Failure]) -> None:
+        self._landed.append(task)
+        self._wake.set()
+
+    def _settle_landed(self) -> None:
+        self._wake.clear()
+        landed, self._landed = self._landed, []
+        # Results come first, so that none is lost to an error that ends the run.
+        for task in sorted(landed, key=lambda task: task.cancelled() or task.exception() is not None):
+            row = self._flying.pop(task)
+            try:
+                self._save(row, task.result())
+                self._stuck_since, self._complained = None, False
+            except RequestError as error:
+                self._again.append(row)
+                self._back_off(error)
+
+    def _save(self, row: Row, outcome: Sequence[Response] | Failure) -> None:
+        if isinstance(outcome, Failure):
+            self._output.append(row.index, error_line(row, outcome, openai=self._plan.rows.is_openai), outcome)
+            self._progress.add(0, failed=True)
+        else:
+            self._output.append(row.index, answer_line(row, outcome), None)
+            self._progress.add(sum(response.usage.completion_tokens for response in outcome), failed=False)
+
+    def _back_off(self, error: RequestError) -> None:
+        if error.code is ErrorCode.UNAUTHENTICATED:
+            raise SetupError(f"the server refused the key: {error}")
+        now = time.monotonic()
+        self._window, self._refused = min(self._window, len(self._flying)), True
+        if error.code is not ErrorCode.OVERLOADED:
+            self._verify_at = now
+        elif self._flying:
+            return  # the server is full of our own rows, which is the aim
+        if self._stuck_since is None:
+            self._stuck_since = now
+        if now - self._stuck_since >= self._server.max_wait:
+            raise SetupError(f"gave up after waiting {now - self._stuck_since:.0f} s (see --max-wait): {error}")
+        if not self._complained:
+            self._complained = True
+            self._progress.note(f"Waiting for the server, for up to {self._server.max_wait:g} s: {error}")
+
+    async def _outcome(self, row: Row) -> Sequence[Response] | Failure:
+        """Raises RequestError where the row is to be sent again."""
+        client = self._server.clients[row.index % len(self._server.clients)]
+        try:
+            return [await self._ask(client, request) for request in row.requests]
+        except RequestError as error:
+            if error.code in (*PASSING, ErrorCode.UNAUTHENTICATED):
+                raise
+            await self._verify(client)
+            return row.refusal(error)
+
+    async def _ask(self, client: AsyncClient, request: Request) -> Response:
+        try:
+            return await self._call(client, request)
+        except RequestError as error:
+            if error.code is not ErrorCode.FAILED:
+                raise
+        # A failure is the row's own only if it repeats while the model can serve the simplest request.
+        await self._probe(client, request.model)
+        try:
+            return await self._call(client, request)
+        except RequestError as error:
+            if error.code is ErrorCode.FAILED:
+                await self._probe(client, request.model)
+            raise
+
+    async def _probe(self, client: AsyncClient, model: str) -> None:
+        try:
+            await client.generate([0], model=model, max_tokens=1, min_tokens=0)
+        except RequestError as error:
+            if error.code in PASSING:
+                raise
+            raise RequestError(f"the model fails on any prompt: {error}", code=ErrorCode.UNAVAILABLE) from None
+
+    async def _call(self, client: AsyncClient, request: Request) -> Response:
+        response = await call(client, request)
+        self._insist_on({**self._server.model, "digest": response.digest})
+        return response
+
+    async def _verify(self, client: AsyncClient) -> None:
+        info = await client.model_info(timeout=INFO_TIMEOUT)
+        self._insist_on(model_identity(info, chats=self._plan.has_chats))
+
+    def _insist_on(self, model: dict[str, Any]) -> None:
+        if change := changed_model(self._server.model, model):
+            raise SetupError(f"the server now has {change}. Bring the first one back to resume")
+
+
+async def call(client: AsyncClient, request: Request) -> Response:
+    if isinstance(request, pb.GenerateRequest):
+        return await client.generate(request)
+    return await client.embed(
+        [list(each.token_ids.ids) if each.HasField("token_ids") else each.text for each in request.inputs],
+        model=request.model,
+        dimensions=request.dimensions if request.HasField("dimensions") else None,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
+    )

@@ -1,0 +1,187 @@
+"""`tokenwire batch`. The work is in tokenwire.batch; this module lends it the parts of the frontend that it needs."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from tokenwire import checkpoint
+from tokenwire.batch.job import Model, RunningModel, run_job
+from tokenwire.batch.options import BatchOptions
+from tokenwire.batch.records import open_dataset
+from tokenwire.batch.rows import CHAT_URL, EMBEDDINGS_URL, Request, Response
+from tokenwire.batch.summary import say
+from tokenwire.cli import serve
+from tokenwire.client_options import ConnectionOptions, SamplingOptions
+from tokenwire.errors import RequestError, SetupError
+from tokenwire.flags import add_flags, read_flags
+from tokenwire.service_options import chosen_model
+from tokenwire.terminal import printable
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_backend.options import BackendOptions
+from tokenwire_frontend.api.openai import replies, requests
+from tokenwire_frontend.options import FrontendOptions
+
+if TYPE_CHECKING:
+    from tokenwire_frontend.served import ServedModel
+
+_MODEL_FLAGS = ("positional_model", "model", "model_id", "model_dir")
+_LISTENING_FLAGS = ("host", "port", "grpc_port", "api_key", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+_TLS_FLAGS = ("tls", "tls_ca_certs", "tls_certfile", "tls_keyfile")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s INPUT --output FILE (--model MODEL | --server HOST:PORT) [flags]"
+    parser.add_argument("input", metavar="INPUT", help="A JSON or JSON Lines file, perhaps gzipped; a folder; or -")
+    add_flags(parser, BatchOptions)
+    for title, options in (("sampling", SamplingOptions), ("with --server", ConnectionOptions)):
+        add_flags(cast(argparse.ArgumentParser, parser.add_argument_group(title)), options)
+    own = len(parser._actions)
+    serve.configure(cast(argparse.ArgumentParser, parser.add_argument_group("with --model, the flags of `serve`")))
+    parser.set_defaults(serve_flags=[action.dest for action in parser._actions[own:]])
+
+
+def run(args: argparse.Namespace) -> int:
+    options = read_flags(args, BatchOptions)
+    if not options.output and not options.dry_run:
+        raise SetupError("give --output FILE, or --dry-run to check the data only")
+    own = {name: getattr(options, name) for name in ("seed", "n", "logprobs", "return_token_ids", "priority")}
+    keywords = {name: value for name, value in {**own, "model": options.request_model}.items() if value is not None}
+    keywords |= read_flags(args, SamplingOptions).keywords()
+    model = _choose_model(args, options)
+    # Unwinding stops the private server and says how far the run got.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with open_dataset(args.input) as dataset:
+            return run_job(dataset, options, keywords, translate, model)
+    except SetupError as error:
+        raise SetupError(printable(str(error))) from None
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _choose_model(args: argparse.Namespace, options: BatchOptions) -> Model | None:
+    def given(names: Sequence[str]) -> str:
+        return ", ".join(f"--{name.replace('_', '-')}" for name in names if getattr(args, name) is not None)
+
+    connection = read_flags(args, ConnectionOptions)
+    if given(_MODEL_FLAGS) and args.server:
+        raise SetupError("give one INPUT, and --model or --server but not both. --request-model picks an adapter")
+    if connection.server and not given(_MODEL_FLAGS):
+        if flags := given(args.serve_flags):
+            raise SetupError(f"{flags} cannot change a running server: restart it so, or use --model")
+        return RunningModel(connection, options.max_wait)
+    try:
+        name = chosen_model(args)
+    except SetupError:
+        if given(_MODEL_FLAGS):
+            raise
+        if options.dry_run and not given(args.serve_flags):
+            return None
+        raise SetupError("give --model MODEL to start one for this run, or --server HOST:PORT") from None
+    if flags := given((*_LISTENING_FLAGS, *_TLS_FLAGS)):
+        say(f"Ignoring {flags}: the server of --model is private to this run.")
+    return _PrivateModel(
+        read_flags(args, FrontendOptions), dataclasses.replace(read_flags(args, BackendOptions), model=name)
+    )
+
+
+class _PrivateModel:
+    """The model of --model. Rows are checked by the frontend's own code, with only the tokenizer loaded."""
+
+    is_private = True
+
+    def __init__(self, frontend: FrontendOptions, backend: BackendOptions) -> None:
+        self._frontend = frontend
+        self._backend = backend
+        self.settings: dict[str, Any] = {
+            name: getattr(frontend, name)
+            for name in ("tool_call_parser", "reasoning_parser", "allow_control_tokens")
+            if getattr(frontend, name) != getattr(FrontendOptions, name)
+        }
+        if backend.max_model_len:
+            self.settings["max_model_len"] = backend.max_model_len
+
+    @functools.cached_property
+    def _served(self) -> "ServedModel":
+        from tokenwire_frontend.served import ServedModel
+
+        backend, frontend = self._backend, self._frontend
+        if frontend.model_name:
+            frontend = dataclasses.replace(
+                frontend, served_model_name=(frontend.model_name, *frontend.served_model_name)
+            )
+        folder = checkpoint.locate(backend.model, backend.revision)
+        config = checkpoint.read_json(folder / "config.json")
+        return ServedModel.without_backend(
+            backend.model,
+            checkpoint.read_model_files(folder),
+            config,
+            frontend,
+            max_model_len=backend.max_model_len or _stated_context(config),
+            adapters=[module.partition("=")[0] for module in backend.lora_modules],
+            logits_processors=[path.rpartition(":")[2] for path in backend.logits_processors],
+        )
+
+    def info(self) -> pb.GetModelInfoResponse:
+        return self._served.model_info()
+
+    def check(self, request: Request) -> pb.RenderResponse | None:
+        if isinstance(request, pb.GenerateRequest):
+            return self._served.prepare(request, seed=0).render()
+        self._served.prepare_embed(request)
+        return None
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[ConnectionOptions]:
+        with serve.private_server(self._frontend, self._backend) as address:
+            yield ConnectionOptions(server=address)
+
+
+def _stated_context(config: dict[str, Any]) -> int | None:
+    """None where RoPE scaling may stretch it. The server has the last word on each row either way."""
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    positions = config.get("max_position_embeddings")
+    stretched = isinstance(scaling, dict) and "factor" in scaling
+    return positions if isinstance(positions, int) and 0 < positions < 2**31 and not stretched else None
+
+
+def translate(url: str, body: dict[str, Any]) -> "_Completion | _Embeddings":
+    if url == EMBEDDINGS_URL:
+        return _Embeddings(requests.read_embeddings(body))
+    completion = requests.read_chat_completion(body) if url == CHAT_URL else requests.read_completion(body)
+    if completion.stream:
+        raise RequestError("stream must be false in a batch, where each reply is one line", field="stream")
+    return _Completion(completion)
+
+
+class _Completion:
+    def __init__(self, completion: requests.Completion) -> None:
+        self.requests = completion.requests
+        self._completion = completion
+
+    def reply(self, responses: Sequence[Response]) -> dict[str, Any]:
+        return replies.completion_reply(self._completion, cast(Sequence[pb.GenerateResponse], responses))
+
+    def as_sent(self, error: RequestError) -> RequestError:
+        try:
+            with requests.named_as_sent(self._completion.names):
+                raise error
+        except RequestError as renamed:
+            return renamed
+
+
+class _Embeddings:
+    def __init__(self, embeddings: requests.Embeddings) -> None:
+        self.requests = [embeddings.request]
+        self._embeddings = embeddings
+
+    def reply(self, responses: Sequence[Response]) -> dict[str, Any]:
+        return replies.embeddings_reply(self._embeddings, cast(pb.EmbedResponse, responses[0]))
+
+    def as_sent(self, error: RequestError) -> RequestError:
+        return error
