@@ -1,0 +1,157 @@
+"""Structured output: llguidance says which tokens keep the output inside a grammar.
+
+A matcher that is given an invalid token fails for good, so drafts are trimmed before it sees them.
+"""
+
+import json
+import threading
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenwire.errors import RequestError
+from tokenwire_backend.request import Constraint, Grammar, Marker, Reasoning
+from tokenwire_backend.sampling.processors import Edits, Processor
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Enough for compact or indented JSON. With no bound, small models write whitespace until they run out of tokens.
+_JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,20}"
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self._tokenizer_json = tokenizer_json
+        self._vocab_size = vocab_size
+        self._eos_token_ids = sorted(eos_token_ids)
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def load(self) -> "LLTokenizer":
+        """Indexes the vocabulary, once. That can hold the GIL for seconds, so a server does it before it is ready."""
+        with self._lock:
+            if self._tokenizer is None:
+                from llguidance import LLTokenizer
+
+                if not self._eos_token_ids:
+                    raise RequestError("structured output needs an EOS token, and this model has none")
+                try:
+                    self._tokenizer = LLTokenizer(self._tokenizer_json, eos_token=self._eos_token_ids)
+                except ValueError as error:
+                    raise RequestError(f"structured output cannot use this model's tokenizer: {error}") from None
+                self._tokenizer_json = ""
+            return self._tokenizer
+
+    def compile(self, grammar: Grammar, no_eos_before: int) -> "GrammarMask":
+        from llguidance import LLMatcher, LLParserLimits
+
+        try:
+            text = _combine(grammar)
+        except (ValueError, RecursionError) as error:
+            raise _unenforceable(grammar, str(error)) from None
+        matcher = LLMatcher(self.load(), text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # the first is the slowest, and can show that the grammar is too complex
+        if matcher.is_error():
+            raise _unenforceable(grammar, matcher.get_error())
+        return GrammarMask(matcher, self._vocab_size, self._eos_token_ids, no_eos_before)
+
+
+class GrammarMask(Processor):
+    def __init__(self, matcher: "LLMatcher", vocab_size: int, eos_token_ids: list[int], no_eos_before: int) -> None:
+        self._matcher = matcher
+        self._words = -(-vocab_size // 32)
+        self._eos_token_ids = eos_token_ids
+        self._no_eos_before = no_eos_before
+        self._length = 0
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._length += 1
+
+    def rewind(self, count: int) -> None:
+        self._matcher.rollback(count)
+        self._length -= count
+
+    def trim(self, drafts: list[int]) -> list[int]:
+        return drafts[: self._matcher.validate_tokens(drafts)] if drafts else drafts
+
+    def emit(self, edits: Edits, row: int) -> None:
+        bits = self._matcher.compute_bitmask().ljust(4 * self._words, b"\0")
+        if self._matcher.is_error():
+            edits.failures[row] = f"the grammar could not be followed: {_summary(self._matcher.get_error())}"
+            return
+        mask = np.frombuffer(bits, dtype=np.int32, count=self._words)
+        edits.masks.append((row, self._put_off_eos(mask) if self._length < self._no_eos_before else mask))
+
+    def _put_off_eos(self, mask: NDArray[np.int32]) -> NDArray[np.int32]:
+        others = mask.copy()
+        for token in self._eos_token_ids:
+            others.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
+        return others if others.any() else mask
+
+
+def _combine(grammar: Grammar) -> str:
+    """One llguidance grammar: the reasoning, if any, and then one of the answers."""
+    if not grammar.any_of:
+        raise ValueError("it allows no answer")
+    # Literals make one lexeme, since thousands of choices would be too many alternatives for the parser.
+    literals = [json.dumps(each.text, ensure_ascii=False) for each in grammar.any_of if each.kind == "literal"]
+    parts = [_translate(each) for each in grammar.any_of if each.kind != "literal"]
+    if literals:
+        parts.append({"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(literals)}"})
+    if len(parts) == 1 and grammar.reasoning is None:
+        return json.dumps({"grammars": parts})
+    answer = " | ".join(f"@answer{index}" for index in range(len(parts)))
+    rules = f"start: reasoning ({answer})\n{_reasoning(grammar.reasoning)}" if grammar.reasoning else f"start: {answer}"
+    named = [{**part, "name": f"answer{index}"} for index, part in enumerate(parts)]
+    return json.dumps({"grammars": [{"lark_grammar": rules}, *named]})
+
+
+def _translate(constraint: Constraint) -> dict[str, Any]:
+    from llguidance import LLMatcher, grammar_from
+
+    if constraint.kind != "json_schema":
+        text = grammar_from("regex" if constraint.kind == "regex" else "grammar", constraint.text)
+    elif isinstance(schema := json.loads(constraint.text), dict) or schema is True:
+        schema_text = "{}" if schema is True else constraint.text
+        text = LLMatcher.grammar_from_json_schema(schema_text, defaults={"whitespace_pattern": _JSON_WHITESPACE})
+    else:
+        raise ValueError("a JSON schema must be an object")
+    if not text.lstrip().startswith("{"):
+        return {"lark_grammar": text}
+    part: dict[str, Any] = json.loads(text)["grammars"][0]
+    return part
+
+
+def _reasoning(reasoning: Reasoning) -> str:
+    opening = "" if reasoning.opened else _symbol(reasoning.open)
+    if reasoning.close.token_id is None:
+        thought = f"thought[lazy]: TEXT {_symbol(reasoning.close)}"
+    else:
+        thought = f"thought: TEXT {_symbol(reasoning.close)}"
+    return "\n".join(
+        [
+            f"reasoning: ({opening} thought GAP?){'' if reasoning.opened else '?'}",
+            thought,
+            "TEXT: /(?s:.*)/",
+            r"GAP: /\n{1,2}/",
+        ]
+    )
+
+
+def _symbol(marker: Marker) -> str:
+    return json.dumps(marker.text, ensure_ascii=False) if marker.token_id is None else f"<[{marker.token_id}]>"
+
+
+def _unenforceable(grammar: Grammar, reason: str) -> RequestError:
+    reason = _summary(reason).replace("Unimplemented keys", "unsupported keywords")
+    if "regex parse error" in reason and any(each.kind == "json_schema" for each in grammar.any_of):
+        reason = f'the keyword "pattern" or "patternProperties": {reason}'
+    return RequestError(f"{grammar.field} cannot be enforced: {reason}", field=grammar.field)
+
+
+def _summary(reason: str) -> str:
+    return " ".join(reason.split())[:1000]

@@ -1,0 +1,144 @@
+"""The built-in logits processors.
+
+A processor is a pure function of the request and of the output so far, drafts included. Its state
+is only a cache of that, kept in step by `advance` and `rewind`. It never touches the logits: it emits
+data, and the sampler applies all rows' data with one op of each kind.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenwire_backend.request import SamplingParams
+
+
+class Adjustment(NamedTuple):
+    """For distinct `ids` of one row: the arguments of `Kernels.adjust`."""
+
+    row: int
+    ids: NDArray[np.int32]
+    penalty: float
+    offsets: NDArray[np.float32]
+
+
+@dataclass
+class Edits:
+    """What the processors want done to one step's logits, in the order in which it is done."""
+
+    biases: list[Adjustment] = field(default_factory=list)
+    penalties: list[Adjustment] = field(default_factory=list)
+    calls: list[tuple[int, Callable[[Tensor], str | None]]] = field(default_factory=list)  # may return a failure
+    bans: set[tuple[int, int]] = field(default_factory=set)  # (row, id)
+    masks: list[tuple[int, NDArray[np.int32]]] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)  # by row
+
+
+class Processor(ABC):
+    @abstractmethod
+    def emit(self, edits: Edits, row: int) -> None:
+        """Says what to do to the logits of the next token, which are in `row`."""
+
+    @abstractmethod
+    def advance(self, token: int) -> None:
+        """The output has grown by this token."""
+
+    @abstractmethod
+    def rewind(self, count: int) -> None:
+        """The last `count` tokens were only drafts."""
+
+    def trim(self, drafts: list[int]) -> list[int]:
+        """The leading drafts that it is able to `advance` over."""
+        return drafts
+
+
+class OutputProcessor(Processor):
+    """A processor whose only state is the output."""
+
+    def __init__(self) -> None:
+        self.output: list[int] = []
+
+    def advance(self, token: int) -> None:
+        self.output.append(token)
+
+    def rewind(self, count: int) -> None:
+        del self.output[len(self.output) - count :]
+
+
+class LogitBias(OutputProcessor):
+    def __init__(self, bias: Mapping[int, float]) -> None:
+        super().__init__()
+        self._ids = np.fromiter(bias.keys(), dtype=np.int32)
+        self._offsets = np.fromiter(bias.values(), dtype=np.float32)
+
+    def emit(self, edits: Edits, row: int) -> None:
+        edits.biases.append(Adjustment(row, self._ids, 1.0, self._offsets))
+
+
+class MinTokens(OutputProcessor):
+    def __init__(self, count: int, stop_ids: Collection[int]) -> None:
+        super().__init__()
+        self._count = count
+        self._stop_ids = stop_ids
+
+    def emit(self, edits: Edits, row: int) -> None:
+        if len(self.output) < self._count:
+            edits.bans.update((row, token) for token in self._stop_ids)
+
+
+class BadWords(OutputProcessor):
+    """Bans the last token of each word whose other tokens the output ends with."""
+
+    def __init__(self, words: Collection[tuple[int, ...]]) -> None:
+        super().__init__()
+        self._endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for word in words:
+            self._endings[word[:-1]].append(word[-1])
+        self._lengths = {len(start) for start in self._endings}
+
+    def emit(self, edits: Edits, row: int) -> None:
+        for length in self._lengths:
+            if length <= len(self.output):
+                start = tuple(self.output[len(self.output) - length :])
+                edits.bans.update((row, token) for token in self._endings.get(start, ()))
+
+
+class Penalties(OutputProcessor):
+    """The repetition penalty covers the prompt and the output; presence and frequency, the output alone."""
+
+    def __init__(self, params: SamplingParams, prompt: list[int]) -> None:
+        super().__init__()
+        self._params = params
+        seen = dict.fromkeys(prompt if params.repetition_penalty != 1 else ())
+        self._from_prompt = len(seen)
+        self._place = {token: place for place, token in enumerate(seen)}  # in order of first appearance
+        self._ids = np.array([*seen, 0], dtype=np.int32)  # with room to spare, like the counts
+        self._counts = np.zeros(len(self._ids), dtype=np.float32)
+
+    def advance(self, token: int) -> None:
+        super().advance(token)
+        place = self._place.setdefault(token, len(self._place))
+        if place == len(self._ids):
+            self._ids, self._counts = np.pad(self._ids, (0, place)), np.pad(self._counts, (0, place))
+        self._ids[place] = token
+        self._counts[place] += 1
+
+    def rewind(self, count: int) -> None:
+        for _ in range(count):
+            token = self.output.pop()
+            place = self._place[token]
+            self._counts[place] -= 1
+            if self._counts[place] == 0 and place >= self._from_prompt:
+                del self._place[token]  # it was the latest to appear, so no place is left empty
+
+    def emit(self, edits: Edits, row: int) -> None:
+        params, counts = self._params, self._counts[: len(self._place)]
+        offsets = counts * np.float32(-params.frequency_penalty)
+        if params.presence_penalty:
+            offsets -= np.minimum(counts, 1) * np.float32(params.presence_penalty)
+        edits.penalties.append(Adjustment(row, self._ids[: len(counts)].copy(), params.repetition_penalty, offsets))

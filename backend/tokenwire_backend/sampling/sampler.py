@@ -1,0 +1,159 @@
+"""Chooses a step's tokens on the device, without waiting for it.
+
+A token depends on its row's logits, its request, its history and its position, and on nothing else
+in the batch. A row that goes wrong yields -1, which fails that request alone.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenwire_backend.device import Device, Download
+from tokenwire_backend.request import Logprobs, SamplingParams
+from tokenwire_backend.sampling.logprobs import Scores
+from tokenwire_backend.sampling.processors import Adjustment, Edits
+from tokenwire_backend.scheduler import Chunk
+from tokenwire_kernels.ops import Draws, Kernels
+
+MIN_TEMPERATURE = 1e-5  # anything lower is greedy in all but name, and would overflow
+_NO_TOKEN = (
+    "no token can be chosen: the logits hold NaN or infinity, or the grammar, bad_words, min_tokens "
+    "and logits processors together ban every token"
+)
+
+
+@dataclass
+class Samples:
+    """A step's tokens, one for each row of logits, on their way to the host."""
+
+    tokens: Tensor  # [rows] int32, on the device
+    _download: Download
+    _scores: list[tuple[list[int], Callable[[], list[Logprobs]]]]
+    _failures: dict[int, str]
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by row, after `wait`
+
+    def wait(self) -> list[int]:
+        tokens: list[int] = self._download()[0].tolist()
+        for rows, entries in self._scores:
+            self.logprobs.update(zip(rows, entries(), strict=True))
+        for row in self._failures:
+            tokens[row] = -1
+        for row, entry in self.logprobs.items():
+            if entry.logprob != entry.logprob:  # NaN that a mask hid from the draw
+                tokens[row] = -1
+        return tokens
+
+    def failure(self, row: int) -> str:
+        return self._failures.get(row, _NO_TOKEN)
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, device: Device, vocab_size: int) -> None:
+        """Ids from `vocab_size` up only pad the embedding. They have no text, and are never chosen."""
+        self._kernels = kernels
+        self._device = device
+        self._vocab_size = vocab_size
+        self._greedy: dict[int, Draws] = {}  # by number of rows
+
+    def sample(self, logits: Tensor, chunks: list[Chunk]) -> Samples:
+        """`logits` has a row for each chunk and for each of its drafts. They are edited in place."""
+        if not chunks:
+            none = torch.empty(0, dtype=torch.int32, device=logits.device)
+            return Samples(none, self._device.download(none), [], {})
+        edits = Edits()
+        random: list[tuple[int, int, SamplingParams]] = []  # row, position, parameters
+        scored: defaultdict[int, list[int]] = defaultdict(list)  # by top count, on which the order of ties depends
+        first = 0
+        for chunk in chunks:
+            sequence, rows = chunk.sequence, range(first, first + 1 + len(chunk.drafts))
+            first, params = rows.stop, sequence.params
+            if sequence.ended:
+                continue
+            if params.temperature >= MIN_TEMPERATURE:
+                for row in rows:
+                    random.append((row, len(sequence.tokens) + row - rows.start, params))
+            if params.logprobs is not None:
+                scored[params.logprobs] += rows
+            for processor in sequence.processors:
+                processor.emit(edits, rows.start)
+                if chunk.drafts:
+                    for row, draft in zip(rows[1:], chunk.drafts, strict=True):
+                        processor.advance(draft)
+                        processor.emit(edits, row)
+                    processor.rewind(len(chunk.drafts))
+
+        scores = []
+        for top, some in scored.items():
+            index = self._device.upload(np.array(some, dtype=np.int32))
+            scores.append((some, index, Scores(self._kernels, logits.index_select(0, index), top, self._vocab_size)))
+        if logits.shape[1] > self._vocab_size:
+            logits = logits[:, : self._vocab_size]
+        self._apply(edits, logits)
+        tokens = self._kernels.sample(logits, self._draws(len(logits), random))
+        fetches = [(some, each.of(tokens.index_select(0, index), self._device)) for some, index, each in scores]
+        return Samples(tokens, self._device.download(tokens), fetches, edits.failures)
+
+    def _apply(self, edits: Edits, logits: Tensor) -> None:
+        upload = self._device.upload
+        self._adjust(logits, edits.biases)
+        self._adjust(logits, edits.penalties)
+        for row, call in edits.calls:
+            if row not in edits.failures and (failure := call(logits[row])):
+                edits.failures[row] = failure
+        if edits.bans:
+            rows, ids = (np.array(column, dtype=np.int32) for column in zip(*edits.bans, strict=True))
+            penalty = np.ones(len(rows), dtype=np.float32)
+            self._kernels.adjust(logits, upload(rows), upload(ids), upload(penalty), upload(penalty * -np.inf))
+        if edits.masks:
+            rows = np.array([row for row, _ in edits.masks], dtype=np.int32)
+            self._kernels.mask(logits, upload(rows), upload(np.stack([mask for _, mask in edits.masks])))
+
+    def _adjust(self, logits: Tensor, adjustments: list[Adjustment]) -> None:
+        sizes = [len(each.ids) for each in adjustments]
+        if not any(sizes):
+            return
+        rows, ids, penalties, offsets = zip(*adjustments, strict=True)
+        columns = (
+            np.array(rows, dtype=np.int32).repeat(sizes),
+            np.concatenate(ids),
+            np.array(penalties, dtype=np.float32).repeat(sizes),
+            np.concatenate(offsets),
+        )
+        self._kernels.adjust(logits, *map(self._device.upload, columns))
+
+    def _draws(self, count: int, random: list[tuple[int, int, SamplingParams]]) -> Draws:
+        if not random and count in self._greedy:
+            return self._greedy[count]
+        temperature, min_p = np.zeros(count, dtype=np.float32), np.zeros(count, dtype=np.float32)
+        top_k, top_p = np.zeros(count, dtype=np.int32), np.ones(count, dtype=np.float32)
+        keys = np.zeros(count, dtype=np.int64)
+        if random:
+            row_list, positions, params = zip(*random, strict=True)
+            rows = np.array(row_list)
+            temperature[rows] = [each.temperature for each in params]
+            top_k[rows] = [each.top_k for each in params]
+            top_p[rows] = [each.top_p for each in params]
+            min_p[rows] = [each.min_p for each in params]
+            keys[rows] = noise_keys(np.array([each.seed for each in params]), np.array(positions))
+        draws = Draws(*map(self._device.upload, (temperature, top_k, top_p, min_p, keys)))
+        if not random:
+            self._greedy[count] = draws
+        return draws
+
+
+def noise_keys(seeds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The seed is mixed before the position is added, so seeds 1 and 2 are not one stream shifted by a token."""
+    return _mix(_mix(seeds.astype(np.uint64)) + positions.astype(np.uint64)).astype(np.int64)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """One round of SplitMix64."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

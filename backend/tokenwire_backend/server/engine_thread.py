@@ -1,0 +1,72 @@
+"""Runs the engine on a thread of its own, which never waits for the network."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from tokenwire_backend.engine import Engine
+from tokenwire_backend.request import Output
+from tokenwire_backend.sequence import Sequence
+
+
+class EngineThread:
+    """`on_step` gets each step's outputs and seconds, and `on_crash` what ended the thread. Both run on it."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        on_step: Callable[[list[Output], float], None],
+        on_crash: Callable[[BaseException], None],
+    ) -> None:
+        self._engine = engine
+        self._on_step = on_step
+        self._on_crash = on_crash
+        # Sequences to add, an id to abort, or None to stop.
+        self._inbox: queue.SimpleQueue[list[Sequence] | int | None] = queue.SimpleQueue()
+        self._step_started: float | None = None
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def add(self, sequences: list[Sequence]) -> None:
+        self._inbox.put(sequences)
+
+    def abort(self, request_id: int) -> None:
+        self._inbox.put(request_id)
+
+    def stop(self, timeout: float) -> bool:
+        """False if the thread is stuck in a step."""
+        self._inbox.put(None)
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the current step has run; 0 when idle."""
+        started = self._step_started
+        return 0.0 if started is None else time.monotonic() - started
+
+    def _run(self) -> None:
+        try:
+            self._engine.runner.device.bind()
+            while self._read_inbox():
+                started = self._step_started = time.monotonic()
+                outputs = self._engine.step()
+                self._step_started = None
+                self._on_step(outputs, time.monotonic() - started)
+        except BaseException as error:
+            self._on_crash(error)
+
+    def _read_inbox(self) -> bool:
+        """Handles every command, and waits for more until there is work. False means stop."""
+        engine = self._engine
+        while not (engine.busy and self._inbox.empty()):
+            command = self._inbox.get()
+            if command is None:
+                return False
+            if isinstance(command, int):
+                engine.abort(command)
+            else:
+                for sequence in command:
+                    engine.add(sequence)
+        return True

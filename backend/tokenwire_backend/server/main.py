@@ -1,0 +1,146 @@
+"""The backend process: binds its ports, loads the model, serves, drains and exits."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from tokenwire import transport
+from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
+from tokenwire.errors import RequestError
+from tokenwire_backend.build import Backend, build_backend, settle_heap
+from tokenwire_backend.options import BackendOptions
+from tokenwire_backend.server import wire
+from tokenwire_backend.server.dispatcher import Dispatcher
+from tokenwire_backend.server.metrics import Metrics
+from tokenwire_backend.server.service import EngineService
+
+log = logging.getLogger(__name__)
+
+_SERVICE = engine_pb2.DESCRIPTOR.services_by_name["EngineService"].full_name
+
+
+def run(options: BackendOptions) -> int:
+    """Returns the exit code."""
+    tls = transport.read_tls("--link", options.link_certfile, options.link_keyfile, options.link_ca_certs)
+    if options.socket_dir is None:
+        # A port in use must not wait for the weights. Probes are refused, and don't hang, until the engine is up.
+        with (
+            transport.listen(options.host, options.port, "--port"),
+            transport.listen(options.host, options.grpc_port, "--grpc-port"),
+        ):
+            pass
+    backend = build_backend(options)
+    try:
+        backend.engine.intake.grammars.load()
+    except RequestError as error:
+        log.warning("Requests with a grammar will be refused: %s", error.message)
+    log.info("EOS token ids: %s; digest %s", sorted(backend.engine.intake.eos_token_ids), backend.digest[:16])
+    settle_heap()
+    sys.setswitchinterval(0.001)  # how long the engine may wait for the GIL while the event loop has it
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    return uvloop.run(_serve(backend, options, tls))
+
+
+async def _serve(backend: Backend, options: BackendOptions, tls: transport.Tls | None) -> int:
+    metrics = Metrics(backend)
+    dispatcher = Dispatcher(backend.engine, options, metrics)
+    server, checks = transport.grpc_server(), health.aio.HealthServicer()
+    service = EngineService(dispatcher, wire.describe(backend, options), backend.files.to_bytes())
+    engine_pb2_grpc.add_EngineServiceServicer_to_server(service, server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    listener, addresses = _bind(server, options, tls)
+    http = transport.HttpServer(_app(dispatcher, metrics), listener)
+
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    dispatcher.crashed.add_done_callback(lambda _: stop.set())
+    await server.start()
+    await http.start()
+    log.info("The engine is ready: %s", addresses)
+    await _report_health(checks, dispatcher, stop)
+
+    dispatcher.drain()
+    await checks.enter_graceful_shutdown()
+    if not dispatcher.crashed.done():
+        log.info("Shutting down: running sequences have %g s to finish", options.shutdown_grace)
+        await _until(lambda: dispatcher.idle or not dispatcher.live, options.shutdown_grace)
+    if crashed := dispatcher.crashed.done():
+        # Its streams just break. A frontend counts that against each request, in case one was the cause.
+        log.error("The engine failed", exc_info=dispatcher.crashed.result())
+    else:
+        dispatcher.hand_back("the backend shut down")
+        await _until(lambda: dispatcher.idle, 1.0)
+    await server.stop(0.2)
+    await http.stop()
+    if dispatcher.thread.stop(timeout=2.0) and not crashed:
+        backend.rank.runner.drop_graphs()  # NCCL would wait for the collectives in them
+        backend.rank.runner.group.close()
+    return int(crashed)
+
+
+def _bind(server: grpc.aio.Server, options: BackendOptions, tls: transport.Tls | None) -> tuple[socket.socket, str]:
+    if options.socket_dir is not None:
+        server.add_insecure_port(f"unix:{Path(options.socket_dir, 'grpc.sock')}")
+        return transport.listen_unix(Path(options.socket_dir, "http.sock")), "on a private socket"
+    listener = transport.listen(options.host, options.port, "--port")
+    grpc_at = transport.host_port(
+        options.host, transport.bind_grpc(server, options.host, options.grpc_port, "--grpc-port", tls)
+    )
+    http_at = transport.host_port(options.host, listener.getsockname()[1])
+    return listener, f"gRPC on {grpc_at}{' with mutual TLS' * bool(tls)}, HTTP on {http_at}"
+
+
+def _app(dispatcher: Dispatcher, metrics: Metrics) -> Starlette:
+    def probe(*, ready: bool) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            if not dispatcher.live:
+                return PlainTextResponse("the engine makes no progress\n", 503)
+            if ready and dispatcher.draining:
+                return PlainTextResponse("shutting down\n", 503)
+            return PlainTextResponse("ok\n")
+
+        return answer
+
+    async def scrape(request: Request) -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return Starlette(
+        routes=[Route("/health", probe(ready=True)), Route("/live", probe(ready=False)), Route("/metrics", scrape)]
+    )
+
+
+async def _report_health(checks: health.aio.HealthServicer, dispatcher: Dispatcher, stop: asyncio.Event) -> None:
+    """Keeps gRPC's health service in step with the engine's progress, until `stop`."""
+    statuses, was_live = health_pb2.HealthCheckResponse, None
+    while not stop.is_set():
+        if (live := dispatcher.live) != was_live:
+            if not live:
+                log.error("A step has run for %.0f s, so the engine counts as stalled", dispatcher.thread.step_seconds)
+            for name in ("", _SERVICE):
+                await checks.set(name, statuses.SERVING if live else statuses.NOT_SERVING)
+            was_live = live
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), 1.0)
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = asyncio.get_running_loop().time() + seconds
+    while not condition() and asyncio.get_running_loop().time() < deadline:
+        await asyncio.sleep(0.02)

@@ -1,0 +1,57 @@
+"""The backend's Prometheus series. Gauges and counters are read from the engine at scrape time."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tokenwire_backend.build import Backend
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
+
+
+class Metrics(Collector):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.registry = CollectorRegistry()
+        self.queue_time = self._histogram("request_queue_time_seconds", "From a sequence's arrival to its first step")
+        self.step_time = self._histogram("step_time_seconds", "The time of one engine step")
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        engine = self._backend.engine
+        scheduler, stats, runner = engine.scheduler, engine.stats, engine.runner
+        for name, text, value in (
+            ("num_requests_running", "Sequences that hold cache blocks", len(scheduler.running)),
+            ("num_requests_waiting", "Sequences in the queue", len(scheduler.waiting)),
+            ("kv_cache_usage_perc", "The share of blocks in use, from 0 to 1", scheduler.pool.usage),
+            (
+                "kv_cache_tokens",
+                "The size of the cache in tokens",
+                scheduler.pool.num_blocks * scheduler.pool.block_size,
+            ),
+        ):
+            yield GaugeMetricFamily(f"tokenwire_{name}", text, value)
+        for name, text, value in (
+            ("prompt_tokens", "Prompt tokens of the sequences that started, cached or not", stats.prompt_tokens),
+            ("generation_tokens", "Generated tokens", stats.generation_tokens),
+            ("prefix_cache_queries", "Tokens looked up in the prefix cache", stats.prefix_cache_queries),
+            ("prefix_cache_hits", "Tokens found in the prefix cache", stats.prefix_cache_hits),
+            ("num_preemptions", "Times that a sequence gave up its blocks to others", stats.preemptions),
+            ("partial_prefills", "Times that a step's token budget cut a prompt short", stats.partial_chunks),
+            ("spec_decode_num_draft_tokens", "Drafted tokens", stats.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Drafted tokens that were right", stats.accepted_tokens),
+        ):
+            yield CounterMetricFamily(f"tokenwire_{name}", text, value)
+        yield CounterMetricFamily(
+            "tokenwire_kernel_fallbacks",
+            "Parts that fell back to a slower way at start-up; the log names them",
+            len(self._backend.rank.fallbacks),
+        )
+        info = GaugeMetricFamily("tokenwire_backend_info", "What the backend runs on", labels=["device", "kernels"])
+        info.add_metric([runner.device.kind, runner.kernels.name], 1)
+        yield info
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(f"tokenwire_{name}", text, buckets=_SECONDS, registry=self.registry)

@@ -1,0 +1,62 @@
+"""`tokenwire backend`. Run as a module, it is the child of `tokenwire serve`."""
+
+import argparse
+import dataclasses
+import gc
+import os
+import shutil
+import sys
+
+from tokenwire import children, logs, tracing
+from tokenwire.errors import SetupError
+from tokenwire.flags import add_flags, read_flags
+from tokenwire.service_options import add_model_arguments, chosen_model
+from tokenwire_backend.options import BackendOptions
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_flags(parser, BackendOptions)
+
+
+def run(args: argparse.Namespace) -> int:
+    return _run(dataclasses.replace(read_flags(args, BackendOptions), model=chosen_model(args)))
+
+
+def _run(options: BackendOptions) -> int:
+    logs.configure(options, "backend")
+    gc.disable()  # importing torch makes a million objects that all live on, and collecting them is wasted time
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":  # torchrun runs this on every rank
+        from tokenwire_backend.build import follow
+
+        follow(options)
+        return 0
+
+    from tokenwire_backend.server import main
+
+    tracing.configure(options.otlp_traces_endpoint, "backend")
+    try:
+        return main.run(options)
+    finally:
+        tracing.shutdown()
+
+
+def _run_as_child() -> int:
+    options = BackendOptions(**children.read_settings())
+
+    def leave() -> None:
+        # No frontend is left to drain for, and one that was killed could not clean up.
+        shutil.rmtree(options.socket_dir or "", ignore_errors=True)
+        tracing.shutdown()
+        os._exit(0)
+
+    children.when_orphaned(leave)
+    try:
+        return _run(options)
+    except SetupError as error:
+        print(f"tokenwire serve: error: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(_run_as_child())
