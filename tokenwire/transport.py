@@ -12,16 +12,17 @@ import socket
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import grpc
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 
-if TYPE_CHECKING:
-    from starlette.types import ASGIApp
-
 _BACKLOG = 4096
+_MAX_HEAD_BYTES = 64 << 10
 _STATUSES = {
     ErrorCode.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
     ErrorCode.TOO_LARGE: grpc.StatusCode.INVALID_ARGUMENT,
@@ -32,7 +33,6 @@ _STATUSES = {
     ErrorCode.DEADLINE: grpc.StatusCode.DEADLINE_EXCEEDED,
     ErrorCode.FAILED: grpc.StatusCode.INTERNAL,
 }
-_CODES = {status: code for code, status in reversed(_STATUSES.items())}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,25 +173,36 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError
     await context.abort(_STATUSES[error.code], message, tuple(trailers))
 
 
-def request_error(error: grpc.RpcError | grpc.aio.AioRpcError) -> RequestError:
-    """The inverse of `abort`. A status that gRPC itself gave gets the nearest code."""
-    trailers: dict[str, Any] = dict(tuple(error.trailing_metadata() or ()))  # type: ignore[arg-type]
-    message = error.details() or error.code().name
-    code = _CODES.get(error.code(), ErrorCode.FAILED)
-    if trailers.get("tokenwire-code") == ErrorCode.TOO_LARGE or "larger than max" in message:
-        code = ErrorCode.TOO_LARGE
-    return RequestError(message, field=trailers.get("tokenwire-field", ""), code=code)
+class _HttpProtocol(HttpToolsProtocol):
+    """Bounds a request's line and headers, which uvicorn would collect without end."""
+
+    _head_bytes: int | None = None
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        # The piece in which a head begins is not counted, since most of it may be the last request's body.
+        continues = self._head_bytes is not None
+        super().data_received(data)
+        if continues and self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.send_400_response(f"The request's headers are over the limit of {_MAX_HEAD_BYTES} bytes.")
 
 
 class HttpServer:
     """Runs an ASGI app in the current event loop. It installs no signal handlers and never wakes when idle."""
 
-    def __init__(self, app: "ASGIApp", listener: socket.socket, tls: Tls | None = None) -> None:
-        import uvicorn  # Clients import this module too.
-
+    def __init__(self, app: ASGIApp, listener: socket.socket, tls: Tls | None = None) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=_HttpProtocol,
             ws="none",
             lifespan="off",
             interface="asgi3",

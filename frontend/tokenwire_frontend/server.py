@@ -26,7 +26,7 @@ from tokenwire import children, logs, tracing, transport
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_frontend.api import kserve
 from tokenwire_frontend.api.app import build_app
-from tokenwire_frontend.api.grpc import SERVICE_NAME, InferenceServicer, KeyCheck
+from tokenwire_frontend.api.grpc import SERVICE_NAME, Gate, InferenceServicer
 from tokenwire_frontend.api.keys import Keys
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.routing.fleet import Fleet
@@ -85,7 +85,7 @@ class _Worker:
         self._service = Service(options, self._fleet, team.worker)
         self._keys = Keys(options.api_key)
         self._tls = transport.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._other_workers: dict[children.Child, asyncio.Event] = {}
         self._changed = asyncio.Event()
         self._stopping = asyncio.Event()
@@ -137,7 +137,7 @@ class _Worker:
         server = transport.grpc_server(
             max_message_bytes=self._options.max_request_bytes,
             shared=self._team.workers > 1,
-            interceptors=[KeyCheck(self._keys)] if self._keys else [],
+            interceptors=[Gate(self._keys)],
         )
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(self._service), server)
         names = [SERVICE_NAME, *kserve.add_to_server(self._service, server)]

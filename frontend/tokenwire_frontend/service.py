@@ -104,6 +104,10 @@ class Service:
     def ready(self) -> bool:
         return bool(self._fleet.ready) and not self.draining
 
+    @property
+    def has_lost_backends(self) -> bool:
+        return self._fleet.newest is not None and not self._fleet.ready and not self.draining
+
     def accept(self, call: Call) -> None:
         """Counts a call as in flight until it ends, or refuses it. The first step of every request."""
         if self.draining:

@@ -106,6 +106,8 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         self.state = link.STATE_SERVING
         self.frozen = False
         """While true it admits sequences and sends heartbeats, but generates nothing."""
+        self.poison: str | None = None
+        """A cache_salt whose sequences kill the process once they run."""
         self.submits: list[link.Submit] = []
         """The latest that it was sent."""
         defaults = {
@@ -222,6 +224,9 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
     def _step(self, sequence: _Sequence) -> bool:
         submit, sampling, eos = sequence.submit, sequence.submit.sampling, self.info.eos_token_ids
         output = sequence.stream.news.outputs.add(id=submit.id)
+        if submit.cache_salt == self.poison:
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
         if not sequence.begun:
             sequence.begun, output.cached_tokens = True, self._look_up(submit.prompt_token_ids)
             if sampling.HasField("prompt_logprobs"):
@@ -282,12 +287,10 @@ def main() -> None:
     args = parser.parse_args()
     files = ModelFiles.from_bytes(args.files.read_bytes()) if args.files else None
     backend = FakeBackend(files, port=args.grpc_port, step_seconds=args.step_seconds, max_num_seqs=args.max_num_seqs)
+    backend.poison = args.poison
     with backend:
         print(f"gRPC on {backend.address}", flush=True)
-        while True:
-            time.sleep(0.02 if args.poison else 60)
-            if args.poison and any(submit.cache_salt == args.poison for submit in backend.submits):
-                os.kill(os.getpid(), signal.SIGKILL)
+        signal.pause()
 
 
 if __name__ == "__main__":

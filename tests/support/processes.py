@@ -49,7 +49,7 @@ def free_port() -> int:
 
 
 class Server:
-    """`python -m module arguments...`, with its output in a file. With `ready=False`, entry waits only for the ports."""
+    """`python -m module arguments...`, with its output in a file. With `ready=False`, entry waits only for ports."""
 
     def __init__(
         self, module: str, *arguments: object, env: Mapping[str, str] | None = None, ready: bool = True

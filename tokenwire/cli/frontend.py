@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import dataclasses
 import os
+import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -24,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    exit_on_sigterm()
     options = checked(read_flags(args, FrontendOptions))
     if args.model_id or args.model_dir:
         print("tokenwire frontend: the backend decides the model, not --model_id or --model_dir", file=sys.stderr)
@@ -32,6 +35,11 @@ def run(args: argparse.Namespace) -> int:
 
     with private_folder() if options.workers > 1 else contextlib.nullcontext("") as folder:
         return server.run(options, Team(workers=options.workers, folder=folder))
+
+
+def exit_on_sigterm() -> None:
+    """Until the server runs there is nothing to drain, but children and folders must still be cleaned up."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
 def checked(options: FrontendOptions) -> FrontendOptions:
@@ -65,7 +73,7 @@ def private_folder() -> Iterator[str]:
 
 
 def _work() -> int:
-    settings = children.read_settings()
+    parent, settings = os.getppid(), children.read_settings()
     from tokenwire_frontend import server
     from tokenwire_frontend.workers import Team
 
@@ -74,6 +82,9 @@ def _work() -> int:
     except SetupError as error:
         print(f"tokenwire frontend: error: {error}", file=sys.stderr)
         return 2
+    finally:
+        if os.getppid() != parent:
+            shutil.rmtree(settings["team"]["folder"], ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenwire import children
-from tokenwire.cli.frontend import checked, private_folder
+from tokenwire.cli.frontend import checked, exit_on_sigterm, private_folder
 from tokenwire.errors import SetupError
 from tokenwire.flags import add_flags, read_flags
 from tokenwire.service_options import add_model_arguments, chosen_model
@@ -62,6 +62,7 @@ def private_server(frontend: FrontendOptions, backend: BackendOptions) -> Iterat
 
 
 def _serve(frontend: FrontendOptions, backend: BackendOptions, announce: Callable[[str], None] | None = None) -> int:
+    exit_on_sigterm()
     frontend = checked(frontend)
     with private_folder() as folder:
         frontend = dataclasses.replace(frontend, backend=(f"unix:{folder}/grpc.sock",), predictor_host=None, **_NO_TLS)

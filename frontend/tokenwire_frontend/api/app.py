@@ -24,6 +24,9 @@ def build_app(service: Service, team: Team, keys: Keys, max_body_bytes: int) -> 
         return JSONResponse({"status": "shutting down" if service.draining else "no backend is ready"}, 503)
 
     async def live(request: Request) -> Response:
+        # Under `serve` nothing but a restart replaces a backend that hangs.
+        if team.has_backend and service.has_lost_backends:
+            return JSONResponse({"status": "the backend does not respond"}, 503)
         return JSONResponse({"status": "live"})
 
     async def version(request: Request) -> Response:

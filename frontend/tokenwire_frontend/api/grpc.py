@@ -1,11 +1,13 @@
-"""The public gRPC API, and what any gRPC adapter needs: a Call for each request, and the key check."""
+"""The public gRPC API, and what any gRPC adapter needs: a Call for each request, and the gate before it."""
 
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from tokenwire import transport
 from tokenwire.errors import RequestError
@@ -88,28 +90,49 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             await transport.abort(context, error)
 
 
-class KeyCheck(grpc.aio.ServerInterceptor):
-    """Covers every service on the server, and refuses before any message is parsed."""
+class Gate(grpc.aio.ServerInterceptor):
+    """Every service on the server passes it. It checks the key before any message is parsed, and names a
+    message that cannot be parsed, for which gRPC would answer UNKNOWN and log a traceback.
+    """
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
+        self._handlers: dict[str, Any] = {}
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
-        if not details.method.startswith(_OPEN_METHODS):
+        method = details.method
+        api = "kserve" if method.startswith("/inference.") else "grpc"
+        if self._keys and not method.startswith(_OPEN_METHODS):
             metadata: dict[str, Any] = dict(details.invocation_metadata)
             try:
                 self._keys.check(metadata.get("authorization", ""))
             except RequestError as error:
-                return _refusal(error, "kserve" if details.method.startswith("/inference.") else "grpc")
-        return await continuation(details)
+                return grpc.stream_stream_rpc_method_handler(partial(_refuse, error, api))
+        if method not in self._handlers:
+            handler = await continuation(details)
+            if handler is None or handler.request_streaming:
+                return handler
+            self._handlers[method] = _parsing(handler, api)
+        return self._handlers[method]
 
 
-def _refusal(error: RequestError, api: str) -> Any:
-    async def refuse(requests: object, context: Any) -> None:
-        with call_for(context, api) as call:
-            call.error = error
-        await transport.abort(context, error)
+def _parsing(handler: Any, api: str) -> Any:
+    kind = "unary_stream" if handler.response_streaming else "unary_unary"
+    answer = getattr(handler, kind)
 
-    return grpc.stream_stream_rpc_method_handler(refuse)
+    async def parse_and_answer(data: bytes, context: Context) -> Any:
+        try:
+            request = handler.request_deserializer(data)
+        except DecodeError as error:
+            await _refuse(RequestError(f"the request is not valid protobuf: {error}"), api, data, context)
+        return await answer(request, context)
+
+    return handler._replace(request_deserializer=None, **{kind: parse_and_answer})
+
+
+async def _refuse(error: RequestError, api: str, request: object, context: Any) -> NoReturn:
+    with call_for(context, api) as call:
+        call.error = error
+    await transport.abort(context, error)

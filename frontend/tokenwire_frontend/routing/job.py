@@ -167,7 +167,8 @@ class Job(Generic[W]):
         if error.code == engine_pb2.ERROR_CODE_OVERLOADED:
             self._leave("full")
         elif error.code == engine_pb2.ERROR_CODE_UNAVAILABLE:
-            self._leave("drained")
+            # A backend that drops a sequence without shutting down has failed, and the request may be why.
+            self._leave("drained" if self._link and self._link.draining else "lost")
         else:
             code = ErrorCode.INVALID if error.code == engine_pb2.ERROR_CODE_INVALID else ErrorCode.FAILED
             self.stop(RequestError(error.message, field=error.field, code=code))

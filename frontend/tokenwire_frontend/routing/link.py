@@ -56,7 +56,7 @@ class Link:
         self.engine = engine_pb2.EngineInfo()
         self.keys: Counter[bytes] = Counter()
         """This process's requests here, by affinity key."""
-        self.problem = ""
+        self._problem = ""
         self._name, self._owner, self._timeout = name, owner, timeout
         self._credentials = tls.channel_credentials() if tls else None
         self._state = engine_pb2.STATE_UNSPECIFIED
@@ -73,6 +73,10 @@ class Link:
     @property
     def ready(self) -> bool:
         return self._state == engine_pb2.STATE_SERVING
+
+    @property
+    def draining(self) -> bool:
+        return self._state == engine_pb2.STATE_DRAINING
 
     @property
     def quiet(self) -> bool:
@@ -165,7 +169,7 @@ class Link:
             first = await self._read(stream)
             self.engine = first.info
             self.model = await self._owner.catalog.load(first.info, lambda: self._fetch(stub))
-            self.problem = ""
+            self._problem = ""
             tasks.create_task(self._write(stream))
             self._deliver(first)
             while True:
@@ -234,13 +238,13 @@ class Link:
             rider.stranded(reason)
 
     def _report(self, problem: str) -> None:
-        if self._state == engine_pb2.STATE_DRAINING and self.idle:
+        if self.draining and self.idle:
             log.info("Backend %s has left", self._label)
         elif self.model is not None:
             log.warning("Backend %s is lost: %s", self._label, problem)
-        elif problem != self.problem:
+        elif problem != self._problem:
             log.warning("Waiting for backend %s: %s", self._label, problem)
-        self.problem = problem
+        self._problem = problem
 
     @property
     def _label(self) -> str:
