@@ -50,9 +50,9 @@ class ChatRenderer:
         """Warnings, each with its kind."""
 
         templates = _choose(files, options.chat_template)
-        self._why_none = "this model has no chat template"
+        self.why_none = "this model has no chat template"
         if templates:
-            self._why_none = f"this model has chat templates named {', '.join(templates)}, but no default one"
+            self.why_none = f"this model has chat templates named {', '.join(templates)}, but no default one"
         for name in ("default", "tool_use"):
             if name not in templates:
                 continue
@@ -60,17 +60,17 @@ class ChatRenderer:
             try:
                 dialect = self.dialects[name] = self._dialect(ChatTemplate(text, source, files.special_tokens))
             except RenderError as error:
-                self._why_none = f"the chat template ({source}) is not usable: {error}"
+                self.why_none = f"the chat template ({source}) is not usable: {error}"
                 if options.chat_template:
-                    raise SetupError(self._why_none) from None
+                    raise SetupError(self.why_none) from None
                 if name != "default":
-                    self.problems.append(("render", self._why_none))
+                    self.problems.append(("render", self.why_none))
                 continue
             self.notes.append(_describe(dialect))
             self.problems += diagnose(dialect.template, eos_token_ids, encoder).items()
         if "default" not in self.dialects:
             advice = "Completions work, and chat is refused until you pass --chat-template"
-            self.problems.append(("no-template", f"{self._why_none}. {advice}"))
+            self.problems.append(("no-template", f"{self.why_none}. {advice}"))
 
     @property
     def identity(self) -> pb.Template | None:
@@ -80,7 +80,7 @@ class ChatRenderer:
         dialect = (self.dialects.get("tool_use") if chat.tools else None) or self.dialects.get("default")
         if dialect is None:
             raise RequestError(
-                f"{self._why_none}: start the server with --chat-template, or send a prompt instead of messages",
+                f"{self.why_none}: start the server with --chat-template, or send a prompt instead of messages",
                 field="messages",
             )
         return dialect

@@ -56,7 +56,13 @@ class Program:
             tree = _ENVIRONMENT.parse(text)
             self.literals = [node.data for node in tree.find_all(nodes.TemplateData)]
             self.literals += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
-            self.names = frozenset(node.name for node in tree.find_all(nodes.Name))
+            names = list(tree.find_all(nodes.Name))
+            self.names = frozenset(node.name for node in names)
+            self.own_names = {node.name for node in names if node.ctx != "load"} | {"loop", *_ENVIRONMENT.globals}
+            self.own_names |= {node.name for node in tree.find_all(nodes.Macro)}
+            # What a template tests with `is defined` before setting it is a default for the caller to change.
+            tests = (node.node for node in tree.find_all(nodes.Test) if node.name in ("defined", "undefined"))
+            self.own_names -= {node.name for node in tests if isinstance(node, nodes.Name)}
             self._template = _ENVIRONMENT.from_string(_Meter().visit(tree).set_environment(_ENVIRONMENT))
         except TemplateSyntaxError as error:
             raise RenderError(f"line {error.lineno}: {error.message}") from None

@@ -29,10 +29,18 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self.abilities = probe(self.program, special_tokens)
 
+    @property
+    def variables(self) -> frozenset[str]:
+        """What the template reads that `chat_template_kwargs` can set."""
+        given = {"messages", "tools", "add_generation_prompt", *self._special_tokens}
+        return self.program.names - self.program.own_names - given
+
     def render_whole(self, conversation: Conversation) -> tuple[str, Repair]:
         """The prompt, and the repair that it took. Refuses a conversation of which the template would drop a part."""
-        if conversation.variables.get("documents") and "documents" not in self.program.names:
-            raise self._dropped("chat_template_kwargs.documents", conversation)
+        # Clients send switches such as enable_thinking to every model. These two are asked for in earnest.
+        for name in ("documents", "reasoning_effort"):
+            if conversation.variables.get(name) and name not in self.program.names:
+                raise self._dropped(name, conversation)
         check_arguments(conversation, self.abilities)
         audit = Audit(conversation)
         refusal, missing = "", None

@@ -1,0 +1,93 @@
+"""Prompts and templates for people to read: what `tokenwire template` prints."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from tokenwire_frontend.output.markup import CallFormat
+from tokenwire_frontend.output.vocabulary import Vocabulary
+from tokenwire_frontend.prompt.chat import Dialect
+
+LEGEND = "⟦control token⟧  · space  ↵ newline  → tab"
+_CONTEXT = 8
+_VISIBLE = {" ": "·", "\n": "↵", "\t": "→"}
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A prompt as its model sees it."""
+
+    ids: Sequence[int]
+    vocabulary: Vocabulary
+    control_ids: Container[int]
+
+    def visible(self, start: int = 0, end: int | None = None, *, lines: bool = False) -> str:
+        shown, text = [], bytearray()
+        for id in self.ids[start:end]:
+            if id in self.control_ids:
+                shown += [_visible(text, lines), f"⟦{_visible(self.vocabulary[id], False)}⟧"]
+                text.clear()
+            else:
+                text += self.vocabulary[id]
+        return "".join(shown) + _visible(text, lines)
+
+    def text(self) -> bytes:
+        return b"".join(self.vocabulary[id] for id in self.ids)
+
+
+def _visible(raw: bytes | bytearray, lines: bool) -> str:
+    chars = raw.decode(errors="backslashreplace")
+    shown = "".join(
+        _VISIBLE.get(char) or (char if char.isprintable() and char not in "·↵→⟦⟧" else ascii(char)[1:-1])
+        for char in chars
+    )
+    return shown.replace("↵", "↵\n") if lines else shown
+
+
+def first_difference(sides: dict[str, Tokens]) -> str | None:
+    """Shows where two labelled prompts part, in id or in text. None if they do not."""
+    ours, theirs = sides.values()
+    pairs = [[(id, side.vocabulary[id]) for id in side.ids] for side in (ours, theirs)]
+    if pairs[0] == pairs[1]:
+        return None
+    at = next(at for at, (one, other) in enumerate(zip_longest(*pairs)) if one != other)
+    start, width = max(0, at - _CONTEXT), max(map(len, sides))
+    lines = [f"first difference at token {at}"]
+    for label, side in sides.items():
+        token = f"id {side.ids[at]} {side.visible(at, at + 1)}" if at < len(side.ids) else "the end"
+        lines.append(f"  {label:{width}}  has {token} ({len(side.ids)} tokens in all)")
+    for label, side in sides.items():
+        before, after = "…" * (start > 0) + side.visible(start, at), "…" * (at + _CONTEXT < len(side.ids))
+        lines.append(f"  {label:{width}}  {before}▶{side.visible(at, at + _CONTEXT)}{after}")
+    texts = [ours.text(), theirs.text()]
+    if texts[0] == texts[1]:
+        lines.append("  The text is the same, but it is tokenized differently.")
+    elif texts[0].replace(b"\r\n", b"\n") == texts[1].replace(b"\r\n", b"\n"):
+        lines.append("  Only the line endings differ: one side has CRLF.")
+    elif texts[0].rstrip() == texts[1].rstrip():
+        lines.append("  Only the whitespace at the end differs.")
+    return "\n".join(lines)
+
+
+def describe_abilities(dialect: Dialect) -> dict[str, str]:
+    able = dialect.template.abilities
+    if able.calls:
+        calls = f"arguments as {'an object' if able.object_arguments else 'a string'}"
+        calls += "" if able.parallel_calls else ", one call a turn"
+        calls += ", ids shortened to 9 characters" if able.short_ids else ""
+    else:
+        calls = "written into the content" if able.call_format is CallFormat.HERMES else "refused"
+    prompt = {"follows": "yes", "always": "ignored: always there", "never": "ignored: never there"}
+    parts = f"as a list for {', '.join(sorted(able.parts))}; otherwise joined" if able.parts else "joined"
+    return {
+        "system role": "yes" if able.system else "put before the first user message",
+        "developer role": "yes" if able.developer else "treated as system",
+        "content parts": f"{parts} with newlines",
+        "tools": "yes" if able.tools else "refused",
+        "earlier tool calls": calls,
+        "tool-call parser": dialect.calls.parser if dialect.calls else "none",
+        "reasoning": f"{dialect.reasoning.open} ... {dialect.reasoning.close}" if dialect.reasoning else "none",
+        "generation prompt": prompt[able.generation_prompt],
+        "turn ends with": "unknown" if able.turn_end is None else repr(able.turn_end[:40]),
+        "variables": ", ".join(sorted(dialect.template.variables)) or "none",
+    }
