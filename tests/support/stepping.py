@@ -7,6 +7,7 @@ import torch
 from tokenwire_backend.models import load_decoder, read_adapters, read_spec
 from tokenwire_backend.parallel import Group
 from tokenwire_kernels.ops import Batch
+from tokenwire_kernels.quantize import dequantize, quantize
 from tokenwire_kernels.reference import ReferenceKernels
 
 BLOCK = 16
@@ -17,15 +18,27 @@ def some_tokens(count, seed=0, vocab_size=256):
     return [rng.randrange(3, vocab_size) for _ in range(count)]
 
 
-def oracle_model(folder, adapter=None):
+def oracle_model(folder, adapter=None, *, int8=False, ranks=1):
+    """With `int8`, the weights are rounded as that many ranks would round them."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if int8:
+        _round_to_int8(model, ranks)
     if adapter:
         from peft import PeftModel
 
         model = PeftModel.from_pretrained(model, adapter)
     return model.eval()
+
+
+def _round_to_int8(model, ranks):
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and not name.endswith(("mlp.gate.weight", "wpe.weight")):
+            weight = parameter.data.T if ".c_" in name else parameter.data  # GPT-2 stores [in, out]
+            by_columns = any(part in name for part in ("o_proj", "down_proj", "c_proj"))
+            for share in weight.chunk(ranks if by_columns else 1, dim=-1):
+                share.copy_(dequantize(*quantize(share)))
 
 
 def oracle_logits(model, tokens):

@@ -1,5 +1,6 @@
 """Tiny random checkpoints and adapters, made by transformers and peft, that can be served like real ones."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -121,3 +122,15 @@ def tiny_adapter(folder, base, seed=0, **lora_overrides):
                 parameter.copy_(0.5 * torch.randn(parameter.shape, generator=generator) * parameter.shape[-1] ** -0.5)
     model.save_pretrained(folder)
     return Path(folder)
+
+
+def sentence_transformers_files(folder, pooling, later_modules=()):
+    """Adds modules.json and the pooling config, as sentence-transformers saves them."""
+    kinds = ["Transformer", "Pooling", *later_modules]
+    modules = [
+        {"idx": i, "name": str(i), "path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
+        for i, kind in enumerate(kinds)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))

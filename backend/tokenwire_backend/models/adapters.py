@@ -11,7 +11,7 @@ from tokenwire.checkpoint import locate, read_json
 from tokenwire.errors import SetupError
 from tokenwire_backend.models.layout import Layout, MatrixPlan
 from tokenwire_backend.models.settings import Settings
-from tokenwire_backend.models.shards import Shards, weight_files
+from tokenwire_backend.models.shards import FLOATS, Shards, weight_files
 from tokenwire_backend.models.spec import ModelSpec
 from tokenwire_kernels.ops import Lora
 
@@ -105,6 +105,8 @@ def _read_adapter(name: str, folder: Path, spec: ModelSpec) -> Adapter:
                 f"it holds {stored.name}, but an adapter can update only the attention and dense MLP matrices of "
                 f"this model's {spec.num_layers} layers. Was it trained on this model? {_MERGE}"
             )
+        if stored.dtype not in FLOATS:
+            raise SetupError(f"{stored.name} has the type {stored.dtype}: save the adapter unquantized")
         module, path_in_model = match[1], stored.name.removeprefix("base_model.model.").rsplit(".", 2)[0]
         rank = int(_for_module(config, "rank_pattern", path_in_model, config.count("r", 8)))
         alpha = _for_module(config, "alpha_pattern", path_in_model, config.number("lora_alpha", 8))

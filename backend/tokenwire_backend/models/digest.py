@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tokenwire.checkpoint import read_json
 from tokenwire.errors import SetupError
 from tokenwire_backend.models.adapters import Adapter
 from tokenwire_backend.models.shards import weight_files
@@ -15,12 +16,13 @@ from tokenwire_backend.models.shards import weight_files
 def weights_digest(folder: Path, adapters: Sequence[Adapter]) -> str:
     """Covers the configs, the weights and the adapters' names. It releases the GIL, so it can overlap with loading."""
     by_name = sorted(adapters, key=lambda adapter: adapter.name)
-    paths = [folder / "config.json", *weight_files(folder)]
+    configs, paths = [read_json(folder / "config.json")], weight_files(folder)
     for adapter in by_name:
-        paths += [adapter.folder / "adapter_config.json", *weight_files(adapter.folder, "adapter_model")]
+        configs.append({"name": adapter.name, "config": read_json(adapter.folder / "adapter_config.json")})
+        paths += weight_files(adapter.folder, "adapter_model")
     with ThreadPoolExecutor(max_workers=8) as pool:
         hashes = list(pool.map(_sha256, paths))
-    return hashlib.sha256(json.dumps([hashes, [adapter.name for adapter in by_name]]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([configs, hashes], sort_keys=True).encode()).hexdigest()
 
 
 def _sha256(path: Path) -> str:

@@ -22,10 +22,13 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()
     short_context: int = 0
 
+    def is_long(self, length: int) -> bool:
+        return bool(self.long_frequencies) and length > self.short_context
+
     def table(self, length: int) -> Tensor:
         """[length, rotary] fp32: cosines, then sines."""
-        long = self.long_frequencies and length > self.short_context
-        frequencies = torch.tensor(self.long_frequencies if long else self.frequencies, dtype=torch.float32)
+        chosen = self.long_frequencies if self.is_long(length) else self.frequencies
+        frequencies = torch.tensor(chosen, dtype=torch.float32)
         table = torch.empty(length, 2 * len(frequencies), dtype=torch.float32)
         for start in range(0, length, 4096):
             rows = table[start : start + 4096]

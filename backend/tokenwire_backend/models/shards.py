@@ -20,7 +20,7 @@ from tokenwire.errors import SetupError
 Reader = Callable[[str, tuple[slice | int, ...]], Tensor]
 
 _PREFIX = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
-_FLOATS = ("F32", "F16", "BF16", "F64")
+FLOATS = ("F32", "F16", "BF16", "F64")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Shards:
     def check(self, shapes: Mapping[str, tuple[int, ...]], spare: re.Pattern[str]) -> None:
         """The files must hold exactly these tensors, and may hold others whose names match `spare`."""
         for name, stored in self.tensors.items():
-            if stored.dtype not in _FLOATS and not spare.search(name):
+            if name in shapes and stored.dtype not in FLOATS:
                 raise SetupError(
                     f"{stored.name} in {stored.path} has the type {stored.dtype}: quantized checkpoints cannot be "
                     "loaded. Serve the original with --quantization int8"

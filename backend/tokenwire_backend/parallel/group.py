@@ -21,6 +21,9 @@ FOREVER = timedelta(days=3650)
 _FRAME = 4096  # most plans fit, and then take one broadcast
 _HEADER = 8
 
+# torch 2.13 renamed it, and warns of the old name.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+
 
 class Group:
     """One rank on its own, for which every collective is trivial."""
@@ -110,7 +113,7 @@ class DistributedGroup(Group):
 
     def gather(self, tensor: Tensor, scratch: Tensor) -> Tensor:
         parts = scratch[: self.size * tensor.numel()]
-        self._run(distributed.all_gather_into_tensor, parts, tensor.view(-1))
+        self._run(_all_gather, parts, tensor.view(-1))
         return parts.view(self.size, *tensor.shape)
 
     def close(self) -> None:

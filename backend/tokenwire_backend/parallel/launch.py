@@ -20,6 +20,8 @@ from tokenwire_backend.parallel.lifeline import Lifeline
 OWN_RANK = "_TOKENWIRE_RANK"  # "RANK:PORT" in a rank that the driver started
 
 _LOOPBACK = "127.0.0.1"
+# Machines may keep files in different places and have different cores and memory.
+_MAY_DIFFER = {"model", "lora_modules", "threads", "gpu_memory_utilization", "kv_cache_memory_bytes"}
 
 
 def join_group(options: EngineOptions, device_kind: str) -> Group:
@@ -29,7 +31,7 @@ def join_group(options: EngineOptions, device_kind: str) -> Group:
         store = distributed.TCPStore(_LOOPBACK, port, size)
         return _join_own(store, rank, size, device_kind, Lifeline(rank, quiet=True))
     if distributed.is_available() and distributed.is_torchelastic_launched():
-        return _join_torchrun(size, device_kind)
+        return _join_torchrun(options, device_kind)
     if size == 1:
         return Group()
 
@@ -51,8 +53,7 @@ def _start(options: EngineOptions, rank: int, port: int) -> subprocess.Popen[byt
         start_new_session=True,  # Ctrl-C is for the driver
     )
     assert child.stdin
-    fields = {field.name: getattr(options, field.name) for field in dataclasses.fields(EngineOptions)}
-    child.stdin.write(json.dumps(fields).encode() + b"\n")
+    child.stdin.write(json.dumps(_engine_flags(options)).encode() + b"\n")
     child.stdin.flush()
     return child
 
@@ -65,14 +66,15 @@ def _join_own(store: distributed.Store, rank: int, size: int, device_kind: str, 
         return DistributedGroup(rank, device_kind, lifeline)
 
 
-def _join_torchrun(size: int, device_kind: str) -> Group:
-    started = int(os.environ["WORLD_SIZE"])
+def _join_torchrun(options: EngineOptions, device_kind: str) -> Group:
+    size, started = options.tensor_parallel_size, int(os.environ["WORLD_SIZE"])
     if started != size:
         raise SetupError(f"torchrun started {started} ranks, but --tensor-parallel-size is {size}: make them equal")
     if size == 1:
         return Group()
     try:
         distributed.init_process_group("gloo")
+        _check_same_flags(options, device_kind)
         return DistributedGroup(int(os.environ["LOCAL_RANK"]), device_kind, Lifeline(distributed.get_rank()))
     except RuntimeError as error:
         reason = str(error).split("\n")[0]
@@ -80,3 +82,23 @@ def _join_torchrun(size: int, device_kind: str) -> Group:
             f"cannot reach the other ranks ({reason}). Check torchrun's addresses, and set GLOO_SOCKET_IFNAME and "
             "NCCL_SOCKET_IFNAME to the interface that joins the machines"
         ) from None
+
+
+def _check_same_flags(options: EngineOptions, device_kind: str) -> None:
+    """Each machine has its own command line. Ranks that disagree would hang, or add up parts of different models."""
+    own = {name: value for name, value in _engine_flags(options).items() if name not in _MAY_DIFFER}
+    own |= {"device": device_kind, "lora_modules": [entry.partition("=")[0] for entry in options.lora_modules]}
+    everyone = [own] * options.tensor_parallel_size
+    distributed.all_gather_object(everyone, own)
+    for rank, flags in enumerate(everyone):
+        for name, value in everyone[0].items():
+            if flags.get(name) != value:
+                distributed.destroy_process_group()
+                raise SetupError(
+                    f"--{name.replace('_', '-')} is {value} on rank 0 but {flags.get(name)} on rank {rank}: "
+                    "give every machine the same flags"
+                )
+
+
+def _engine_flags(options: EngineOptions) -> dict[str, object]:
+    return {field.name: getattr(options, field.name) for field in dataclasses.fields(EngineOptions)}

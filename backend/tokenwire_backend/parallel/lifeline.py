@@ -131,7 +131,7 @@ class Lifeline:
             rank = min(codes, key=lambda rank: codes[rank] == 1)  # those that merely followed it exit with 1
             how = f"was killed by signal {-codes[rank]}" if codes[rank] < 0 else f"exited with code {codes[rank]}"
             log.critical("Rank %d %s, so the backend stops", rank, how)
-        elif not self._quiet:
+        elif not self._quiet and self._state != _State.FAILED:
             log.critical("Rank %d lost another rank, so the backend stops: %s", self._rank, reason.split("\n")[0])
         for child in self._children:
             child.kill()

@@ -1,0 +1,55 @@
+"""Peak host memory and time while one rank loads: `python -m benchmarks.loading [MODEL]`. Linux only.
+
+The peak is the kernel's high-water mark for the process, mapped file pages included, above what the
+process held before it began to load. It should stay within the rank's weights plus the largest shard.
+"""
+
+import argparse
+import json
+import re
+import time
+from pathlib import Path
+
+import torch
+
+from tokenwire.checkpoint import locate
+from tokenwire_backend.models import load_decoder, read_spec, weight_bytes
+from tokenwire_backend.models.shards import weight_files
+from tokenwire_backend.parallel import Group
+from tokenwire_kernels.cpu import CpuKernels
+
+
+def _mib(field: str) -> float:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert match
+    return int(match[1]) / 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--tensor-parallel-size", type=int, default=1, help="load the first of this many ranks")
+    args = parser.parse_args()
+
+    folder = locate(args.model, weights=True)
+    spec, kernels, group = read_spec(folder), CpuKernels(1), Group()
+    dtype, int8 = getattr(torch, args.dtype) if args.dtype else spec.dtype, bool(args.quantization)
+    group.size = args.tensor_parallel_size  # loading needs no other rank
+
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    before, start = _mib("VmRSS"), time.perf_counter()
+    decoder = load_decoder(folder, spec, kernels, group, dtype=dtype, int8=int8, max_tokens=16, max_model_len=16)
+    figures = {
+        "seconds": time.perf_counter() - start,
+        "weights_mib": weight_bytes(decoder.spec, dtype, int8, group.size) / 2**20,
+        "largest_shard_mib": max(path.stat().st_size for path in weight_files(folder)) / 2**20,
+        "peak_mib": _mib("VmHWM") - before,
+        "after_mib": _mib("VmRSS") - before,
+    }
+    print(json.dumps({name: round(value, 2) for name, value in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""How much `--quantization int8` raises perplexity: `python -m benchmarks.perplexity [MODEL]`.
+
+The text is Python's own reference manual (`pydoc_data.topics`), so it differs a little between Python
+versions. Windows are spread evenly over it and scored from an empty context, on the CPU kernels.
+"""
+
+import argparse
+import math
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from tokenwire.checkpoint import locate, read_model_files
+from tokenwire_backend.models import load_decoder, read_spec
+from tokenwire_backend.parallel import Group
+from tokenwire_kernels.cpu import CpuKernels
+from tokenwire_kernels.cpu.threads import usable_cores
+from tokenwire_kernels.ops import Batch, Kernels
+
+_BLOCK = 16
+
+
+def manual_windows(folder: Path, count: int, length: int) -> list[list[int]]:
+    # Topics repeat each other's paragraphs, and a model copies a repeat almost for free.
+    paragraphs = dict.fromkeys(each for _, text in sorted(topics.items()) for each in text.split("\n\n"))
+    tokenizer = Tokenizer.from_str(read_model_files(folder).tokenizer_json)
+    tokens: list[int] = tokenizer.encode("\n\n".join(paragraphs), add_special_tokens=False).ids
+    stride = max(len(tokens) // count, length)
+    return [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, stride)][:count]
+
+
+def perplexity(folder: Path, kernels: Kernels, windows: Sequence[Sequence[int]], *, int8: bool) -> float:
+    spec, length = read_spec(folder), len(windows[0])
+    decoder = load_decoder(
+        folder, spec, kernels, Group(), dtype=spec.dtype, int8=int8, max_tokens=length, max_model_len=length
+    )
+    caches = [kernels.new_cache(-(-length // _BLOCK), _BLOCK, heads, spec.dtype) for heads in decoder.heads]
+    logits, losses = torch.empty(length - 1, spec.vocab_size), []
+    for window in windows:
+        decoder.forward(_prefill(window[:-1]), caches)
+        decoder.logits(logits, decoder.hidden[: length - 1])
+        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:])).item())
+    return math.exp(sum(losses) / len(losses))
+
+
+def _prefill(tokens: Sequence[int]) -> Batch:
+    def ints(values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32)
+
+    count = len(tokens)
+    return Batch(
+        token_ids=ints(tokens),
+        positions=ints(range(count)),
+        slots=ints(range(count)),
+        adapters=ints([-1] * count),
+        query_starts=ints([0, count]),
+        context_lens=ints([count]),
+        table_rows=ints([0]),
+        block_table=ints(range(-(-count // _BLOCK)))[None],
+        output_rows=ints(range(count)),
+        max_query_len=count,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--windows", type=int, default=32)
+    parser.add_argument("--length", type=int, default=512, help="tokens in a window")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    args = parser.parse_args()
+
+    folder = locate(args.model, weights=True)
+    windows, kernels = manual_windows(folder, args.windows, args.length), CpuKernels(args.threads)
+    full, quantized = (perplexity(folder, kernels, windows, int8=int8) for int8 in (False, True))
+    print(
+        f"{args.model}: {len(windows)} windows of {args.length} tokens of Python {platform.python_version()}'s manual"
+    )
+    print(f"{str(read_spec(folder).dtype).removeprefix('torch.')} {full:.3f}, int8 {quantized:.3f}: ", end="")
+    print(f"{quantized / full - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+import functools
+import json
+import shutil
+
+import pytest
+
+from tests.kernels.conftest import build
+from tests.support.tiny import tiny_checkpoint
+
+
+@pytest.fixture(scope="module", params=["reference", "cpu", "triton"])
+def kernels(request):
+    return build(request.param)
+
+
+@pytest.fixture(scope="module")
+def cpu_kernels():
+    return build("cpu")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A family's tiny checkpoint, made once. Tests that change it take a `copy`."""
+    return functools.cache(lambda family="llama": tiny_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def copy(checkpoint, tmp_path):
+    """A copy of a tiny checkpoint, with keys of config.json set, or removed where the value is `...`."""
+
+    def make(family="llama", **changes):
+        folder = shutil.copytree(checkpoint(family), tmp_path / family)
+        config = json.loads((folder / "config.json").read_text()) | changes
+        (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
+        return folder
+
+    return make
