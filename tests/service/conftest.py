@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+import trustme
 
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import frontend, wait_until
@@ -58,3 +59,16 @@ def tiny_folder(tmp_path_factory):
     from tests.support.tiny import tiny_checkpoint
 
     return tiny_checkpoint(tmp_path_factory.mktemp("tiny"), max_position_embeddings=4096)
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """A folder with ca.pem, and own.pem and own.key signed by it; stranger.pem and stranger.key are not."""
+    folder = tmp_path_factory.mktemp("certificates")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    for name, signer in (("own", authority), ("stranger", trustme.CA())):
+        certificate = signer.issue_cert("localhost", "127.0.0.1")
+        certificate.cert_chain_pems[0].write_to_path(folder / f"{name}.pem")
+        certificate.private_key_pem.write_to_path(folder / f"{name}.key")
+    return folder

@@ -14,6 +14,7 @@ from tokenwire import children, transport
 from tokenwire.errors import SetupError
 from tokenwire.flags import add_flags, read_flags
 from tokenwire_frontend.options import FrontendOptions
+from tokenwire_frontend.prompt import templates
 
 # A Unix socket's path has room for about 100 bytes.
 _LONGEST_TEMPORARY_FOLDER = 60
@@ -50,6 +51,8 @@ def checked(options: FrontendOptions) -> FrontendOptions:
         raise SetupError("--api-key must be printable ASCII, not empty, and without space around it")
     if options.port == options.grpc_port != 0:
         raise SetupError(f"--port and --grpc-port are both {options.port}: give each its own")
+    if options.chat_template:
+        templates.read_flag(options.chat_template)
     transport.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
     with (
         transport.listen(options.host, options.port, "--port") as http,
