@@ -2,6 +2,7 @@
 
 import os
 
+import numpy
 import pytest
 import torch
 
@@ -54,5 +55,7 @@ def fresh_deterministic():
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seeded_and_quiet():
     torch.manual_seed(0)
+    with numpy.errstate(all="ignore"):  # the interpreter computes masked lanes too
+        yield

@@ -1,0 +1,124 @@
+"""The ops as Triton kernels, with cuBLAS for plain matmuls.
+
+Invariants:
+- No op reads a tensor's values on the host, so any of them can be captured in a CUDA graph.
+- For one model, which variant of a kernel runs depends on the number of rows alone, and changes only
+  at powers of two or in one direction. A warm-up at each power of two and at the most rows compiles all.
+- Weights and the cache are laid out as the reference's are, so any one op can be handed back to it.
+- An offset that can pass 2 ** 31 is 64-bit.
+"""
+
+import torch
+import triton
+from torch import Tensor
+
+from tokenwire_kernels.ops import Activation, Batch, Draws, Heads, KVCache, Matrix, Norm
+from tokenwire_kernels.reference import ReferenceKernels
+from tokenwire_kernels.triton import attention, epilogue, experts, lora, matmul, rope, sample
+from tokenwire_kernels.triton import logits as on_logits
+from tokenwire_kernels.triton.language import INTERPRETED
+from tokenwire_kernels.triton.rows import normalize, take
+
+_READ_ON_THE_HOST = {"experts", "rope_and_cache", "attention"}  # in the reference
+
+
+class TritonKernels(ReferenceKernels):
+    """Inherits the reference's layouts, and replaces every op. Launches go to the thread's current device."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device, deterministic: bool) -> None:
+        super().__init__(device)
+        self.batch_invariant = self._deterministic = deterministic
+        self.capturable = True
+        if INTERPRETED:
+            self._processors = 2  # few, so that small inputs reach the paths for large ones
+        elif device.type == "cpu":
+            raise RuntimeError("Triton kernels need a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU")
+        else:
+            properties = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
+            self._processors = properties["multiprocessor_count"]
+
+    def fall_back(self, op: str) -> None:
+        """Hands one op to the reference, which is slow and not batch-invariant."""
+        setattr(self, op, getattr(ReferenceKernels(self.device), op))
+        self.batch_invariant = False
+        self.capturable &= op not in _READ_ON_THE_HOST
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def embed(self, out: Tensor, table: Matrix, ids: Tensor, scale: float = 1.0) -> None:
+        if len(out):
+            take(out, table.weight, ids, table.scale, scale)
+
+    def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        if len(out):
+            take(out, x, rows)
+
+    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+        if len(out):
+            normalize(out, x, norm, residual)
+
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        adapters: Tensor | None = None,
+        soft_cap: float = 0.0,
+    ) -> None:
+        if not len(out):
+            return
+        y = out.new_empty((len(out), matrix.out_features)) if matrix.gated else out
+        # torch widens a product's type only on a GPU.
+        if self._deterministic or matrix.scale is not None or (y.dtype != x.dtype and y.is_cpu):
+            matmul.matmul(y, x, matrix, self._processors)
+        elif y.dtype == x.dtype:
+            torch.mm(x, matrix.weight.T, out=y)
+        else:
+            torch.mm(x, matrix.weight.T, out_dtype=y.dtype, out=y)
+        update = None
+        if matrix.lora is not None and adapters is not None:
+            update = lora.shrink(x, matrix.lora.a, adapters), matrix.lora.b, adapters
+        if matrix.gated or matrix.bias is not None or update or activation or soft_cap:
+            epilogue.finish(out, y, bias=matrix.bias, lora=update, activation=activation, soft_cap=soft_cap)
+
+    def experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        router_logits: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        *,
+        top_k: int,
+        normalize: bool,
+        activation: Activation,
+    ) -> None:
+        if len(out):
+            experts.mix(out, x, router_logits, gate_up, down, top_k, normalize, activation, self._processors)
+
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+        if len(qkv):
+            rope.rope_and_cache(qkv, cache, batch, heads)
+
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+        if len(batch.context_lens) and batch.max_query_len:
+            attention.attention(out, qkv, cache, batch, heads, self._processors, self._deterministic)
+
+    def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
+        if len(rows):
+            on_logits.adjust(logits, rows, ids, penalty, offset)
+
+    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        if len(rows):
+            on_logits.mask(logits, rows, bitmask)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return on_logits.log_softmax(logits)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sample.sample(logits, draws, self._processors)

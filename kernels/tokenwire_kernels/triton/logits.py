@@ -1,0 +1,75 @@
+"""Penalties, grammar masks and log-softmax.
+
+Logits may be any slice of a wider tensor, so neither their address nor their stride is specialised.
+That also keeps the order of a row's sums the same wherever the row lies.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, kernel, power_of_two
+
+
+def adjust(logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
+    _adjust[(cdiv(len(rows), 512),)](logits, logits.stride(0), rows, ids, penalty, offset, len(rows), 512)
+
+
+@kernel("logits", "stride", "rows", "ids", "penalties", "offsets", "count")
+def _adjust(
+    logits: Pointer,
+    stride: Value,
+    rows: Pointer,
+    ids: Pointer,
+    penalties: Pointer,
+    offsets: Pointer,
+    count: Value,
+    LANES: tl.constexpr,
+) -> None:
+    i = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    live = i < count
+    at = logits + tl.load(rows + i, live, 0).to(tl.int64) * stride + tl.load(ids + i, live, 0)
+    x, penalty = tl.load(at, live, 0.0), tl.load(penalties + i, live, 1.0)
+    tl.store(at, tl.where(x > 0, tl.div_rn(x, penalty), x * penalty) + tl.load(offsets + i, live, 0.0), live)
+
+
+def mask(logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+    size = logits.shape[1]
+    _mask[len(rows), cdiv(size, 2048)](logits, logits.stride(0), rows, bitmask, bitmask.stride(0), size, 2048)
+
+
+@kernel("logits", "stride", "rows", "bitmask", "words", "size")
+def _mask(
+    logits: Pointer, stride: Value, rows: Pointer, bitmask: Pointer, words: Value, size: Value, LANES: tl.constexpr
+) -> None:
+    i = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    word = tl.load(bitmask + i * words + token // 32, token < size, -1)
+    tl.store(logits + tl.load(rows + i).to(tl.int64) * stride + token, -INF, (word >> (token % 32)) & 1 == 0)
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    count, size = logits.shape
+    out = torch.empty((count, size), dtype=torch.float32, device=logits.device)
+    if count:
+        lanes = min(power_of_two(size), 8192)
+        _log_softmax[(count,)](out, logits, logits.stride(0), size, lanes, num_warps=max(1, lanes // 512))
+    return out
+
+
+@kernel("logits", "stride", "size")
+def _log_softmax(out: Pointer, logits: Pointer, stride: Value, size: Value, LANES: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * stride
+    lane = tl.arange(0, LANES)
+    peaks = tl.full((LANES,), -INF, tl.float32)
+    for start in range(0, size, LANES):
+        peaks = tl.maximum(peaks, tl.load(logits + start + lane, start + lane < size, -INF))
+    peak = tl.max(peaks, 0)
+    masses = tl.full((LANES,), 0.0, tl.float32)
+    for start in range(0, size, LANES):
+        masses += tl.exp(tl.load(logits + start + lane, start + lane < size, -INF) - peak)
+    shift = tl.log(tl.sum(masses, 0))
+    for start in range(0, size, LANES):
+        x = tl.load(logits + start + lane, start + lane < size)
+        tl.store(out + row * size + start + lane, x - peak - shift, start + lane < size)

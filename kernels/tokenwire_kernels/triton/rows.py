@@ -1,0 +1,82 @@
+"""Copies and norms of whole rows. A tile's shape depends on the width alone, and so does the order of its sums."""
+
+import triton.language as tl
+from torch import Tensor
+
+from tokenwire_kernels import quantize
+from tokenwire_kernels.ops import Norm
+from tokenwire_kernels.triton.language import Pointer, Value, cdiv, flat_tile, kernel, power_of_two
+
+_GROUP = tl.constexpr(quantize.GROUP)
+
+
+def take(out: Tensor, table: Tensor, ids: Tensor, scales: Tensor | None = None, factor: float = 1.0) -> None:
+    """out[r] = table[ids[r]] * factor, with `scales` if the table is int8."""
+    count, width = out.shape
+    rows, columns = flat_tile(width)
+    _take[cdiv(count, rows), cdiv(width, columns)](out, table, scales, ids, count, float(factor), width, rows, columns)
+
+
+@kernel("ids", "count")
+def _take(
+    out: Pointer,
+    table: Pointer,
+    scales: Pointer,
+    ids: Pointer,
+    count: Value,
+    factor: Value,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < count) & (column < WIDTH)
+    source = tl.load(ids + row, row < count, 0).to(tl.int64)
+    x = tl.load(table + source * WIDTH + column, inside).to(tl.float32)
+    if scales is not None:
+        x *= tl.load(scales + source * ((WIDTH + _GROUP - 1) // _GROUP) + column // _GROUP, inside)
+    tl.store(out + row * WIDTH + column, x * factor, inside)
+
+
+def normalize(out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None) -> None:
+    count, width = x.shape
+    columns = power_of_two(width)
+    rows = max(1, 1024 // columns)
+    _normalize[(cdiv(count, rows),)](
+        out, x, residual, norm.weight, norm.bias, count, float(norm.eps), norm.center, width, rows, columns,
+        num_warps=min(16, max(4, columns // 512)),
+    )  # fmt: skip
+
+
+@kernel("count")
+def _normalize(
+    out: Pointer,
+    source: Pointer,
+    residual: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    count: Value,
+    eps: Value,
+    CENTER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < count) & (column < WIDTH)
+    at = row * WIDTH + column
+    # Loaded first, so that its latency hides behind the sums.
+    gain = tl.load(weight + column, column < WIDTH)
+    x = tl.load(source + at, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        total = (x + tl.load(residual + at, inside, 0.0).to(tl.float32)).to(residual.dtype.element_ty)
+        tl.store(residual + at, total, inside)
+        x = total.to(tl.float32)
+    if CENTER:
+        x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * gain
+    if bias is not None:
+        x += tl.load(bias + column, column < WIDTH)
+    tl.store(out + at, x, inside)
