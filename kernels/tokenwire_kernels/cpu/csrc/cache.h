@@ -1,0 +1,91 @@
+/* The KV cache's layout, and `rope_and_cache`, which writes it.
+ *
+ * Keys and values are each [slots / PANEL][kv heads][head_dim / PANEL][slab], whatever the block
+ * size: a page of PANEL slots for each head. Both are ready to multiply. In a slab of keys the
+ * tokens are the columns, and in a slab of values they are the depth. */
+
+INLINE int64_t page_bytes(const struct layer *layer) { return layer->head_dim * PANEL * element_bytes(layer->type); }
+
+INLINE int64_t page_offset(const struct layer *layer, int64_t slot, int64_t head) {
+    return (slot / PANEL * layer->kv_heads + head) * page_bytes(layer);
+}
+
+/* In bytes from the start of a page, for dimension `step * PANEL + i` of its token number `token`. */
+INLINE int64_t place_in_page(enum type type, bool key, int token, int64_t step, int i) {
+    return step * slab_bytes(type) + (key ? slab_index(type, i, token) : slab_index(type, token, i)) * element_bytes(type);
+}
+
+INLINE void narrow(enum type type, char *to, float x) {
+    if (type == FLOAT32) {
+        memcpy(to, &x, sizeof x);
+        return;
+    }
+    uint32_t bits = bits_of(x);
+    uint16_t half = type == FLOAT16 ? to_float16(x) : isnan(x) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    memcpy(to, &half, sizeof half);
+}
+
+INLINE void write_token(enum type type, const struct layer *layer, int64_t slot, int64_t head, const float *key,
+                        const float *value) {
+    char *keys = layer->keys + page_offset(layer, slot, head), *values = layer->values + page_offset(layer, slot, head);
+    for (int64_t step = 0, steps = layer->head_dim / PANEL; step < steps; step++) {
+        UNROLL for (int i = 0; i < PANEL; i++) {
+            narrow(type, keys + place_in_page(type, true, slot % PANEL, step, i), key[step * PANEL + i]);
+            narrow(type, values + place_in_page(type, false, slot % PANEL, step, i), value[step * PANEL + i]);
+        }
+    }
+}
+
+/* Copies a slot's key and value to token number `token` of two other pages. */
+INLINE void copy_token(enum type type, const struct layer *layer, int64_t slot, int64_t head, char *keys, char *values,
+                       int token) {
+    const int64_t page = page_offset(layer, slot, head);
+    for (int64_t step = 0; step < layer->head_dim / PANEL; step++) {
+        for (int i = 0; i < PANEL; i++) {
+            memcpy(keys + place_in_page(type, true, token, step, i),
+                   layer->keys + page + place_in_page(type, true, slot % PANEL, step, i), element_bytes(type));
+            memcpy(values + place_in_page(type, false, token, step, i),
+                   layer->values + page + place_in_page(type, false, slot % PANEL, step, i), element_bytes(type));
+        }
+    }
+}
+
+static void turn(float *x, const float *angles, int64_t half) {
+    for (int64_t i = 0; i < half; i += LANES) {
+        vec cos = load_at(angles, i, half, 0), sin = load_at(angles + half, i, half, 0);
+        vec first = load_at(x, i, half, 0), second = load_at(x + half, i, half, 0);
+        store_at(x, i, half, first * cos - second * sin);
+        store_at(x + half, i, half, second * cos + first * sin);
+    }
+}
+
+static void rope_token(const void *job, int64_t token, struct desk *desk) {
+    (void)desk;
+    const struct rope_op *op = job;
+    const struct layer *layer = &op->layer;
+    const int64_t size = layer->head_dim, slot = op->slots[token];
+    float *row = layer->qkv.data + token * layer->qkv.stride;
+    for (int64_t head = 0; slot >= 0 && head < layer->kv_heads; head++) { /* a key touches every line of its page */
+        for (int64_t line = 0; line < page_bytes(layer); line += 64)
+            __builtin_prefetch(layer->keys + page_offset(layer, slot, head) + line, 1, 2);
+    }
+    for (int64_t head = 0; head < layer->heads + layer->kv_heads; head++) {
+        const struct norm *norm = head < layer->heads ? &op->q_norm : &op->k_norm;
+        float *x = row + head * size;
+        if (norm->weight) normalize(x, x, size, norm);
+        if (op->table.data) turn(x, op->table.data + op->positions[token] * op->table.stride, op->table.size / 2);
+    }
+    for (int64_t head = 0; slot >= 0 && head < layer->kv_heads; head++) {
+        const float *key = row + (layer->heads + head) * size;
+        WITH_FLOAT_TYPE(layer->type, write_token, layer, slot, head, key, key + layer->kv_heads * size);
+    }
+}
+
+static failure rope(struct pool *pool, const struct rope_op *op) {
+    for (int64_t token = 0; token < op->layer.qkv.count; token++) {
+        if (op->slots[token] >= op->layer.slots) return "rope_and_cache: a slot is outside the cache";
+        if (op->table.data && !within(op->positions[token], op->table.count))
+            return "rope_and_cache: a position is outside the RoPE table";
+    }
+    return share_out(pool, rope_token, op, op->layer.qkv.count, 0);
+}

@@ -1,0 +1,28 @@
+/* The kernels for 64-bit ARM. vector.h says what an instruction set must define. */
+#include "program.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+#define RUN run_neon
+#define LANES 4
+#define ACCUMULATORS 24
+#include "vector.h"
+
+INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+/* Not vmaxq and vminq, which treat NaN in another way. */
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
+INLINE bool any_at_least(vec a, vec b) { return vmaxvq_u32(vcgeq_f32(a, b)); }
+INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+
+INLINE vec load_int8(const void *from) {
+    int32_t four;
+    memcpy(&four, from, sizeof four);
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
+}
+
+INLINE uint16_t to_float16(float x) { return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(x))), 0); }
+
+#include "interpreter.h"
+#endif

@@ -1,0 +1,43 @@
+/* The kernels for any other processor, in the compiler's generic vectors.
+ *
+ * It may have no fused multiply-add, so this path rounds twice and its last bits differ from the others'. */
+#include "program.h"
+
+#define RUN run_portable
+#define LANES 4
+#define ACCUMULATORS 12
+#include "vector.h"
+
+INLINE vec madd(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
+
+INLINE bool any_at_least(vec a, vec b) {
+    ivec found = a >= b;
+    return found[0] | found[1] | found[2] | found[3];
+}
+
+INLINE vec load_float16(const void *from) {
+    const uint16_t *halves = from;
+    uvec bits = {halves[0], halves[1], halves[2], halves[3]}, magnitude = bits & 0x7FFF;
+    vec normal = (vec)((magnitude << 13) + ((127 - 15) << 23));
+    vec x = choose((ivec)magnitude < 0x400, to_float((ivec)magnitude) * 0x1p-24f, normal);
+    x = choose((ivec)magnitude >= 0x7C00, (vec)((uvec)x | 0x7F800000), x);
+    return (vec)((uvec)x | (bits & 0x8000) << 16);
+}
+
+INLINE vec load_int8(const void *from) {
+    const int8_t *bytes = from;
+    return to_float((ivec){bytes[0], bytes[1], bytes[2], bytes[3]});
+}
+
+INLINE uint16_t to_float16(float x) {
+    uint16_t sign = bits_of(x) >> 16 & 0x8000;
+    x = fabsf(x);
+    if (!(x < 65520.0f)) return sign | (isnan(x) ? 0x7E00 : 0x7C00);
+    if (x < 0x1p-14f) return sign | (bits_of(x + 0.5f) & 0x7FF); /* the sum's last place is 2^-24, as is a half's */
+    uint32_t bits = bits_of(x) - ((127 - 15) << 23);
+    return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
+}
+
+#include "interpreter.h"

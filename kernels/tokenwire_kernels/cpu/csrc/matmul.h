@@ -1,0 +1,168 @@
+/* Rows times a packed matrix, or each row times its own matrix of a stack.
+ *
+ * The rows are cut into bands, and a piece of work is one band times a few strips. A thread copies a
+ * band into the order that the tiles read it in, and keeps that copy for its next piece. */
+
+enum {
+    BAND_ROWS = 96,   /* enough arithmetic on each weight to hide the fetching of it */
+    BLOCK_STEPS = 16, /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
+    MAX_STRIPS = 4,   /* in a piece */
+    FETCH_AHEAD = 8192,
+};
+
+struct band {
+    int64_t first, rows, matrix;
+};
+
+struct lora {
+    const struct matrix *b;
+    const float *low; /* a @ x: [entries][rank rounded up to PANEL] */
+    const int32_t *adapters, *entries; /* by row */
+};
+
+struct matmul {
+    const struct matrix *matrix;
+    const float *x;
+    const int32_t *sources; /* the row of x for each row of `out`; NULL if they are the same */
+    struct rows out;
+    const struct band *bands;
+    int64_t band_count;
+    const struct lora *lora;
+    enum activation activation;
+    float soft_cap;
+    /* Set by matmul(). */
+    int64_t piece_strips, band_pieces;
+};
+
+/* Cuts `rows` rows from `first` on into bands of nearly equal size, and returns how many. */
+static int64_t cut_bands(struct band *bands, int64_t first, int64_t rows, int64_t matrix) {
+    int64_t count = divide_up(rows, BAND_ROWS);
+    for (int64_t index = 0; index < count; index++) {
+        int64_t size = least(rows, round_up(divide_up(rows, count - index), TILE_ROWS));
+        bands[index] = (struct band){first, size, matrix};
+        first += size;
+        rows -= size;
+    }
+    return count;
+}
+
+/* To [tiles][steps][the tile's rows][PANEL], with zeros past the depth. */
+static void copy_band(const struct matmul *job, const struct band *band, float *to) {
+    int64_t depth = job->matrix->depth, steps = steps_of(job->matrix), tiles = divide_up(band->rows, TILE_ROWS);
+    for (int64_t t = 0; t < tiles; t++) {
+        int64_t first = cut(band->rows, tiles, t), rows = cut(band->rows, tiles, t + 1) - first;
+        const float *from[TILE_ROWS];
+        for (int64_t r = 0, row = band->first + first; r < rows; r++, row++)
+            from[r] = job->x + (job->sources ? job->sources[row] : row) * depth;
+        for (int64_t k = 0; k < steps * PANEL; k += PANEL) {
+            for (int64_t r = 0; r < rows; r++, to += PANEL) {
+                UNROLL for (int i = 0; i < PANEL; i += LANES) store(to + i, load_at(from[r], k + i, depth, 0));
+            }
+        }
+    }
+}
+
+/* The product with up to BLOCK_STEPS steps of a strip, lacking only x and y. */
+INLINE struct product block_of(const struct matrix *m, int64_t strip, int64_t step, struct lookahead *ahead) {
+#define FOUR(step, size) (step) * (size), (step + 1) * (size), (step + 2) * (size), (step + 3) * (size)
+#define OFFSETS(size) {FOUR(0, size), FOUR(4, size), FOUR(8, size), FOUR(12, size)}
+    enum { STEP = STRIP * PANEL };
+    static const int64_t offsets[][BLOCK_STEPS] = {
+        [FLOAT32] = OFFSETS(4 * STEP), [BFLOAT16] = OFFSETS(2 * STEP), [FLOAT16] = OFFSETS(2 * STEP), [INT8] = OFFSETS(STEP)};
+    const char *weights = weights_at(m, strip, step);
+    return (struct product){
+        .panels = {weights, weights + slab_bytes(m->type)},
+        .offsets = offsets[m->type],
+        .scales = scales_at(m, strip, step),
+        .steps = least(BLOCK_STEPS, steps_of(m) - step),
+        .y_panel = PANEL,
+        .resume = step > 0,
+        .ahead = ahead,
+    };
+}
+
+/* y += b @ low, for one row and one strip. */
+static void add_lora(const struct lora *lora, int64_t row, int64_t strip, float *y) {
+    if (lora->adapters[row] < 0) return;
+    const struct matrix *b = lora->b;
+    for (int64_t step = 0; step < steps_of(b); step += BLOCK_STEPS) {
+        struct lookahead nothing = {.at = (uintptr_t)y};
+        struct product product = block_of(b, lora->adapters[row] * strips_of(b) + strip, step, &nothing);
+        product.x = lora->low + (lora->entries[row] * steps_of(b) + step) * PANEL;
+        product.y = y;
+        product.resume = true;
+        multiply(b->type, 1, 2, &product);
+    }
+}
+
+/* Applies the bias, the activation and the cap to a strip's sums, and writes them out. */
+static void finish_strip(const struct matmul *job, const struct band *band, int64_t strip, const float *y) {
+    const struct matrix *m = job->matrix;
+    const int64_t size = job->out.size, stride = job->out.stride, width = m->gated ? PANEL : STRIP;
+    const enum activation activation = job->activation;
+    const float cap = job->soft_cap;
+    const bool gated = m->gated;
+    for (int64_t i = 0, at = strip * width; i < width && at < size; i += LANES, at += LANES) {
+        vec bias = m->bias ? load_at(m->bias, at, size, 0) : splat(0);
+        vec up_bias = m->bias && gated ? load_at(m->bias + size, at, size, 0) : splat(0);
+        float *out = job->out.data + band->first * stride;
+        for (int64_t r = 0, rows = band->rows; r < rows; r++, out += stride) {
+            vec value = activate(load(y + r * STRIP + i) + bias, activation);
+            if (gated) value *= load(y + r * STRIP + PANEL + i) + up_bias;
+            store_at(out, at, size, cap ? soft_capped(value, cap) : value);
+        }
+    }
+}
+
+static void matmul_piece(const void *argument, int64_t piece, struct desk *desk) {
+    const struct matmul *job = argument;
+    const struct matrix *m = job->matrix;
+    const struct band *band = &job->bands[piece / job->band_pieces];
+    const int64_t first = piece % job->band_pieces * job->piece_strips, base = band->matrix * strips_of(m) + first;
+    const int64_t strips = least(job->piece_strips, strips_of(m) - first), steps = steps_of(m);
+    const int64_t tiles = divide_up(band->rows, TILE_ROWS);
+    float *y = desk->scratch, *x = y + MAX_STRIPS * BAND_ROWS * STRIP; /* y is [strips][rows][STRIP] */
+    if (desk->memo != band - job->bands) copy_band(job, band, x);
+    desk->memo = band - job->bands;
+
+    for (int64_t step = 0; step < steps; step += BLOCK_STEPS) {
+        for (int64_t s = 0; s < strips; s++) {
+            struct lookahead ahead = {.pace = divide_up(256, tiles)};
+            struct product product = block_of(m, base + s, step, &ahead);
+            if (job->piece_strips == 1) { /* the weights are read from end to end */
+                ahead.at = (uintptr_t)product.panels[0] + (tiles == 1 ? FETCH_AHEAD : BLOCK_STEPS * 2 * slab_bytes(m->type));
+            } else if (s + 1 < strips) {
+                ahead.at = (uintptr_t)weights_at(m, base + s + 1, step);
+            } else {
+                bool more = step + BLOCK_STEPS < steps;
+                ahead.at = (uintptr_t)(more ? weights_at(m, base, step + BLOCK_STEPS) : weights_at(m, base + strips, 0));
+            }
+            for (int64_t line = 0; product.scales && line < product.steps * PANEL / GROUP * STRIP * 4; line += 64)
+                __builtin_prefetch((const void *)((uintptr_t)product.scales + 2048 + line), 0, 2);
+            product.y_row = STRIP;
+            for (int64_t t = 0, row = 0; t < tiles; t++) {
+                int64_t rows = cut(band->rows, tiles, t + 1) - row;
+                product.x = x + (row * steps + step * rows) * PANEL;
+                product.y = y + (s * band->rows + row) * STRIP;
+                multiply(m->type, rows, 2, &product);
+                row += rows;
+            }
+        }
+    }
+    for (int64_t s = 0; s < strips; s++, y += band->rows * STRIP) {
+        for (int64_t r = 0; job->lora && r < band->rows; r++) add_lora(job->lora, band->first + r, first + s, y + r * STRIP);
+        finish_strip(job, band, first + s, y);
+    }
+}
+
+static failure matmul(struct pool *pool, struct matmul job) {
+    int64_t strips = strips_of(job.matrix), rows = 0;
+    for (int64_t index = 0; index < job.band_count; index++) rows = most(rows, job.bands[index].rows);
+    /* A band too large for L2 is best shared by several strips, as long as that leaves enough pieces. */
+    int64_t band_bytes = rows * steps_of(job.matrix) * PANEL * sizeof(float);
+    int64_t spare = job.band_count * strips / (8 * pool_threads(pool));
+    job.piece_strips = rows > BAND_ROWS / 3 && band_bytes > 256 * 1024 ? most(1, least(MAX_STRIPS, spare)) : 1;
+    job.band_pieces = divide_up(strips, job.piece_strips);
+    size_t scratch = MAX_STRIPS * BAND_ROWS * STRIP * sizeof(float) + band_bytes;
+    return share_out(pool, matmul_piece, &job, job.band_count * job.band_pieces, scratch);
+}

@@ -1,0 +1,114 @@
+/* The Python module: picks an instruction set, owns a pool, and runs programs without the GIL. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "program.h"
+
+const char OUT_OF_MEMORY[] = "no memory left for the CPU kernels' scratch space";
+static const char CAPSULE[] = "tokenwire_kernels.cpu._native.machine";
+
+struct path {
+    const char *name;
+    run_fn *run;
+};
+
+struct machine {
+    struct pool *pool;
+    run_fn *run;
+};
+
+enum { MAX_PATHS = 3, MAX_THREADS = 4096 };
+
+/* The paths that this processor can run, fastest first. */
+static int find_paths(struct path paths[MAX_PATHS]) {
+    int count = 0;
+#if defined(__x86_64__)
+    /* Every processor with AVX2 and FMA has F16C too. */
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+        paths[count++] = (struct path){"avx512", run_avx512};
+    if (avx2) paths[count++] = (struct path){"avx2", run_avx2};
+#elif defined(__aarch64__)
+    paths[count++] = (struct path){"neon", run_neon};
+#endif
+    paths[count++] = (struct path){"portable", run_portable};
+    return count;
+}
+
+static PyObject *isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    struct path paths[MAX_PATHS];
+    int count = find_paths(paths);
+    PyObject *names = PyTuple_New(count);
+    for (int index = 0; names && index < count; index++) {
+        PyObject *name = PyUnicode_FromString(paths[index].name);
+        if (!name || PyTuple_SetItem(names, index, name) < 0) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static void stop(struct machine *machine) {
+    pool_stop(machine->pool);
+    PyMem_Free(machine);
+}
+
+static void release(PyObject *capsule) { stop(PyCapsule_GetPointer(capsule, CAPSULE)); }
+
+static PyObject *start(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int threads;
+    const char *isa;
+    if (!PyArg_ParseTuple(arguments, "is", &threads, &isa)) return NULL;
+    if (threads < 1 || threads > MAX_THREADS)
+        return PyErr_Format(PyExc_ValueError, "threads must be from 1 to %d, not %d", MAX_THREADS, threads);
+    struct path paths[MAX_PATHS];
+    int index = find_paths(paths) - 1;
+    while (index >= 0 && strcmp(paths[index].name, isa)) index--;
+    if (index < 0) return PyErr_Format(PyExc_ValueError, "this processor cannot run the '%s' kernels", isa);
+
+    struct machine *machine = PyMem_Malloc(sizeof *machine);
+    if (!machine) return PyErr_NoMemory();
+    *machine = (struct machine){pool_start(threads), paths[index].run};
+    if (!machine->pool) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        PyMem_Free(machine);
+        return NULL;
+    }
+    PyObject *capsule = PyCapsule_New(machine, CAPSULE, release);
+    if (!capsule) stop(machine);
+    return capsule;
+}
+
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    const char *program;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "Oy#", &capsule, &program, &size)) return NULL;
+    struct machine *machine = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (!machine) return NULL;
+
+    PyThreadState *state = PyEval_SaveThread();
+    pool_enter(machine->pool);
+    failure failed = machine->run(machine->pool, program, size);
+    pool_leave(machine->pool);
+    PyEval_RestoreThread(state);
+
+    if (!failed) Py_RETURN_NONE;
+    PyErr_SetString(failed == OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_IndexError, failed);
+    return NULL;
+}
+
+static PyMethodDef methods[] = {
+    {"isas", isas, METH_NOARGS, "The instruction sets that this processor can run, fastest first."},
+    {"start", start, METH_VARARGS, "start(threads, isa): a machine. Its threads end when it is collected."},
+    {"run", run, METH_VARARGS, "run(machine, program)"},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddIntMacro(module, PANEL) < 0 || PyModule_AddIntMacro(module, STRIP) < 0 ||
+                   PyModule_AddIntMacro(module, GROUP) < 0))
+        Py_CLEAR(module);
+    return module;
+}

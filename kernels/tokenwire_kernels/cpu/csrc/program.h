@@ -1,0 +1,152 @@
+/* A program is a list of ops, each a header and one of these structs; program.py writes them.
+ *
+ * Every field takes eight bytes, so there is no padding. Python has checked the shapes. Indices that
+ * come from tensors change between replays, so the ops check those themselves. */
+#ifndef PROGRAM_H
+#define PROGRAM_H
+
+#include <assert.h>
+#include <float.h>
+#include <math.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "pool.h"
+
+static_assert(sizeof(void *) == 8, "the CPU kernels need a 64-bit machine");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the CPU kernels need a little-endian machine");
+
+enum {
+    PANEL = 16,        /* columns in a panel, and the depth of a slab: see panels.h */
+    STRIP = 2 * PANEL, /* columns that a matrix keeps together */
+    GROUP = 64,        /* int8 weights that share a scale, as in quantize.py */
+};
+
+enum type { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+enum activation { IDENTITY, SILU, GELU_TANH };
+enum kind { PACK, EMBED, GATHER, NORM, LINEAR, EXPERTS, ROPE, ATTENTION, ADJUST, MASK, LOG_SOFTMAX, SAMPLE };
+
+struct header {
+    int64_t kind, size;
+};
+
+struct matrix {
+    char *data;
+    float *scale;
+    const float *bias;
+    int64_t type, columns, depth, gated, count; /* `count` matrices of [columns, depth], or 0 for none */
+};
+
+struct norm {
+    const float *weight, *bias; /* no weight, no norm */
+    int64_t center;
+    double eps;
+};
+
+/* Rows of fp32, `stride` floats apart. */
+struct rows {
+    float *data;
+    int64_t count, size, stride;
+};
+
+struct pack_op {
+    struct matrix matrix;
+    const char *source;
+    int64_t type, matrix_stride, column_stride, depth_stride; /* of the source, in elements */
+};
+
+struct embed_op {
+    struct rows out;
+    struct matrix table;
+    const int32_t *ids;
+    double scale;
+};
+
+struct gather_op {
+    struct rows out, x;
+    const int32_t *rows;
+};
+
+struct norm_op {
+    struct rows out;
+    struct norm norm;
+    const float *x;
+    float *residual;
+};
+
+struct linear_op {
+    struct rows out;
+    struct matrix matrix, lora_a, lora_b;
+    const float *x;
+    const int32_t *adapters;
+    int64_t activation;
+    double soft_cap;
+};
+
+struct experts_op {
+    struct rows out;
+    struct matrix gate_up, down;
+    const float *x, *router;
+    int64_t top_k, normalize, activation;
+};
+
+/* What `rope_and_cache` and `attention` have in common. */
+struct layer {
+    struct rows qkv;
+    char *keys, *values;
+    int64_t type, slots, block_size;
+    int64_t heads, kv_heads, head_dim;
+};
+
+struct rope_op {
+    struct layer layer;
+    struct norm q_norm, k_norm;
+    struct rows table;
+    const int32_t *positions, *slots;
+};
+
+struct attention_op {
+    struct layer layer;
+    float *out;
+    const int32_t *query_starts, *context_lens, *table_rows, *block_table;
+    int64_t sequences, table_height, table_width, window;
+    double scale, soft_cap;
+};
+
+struct adjust_op {
+    struct rows logits;
+    const int32_t *rows, *ids;
+    const float *penalty, *offset;
+    int64_t count;
+};
+
+struct mask_op {
+    struct rows logits;
+    const int32_t *rows;
+    const uint32_t *bitmask;
+    int64_t count, words;
+};
+
+struct log_softmax_op {
+    struct rows logits;
+    float *out;
+};
+
+struct sample_op {
+    struct rows logits;
+    int32_t *tokens;
+    const float *temperature;
+    const int32_t *top_k;
+    const float *top_p, *min_p;
+    const uint64_t *keys;
+};
+
+/* An op returns NULL, or OUT_OF_MEMORY, or a sentence on which index was out of range. */
+typedef const char *failure;
+extern const char OUT_OF_MEMORY[];
+
+/* Each isa_*.c defines one of these from the same source. */
+typedef failure run_fn(struct pool *pool, const char *program, size_t size);
+run_fn run_avx512, run_avx2, run_neon, run_portable;
+
+#endif

@@ -1,0 +1,127 @@
+/* The one inner loop: a few rows of fp32 times one or two panels, with the sums in registers.
+ *
+ * Each sum takes its terms in order of depth, one multiply-add each, whatever the tile's shape and
+ * wherever the depth is cut. That is all there is to batch invariance in the matrix products. */
+
+enum { TILE_ROWS = ACCUMULATORS / PARTS < 12 ? ACCUMULATORS / PARTS : 12 };
+
+/* Memory to fetch into the cache while computing: runs of equal length, read in order. Spreading
+ * the fetches evenly over the arithmetic is what lets the two overlap. */
+struct lookahead {
+    uintptr_t at, end;
+    const char *const *next, *const *last; /* the runs after this one */
+    int64_t run_bytes;
+    int64_t pace; /* bytes to fetch for every 256 that are read */
+};
+
+struct product {
+    const float *x;        /* [steps][rows][PANEL] */
+    const char *panels[2]; /* the slab of step s is at panels[p] + offsets[s] */
+    const int64_t *offsets;
+    const float *scales; /* for int8, [steps * PANEL / GROUP][STRIP] */
+    int64_t steps;
+    float *y; /* row r of panel p is at y + r * y_row + p * y_panel */
+    int64_t y_row, y_panel;
+    bool resume; /* add to y rather than start from zero */
+    struct lookahead *ahead;
+};
+
+/* Keeps the compiler from holding loaded values in registers that the sums need. */
+#define FORGET(pointer) __asm__("" : "+r"(pointer))
+
+INLINE vec weights_of(enum type type, const char *slab, const float *scales, int k, int v) {
+    vec weights = widen(type, slab, k, v % PARTS);
+    return type == INT8 ? weights * load(scales + v * LANES) : weights;
+}
+
+INLINE void tile(enum type type, int rows, int panels, const struct product *p, int first_panel) {
+    const int width = panels * PARTS, pair_bytes = 2 * PANEL * element_bytes(type);
+    const int64_t y_row = p->y_row, y_panel = p->y_panel;
+    float *y = p->y + first_panel * y_panel;
+    vec sums[TILE_ROWS][2 * PARTS];
+    if (p->resume) {
+        UNROLL for (int r = 0; r < rows; r++) {
+            UNROLL for (int v = 0; v < width; v++)
+                sums[r][v] = load(y + r * y_row + v / PARTS * y_panel + v % PARTS * LANES);
+        }
+    } else {
+        UNROLL for (int r = 0; r < rows; r++) {
+            UNROLL for (int v = 0; v < width; v++) sums[r][v] = splat(0);
+        }
+    }
+
+    struct lookahead *ahead = p->ahead;
+    uintptr_t fetch = ahead->at;
+    const int64_t fetch_stride = divide_up(panels * pair_bytes * ahead->pace, 256);
+    for (int64_t step = 0; step < p->steps; step++) {
+        const float *x = p->x + step * rows * PANEL;
+        const float *scales = type == INT8 ? p->scales + step / (GROUP / PANEL) * STRIP + first_panel * PANEL : NULL;
+        const char *left = p->panels[first_panel] + p->offsets[step], *right = p->panels[1] + p->offsets[step];
+        if (fetch >= ahead->end && ahead->next < ahead->last) {
+            fetch = (uintptr_t)*ahead->next++;
+            ahead->end = fetch + ahead->run_bytes;
+        }
+        _Pragma("GCC unroll 1") for (const float *end = x + PANEL; x < end; x += 2) {
+            UNROLL for (int line = 0; line < panels * pair_bytes; line += 64)
+                __builtin_prefetch((const void *)(fetch + line), 0, 2);
+            fetch += fetch_stride;
+            UNROLL for (int k = 0; k < 2; k++) {
+                FORGET(left);
+                if (panels > 1) FORGET(right);
+                /* Whichever of the two factors has fewer vectors stays in registers. */
+                if (width <= rows) {
+                    vec weights[2 * PARTS];
+                    UNROLL for (int v = 0; v < width; v++)
+                        weights[v] = weights_of(type, v < PARTS ? left : right, scales, k, v);
+                    UNROLL for (int r = 0; r < rows; r++) {
+                        vec input = splat(x[r * PANEL + k]);
+                        UNROLL for (int v = 0; v < width; v++) sums[r][v] = madd(input, weights[v], sums[r][v]);
+                    }
+                } else {
+                    UNROLL for (int v = 0; v < width; v++) {
+                        vec weights = weights_of(type, v < PARTS ? left : right, scales, k, v);
+                        UNROLL for (int r = 0; r < rows; r++)
+                            sums[r][v] = madd(splat(x[r * PANEL + k]), weights, sums[r][v]);
+                    }
+                }
+            }
+            left += pair_bytes;
+            right += pair_bytes;
+        }
+    }
+    ahead->at = fetch;
+
+    UNROLL for (int r = 0; r < rows; r++) {
+        UNROLL for (int v = 0; v < width; v++) store(y + r * y_row + v / PARTS * y_panel + v % PARTS * LANES, sums[r][v]);
+    }
+}
+
+INLINE void tiles(enum type type, int rows, int panels, const struct product *p) {
+    if (rows > TILE_ROWS) return;
+    if (panels == 2 && rows * 2 * PARTS <= ACCUMULATORS) {
+        tile(type, rows, 2, p, 0);
+    } else {
+        for (int panel = 0; panel < panels; panel++) tile(type, rows, 1, p, panel);
+    }
+}
+
+/* A function for each type and number of rows, so that both are constants in it. */
+typedef void tiles_fn(int panels, const struct product *p);
+#define EACH_ROW_COUNT(f, type)                                                                                        \
+    f(type, 1) f(type, 2) f(type, 3) f(type, 4) f(type, 5) f(type, 6) f(type, 7) f(type, 8) f(type, 9) f(type, 10)     \
+        f(type, 11) f(type, 12)
+#define EACH_SHAPE(f)                                                                                                  \
+    EACH_ROW_COUNT(f, FLOAT32) EACH_ROW_COUNT(f, BFLOAT16) EACH_ROW_COUNT(f, FLOAT16) EACH_ROW_COUNT(f, INT8)
+#define DEFINE(type, rows)                                                                                             \
+    static void tiles_##type##_##rows(int panels, const struct product *p) { tiles(type, rows, panels, p); }
+#define LIST(type, rows) [type][rows - 1] = tiles_##type##_##rows,
+EACH_SHAPE(DEFINE)
+static tiles_fn *const TILES[4][12] = {EACH_SHAPE(LIST)};
+
+/* For 1 to TILE_ROWS rows and 1 or 2 panels. */
+INLINE void multiply(enum type type, int64_t rows, int panels, const struct product *p) {
+    TILES[type][rows - 1](panels, p);
+}
+
+/* Where part `index` starts when `size` things are cut into `parts` nearly equal ones. */
+INLINE int64_t cut(int64_t size, int64_t parts, int64_t index) { return (uint32_t)(size * index) / (uint32_t)parts; }

@@ -1,0 +1,286 @@
+"""The op interface on the C extension. Each op is checked and written to a program here, and computed there.
+
+Outside `record`, an op is a program of its own that runs at once, so both ways run the same code.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, float32, int32
+
+from tokenwire_kernels.cpu._native import isas, start
+from tokenwire_kernels.cpu.memory import Arena, untouched
+from tokenwire_kernels.cpu.program import (
+    ACTIVATIONS,
+    NO_MATRIX,
+    NO_ROWS,
+    TYPES,
+    Kind,
+    PackedMatrix,
+    PagedCache,
+    Program,
+    cache_shape,
+    check_heads,
+    packed_shapes,
+    require,
+)
+from tokenwire_kernels.ops import Activation, Batch, Draws, Heads, Kernels, KVCache, Lora, Matrix, Norm
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Recording(threading.local):
+    program: Program | None = None
+
+
+class CpuKernels(Kernels):
+    name = "cpu"
+    batch_invariant = True
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int, isa: str | None = None) -> None:
+        """`threads` counts the caller's. `isa` is one of `available_isas()`, and by default the fastest."""
+        self.threads = threads
+        self.isa = isa or isas()[0]
+        self._machine = start(threads, self.isa)
+        self._arena = Arena()
+        self._recording = _Recording()
+
+    @staticmethod
+    def available_isas() -> tuple[str, ...]:
+        return isas()
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return float32
+
+    def pack(
+        self,
+        weight: Tensor,
+        *,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        lora: Lora | None = None,
+        int8: bool = False,
+    ) -> Matrix:
+        require(weight.ndim == 2 or (bias is None and lora is None), "a stack of experts takes no bias or LoRA")
+        if bias is not None:
+            bias = bias.detach().to(float32, copy=True, memory_format=torch.contiguous_format)
+        matrix = self._pack(weight, bias, gated, int8)
+        if lora is None:
+            return matrix
+        columns, depth = weight.shape
+        require(
+            lora.a.ndim == 3 and lora.a.shape[2] == depth and lora.b.shape == (len(lora.a), columns, lora.a.shape[1]),
+            f"LoRA weights {list(lora.a.shape)} and {list(lora.b.shape)} do not fit a matrix {[columns, depth]}",
+        )
+        a = self._pack(lora.a.to(weight.dtype), None, gated=False, int8=False)
+        b = self._pack(lora.b.to(weight.dtype), None, gated, int8=False)
+        return replace(matrix, lora=Lora(a.weight, b.weight), lora_stacks=(a, b))
+
+    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, int8: bool) -> PackedMatrix:
+        require(weight.dtype in _FLOATS and weight.is_cpu, f"cannot pack {weight.dtype} weights on {weight.device}")
+        require(weight.ndim in (2, 3) and weight.numel(), f"cannot pack weights of shape {list(weight.shape)}")
+        stack = weight if weight.ndim == 3 else weight[None]
+        count, columns, depth = stack.shape
+        require(not (gated and columns % 2), "a gated matrix needs an even number of rows")
+        weight_shape, scale_shape = packed_shapes(count, columns, depth, gated)
+        matrix = PackedMatrix(
+            out_features=columns,
+            in_features=depth,
+            gated=gated,
+            weight=self._arena.empty(weight_shape, torch.int8 if int8 else weight.dtype),
+            scale=self._arena.empty(scale_shape, float32) if int8 else None,
+            bias=bias,
+            experts=count if weight.ndim == 3 else 0,
+        )
+        program = Program(self._machine)
+        program.add(Kind.PACK, matrix.fields, "5q", stack.data_ptr(), TYPES[stack.dtype], *stack.stride())
+        self._submit(program)
+        return matrix
+
+    def new_cache(self, num_blocks: int, block_size: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+        check_heads(heads)
+        require(dtype in _FLOATS, f"a cache cannot hold {dtype}")
+        require(block_size > 0 and block_size.bit_count() == 1, f"the block size {block_size} is no power of two")
+        shape = cache_shape(num_blocks * block_size, heads)
+        return PagedCache(untouched(shape, dtype), untouched(shape, dtype), block_size, num_blocks * block_size)
+
+    def embed(self, out: Tensor, table: Matrix, ids: Tensor, scale: float = 1.0) -> None:
+        require(not (table.gated or table.experts), "an embedding table is one plain matrix")
+        p = self._program()
+        structs = p.rows("out", out, table.in_features) + p.matrix(table)
+        p.add(Kind.EMBED, structs, "qd", p.address("ids", ids, int32, out.shape[0]), scale)
+        self._submit(p)
+
+    def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        p = self._program()
+        structs = p.rows("out", out) + p.rows("x", x, out.shape[1])
+        p.add(Kind.GATHER, structs, "q", p.address("rows", rows, int32, out.shape[0]))
+        self._submit(p)
+
+    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+        p = self._program()
+        structs = p.rows("out", out) + p.norm(norm, out.shape[1])
+        inputs = p.address("x", x, float32, *out.shape), p.address("residual", residual, float32, *out.shape)
+        p.add(Kind.NORM, structs, "2q", *inputs)
+        self._submit(p)
+
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        adapters: Tensor | None = None,
+        soft_cap: float = 0.0,
+    ) -> None:
+        require(not matrix.experts, "linear takes one matrix, not a stack")
+        p = self._program()
+        structs = p.rows("out", out, matrix.out_features // (1 + matrix.gated), sliced=True) + p.matrix(matrix)
+        assert isinstance(matrix, PackedMatrix)
+        count = out.shape[0]
+        if matrix.lora_stacks and adapters is not None:
+            structs += b"".join(stack.fields for stack in matrix.lora_stacks)
+        else:
+            structs, adapters = structs + 2 * NO_MATRIX, None
+        source = p.address("x", x, float32, count, matrix.in_features)
+        require(source != out.data_ptr() or not count, "linear cannot write over its input")
+        chosen = p.address("adapters", adapters, int32, count)
+        p.add(Kind.LINEAR, structs, "3qd", source, chosen, ACTIVATIONS[activation], soft_cap)
+        self._submit(p)
+
+    def experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        router_logits: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        *,
+        top_k: int,
+        normalize: bool,
+        activation: Activation,
+    ) -> None:
+        require(0 < top_k <= gate_up.experts == down.experts, "both stacks need the same experts, and at least top_k")
+        fits = gate_up.gated and not down.gated and gate_up.out_features == 2 * down.in_features
+        require(fits, "gate_up must be gated, and down must take what it gives")
+        p = self._program()
+        p.add(
+            Kind.EXPERTS,
+            p.rows("out", out, down.out_features) + p.matrix(gate_up) + p.matrix(down),
+            "5q",
+            p.address("x", x, float32, out.shape[0], gate_up.in_features),
+            p.address("router_logits", router_logits, float32, out.shape[0], gate_up.experts),
+            top_k,
+            normalize,
+            ACTIVATIONS[activation],
+        )
+        self._submit(p)
+
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+        p = self._program()
+        size, table = heads.head_dim, NO_ROWS
+        if heads.rope is not None:
+            table, rotary = p.rows("the RoPE table", heads.rope), heads.rope.shape[1]
+            require(rotary <= size and rotary % 2 == 0, "RoPE must turn an even number of a head's dimensions")
+        p.add(
+            Kind.ROPE,
+            p.layer(qkv, cache, heads) + p.norm(heads.q_norm, size) + p.norm(heads.k_norm, size) + table,
+            "2q",
+            p.address("positions", batch.positions, int32, qkv.shape[0]),
+            p.address("slots", batch.slots, int32, qkv.shape[0]),
+        )
+        self._submit(p)
+
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+        p = self._program()
+        sequences, (height, width) = batch.context_lens.numel(), batch.block_table.shape
+        p.add(
+            Kind.ATTENTION,
+            p.layer(qkv, cache, heads),
+            "9q2d",
+            p.address("out", out, float32, qkv.shape[0], heads.num_heads * heads.head_dim),
+            p.address("query_starts", batch.query_starts, int32, sequences + 1),
+            p.address("context_lens", batch.context_lens, int32, sequences),
+            p.address("table_rows", batch.table_rows, int32, sequences),
+            p.address("block_table", batch.block_table, int32, height, width),
+            sequences,
+            height,
+            width,
+            heads.window,
+            heads.scale,
+            heads.soft_cap,
+        )
+        self._submit(p)
+
+    def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
+        p, count = self._program(), rows.numel()
+        p.add(
+            Kind.ADJUST,
+            p.rows("logits", logits, sliced=True),
+            "5q",
+            p.address("rows", rows, int32, count),
+            p.address("ids", ids, int32, count),
+            p.address("penalty", penalty, float32, count),
+            p.address("offset", offset, float32, count),
+            count,
+        )
+        self._submit(p)
+
+    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        p, count = self._program(), rows.numel()
+        structs = p.rows("logits", logits, sliced=True)
+        words = max(bitmask.shape[-1], -(-logits.shape[1] // 32))
+        addresses = p.address("rows", rows, int32, count), p.address("bitmask", bitmask, int32, count, words)
+        p.add(Kind.MASK, structs, "4q", *addresses, count, words)
+        self._submit(p)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        p, out = self._program(), torch.empty(logits.shape, dtype=float32)
+        p.add(Kind.LOG_SOFTMAX, p.rows("logits", logits, sliced=True), "q", p.address("out", out, float32, *out.shape))
+        self._submit(p)
+        return out
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        p, count = self._program(), logits.shape[0]
+        tokens = torch.empty(count, dtype=int32)
+        p.add(
+            Kind.SAMPLE,
+            p.rows("logits", logits, sliced=True),
+            "6q",
+            p.address("tokens", tokens, int32, count),
+            p.address("temperature", draws.temperature, float32, count),
+            p.address("top_k", draws.top_k, int32, count),
+            p.address("top_p", draws.top_p, float32, count),
+            p.address("min_p", draws.min_p, float32, count),
+            p.address("keys", draws.keys, torch.int64, count),
+        )
+        self._submit(p)
+        return tokens
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        require(self._recording.program is None, "a recording is already under way")
+        program = self._recording.program = Program(self._machine)
+        try:
+            step()
+        finally:
+            self._recording.program = None
+        program.seal()
+        return program
+
+    def between_ops(self, action: Callable[[], None]) -> None:
+        if self._recording.program is None:
+            action()
+        else:
+            self._recording.program.add_action(action)
+
+    def _program(self) -> Program:
+        return self._recording.program or Program(self._machine)
+
+    def _submit(self, program: Program) -> None:
+        if program is not self._recording.program:
+            program.seal()
+            program()

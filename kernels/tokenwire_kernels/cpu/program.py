@@ -1,0 +1,178 @@
+"""Writes ops as the structs of csrc/program.h, field for field.
+
+The C side trusts addresses and sizes, so every tensor's address comes from `Program.address`, which
+checks it and keeps it alive.
+"""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from tokenwire_kernels.cpu._native import GROUP, PANEL, STRIP, run
+from tokenwire_kernels.ops import Heads, KVCache, Matrix, Norm
+
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
+NO_MATRIX = bytes(64)
+NO_ROWS = bytes(32)
+_NO_NORM = bytes(32)
+
+
+class Kind(IntEnum):
+    PACK = 0
+    EMBED = 1
+    GATHER = 2
+    NORM = 3
+    LINEAR = 4
+    EXPERTS = 5
+    ROPE = 6
+    ATTENTION = 7
+    ADJUST = 8
+    MASK = 9
+    LOG_SOFTMAX = 10
+    SAMPLE = 11
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def _checked(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu:
+        raise ValueError(
+            f"{name} must be {dtype} {list(shape)} on the CPU, not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous")
+    return tensor.data_ptr()
+
+
+def packed_shapes(count: int, columns: int, depth: int, gated: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the weights and the scales of `count` matrices; csrc/panels.h describes the layout."""
+    strips = -(-columns // 2 // PANEL) if gated else -(-columns // STRIP)
+    return (count, strips, -(-depth // PANEL), STRIP * PANEL), (count, strips, -(-depth // GROUP), STRIP)
+
+
+def cache_shape(slots: int, heads: Heads) -> tuple[int, ...]:
+    """Of the keys and of the values; csrc/cache.h describes the layout."""
+    return (-(-slots // PANEL), heads.num_kv_heads, PANEL * heads.head_dim)
+
+
+@dataclass(frozen=True)
+class PackedMatrix(Matrix):
+    lora_stacks: "tuple[PackedMatrix, PackedMatrix] | None" = None  # `lora.a` and `lora.b`, with their shapes
+
+    @cached_property
+    def fields(self) -> bytes:
+        count, dtype = max(1, self.experts), self.weight.dtype
+        weight_shape, scale_shape = packed_shapes(count, self.out_features, self.in_features, self.gated)
+        require((self.scale is not None) == (dtype is torch.int8), "int8 weights, and only they, have scales")
+        return struct.pack(
+            "8q",
+            _checked("a packed weight", self.weight, dtype, weight_shape),
+            0 if self.scale is None else _checked("scale", self.scale, torch.float32, scale_shape),
+            0 if self.bias is None else _checked("bias", self.bias, torch.float32, (self.out_features,)),
+            TYPES[dtype],
+            self.out_features,
+            self.in_features,
+            self.gated,
+            count,
+        )
+
+
+@dataclass(frozen=True)
+class PagedCache(KVCache):
+    slots: int
+
+
+class Program:
+    """Ops, and any actions between them, to be run in order as often as wanted."""
+
+    def __init__(self, machine: object) -> None:
+        self._machine = machine
+        self._ops: list[bytes] = []
+        self._stages: list[Callable[[], None]] = []
+        # By address, since every layer makes its own views of the same few buffers.
+        self._held: dict[int, object] = {}
+
+    def __call__(self) -> None:
+        for stage in self._stages:
+            stage()
+
+    def add(self, kind: Kind, structs: bytes, layout: str = "", *fields: float) -> None:
+        """Appends an op: its nested structs, then its own fields in `struct`'s notation."""
+        body = structs + struct.pack(layout, *fields)
+        self._ops.append(struct.pack("2q", kind, len(body)) + body)
+
+    def add_action(self, action: Callable[[], None]) -> None:
+        self.seal()
+        self._stages.append(action)
+
+    def seal(self) -> None:
+        """Turns the ops so far into one call."""
+        if self._ops:
+            self._stages.append(partial(run, self._machine, b"".join(self._ops)))
+            self._ops.clear()
+
+    def address(self, name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
+        if tensor is None:
+            return 0
+        address = _checked(name, tensor, dtype, shape)
+        self._held[address] = tensor
+        return address
+
+    def rows(self, name: str, tensor: Tensor, size: int | None = None, *, sliced: bool = False) -> bytes:
+        """A matrix of fp32. With `sliced`, it may be some of the columns of a wider one."""
+        shape = tensor.shape
+        if len(shape) != 2 or shape[1] == 0:
+            raise ValueError(f"{name} must have rows and at least one column, not the shape {list(shape)}")
+        count, size = shape[0], size or shape[1]
+        if sliced and count > 1 and tensor.stride(0) > size:
+            address, stride = self.address(name, tensor[0], torch.float32, size), tensor.stride(0)
+        else:
+            address, stride = self.address(name, tensor, torch.float32, count, size), size
+        return struct.pack("4q", address, count, size, stride)
+
+    def matrix(self, matrix: Matrix) -> bytes:
+        if not isinstance(matrix, PackedMatrix):
+            raise ValueError("this matrix was not packed by the CPU kernels")
+        self._held[id(matrix)] = matrix
+        return matrix.fields
+
+    def norm(self, norm: Norm | None, size: int) -> bytes:
+        if norm is None:
+            return _NO_NORM
+        weight = self.address("a norm's weight", norm.weight, torch.float32, size)
+        bias = self.address("a norm's bias", norm.bias, torch.float32, size)
+        return struct.pack("3qd", weight, bias, norm.center, norm.eps)
+
+    def layer(self, qkv: Tensor, cache: KVCache, heads: Heads) -> bytes:
+        if not isinstance(cache, PagedCache):
+            raise ValueError("this cache was not made by the CPU kernels")
+        check_heads(heads)
+        dtype, shape = cache.keys.dtype, cache_shape(cache.slots, heads)
+        return self.rows("qkv", qkv, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim) + struct.pack(
+            "8q",
+            self.address("the cache's keys", cache.keys, dtype, *shape),
+            self.address("the cache's values", cache.values, dtype, *shape),
+            TYPES[dtype],
+            cache.slots,
+            cache.block_size,
+            heads.num_heads,
+            heads.num_kv_heads,
+            heads.head_dim,
+        )
+
+
+def check_heads(heads: Heads) -> None:
+    if heads.head_dim <= 0 or heads.head_dim % PANEL:
+        raise ValueError(f"the CPU kernels need a head size that is a multiple of {PANEL}, not {heads.head_dim}")
+    if not 0 < heads.num_kv_heads <= heads.num_heads or heads.num_heads % heads.num_kv_heads:
+        raise ValueError(f"{heads.num_heads} query heads cannot share {heads.num_kv_heads} KV heads evenly")
+    require(heads.window >= 0, "a window cannot be negative")
