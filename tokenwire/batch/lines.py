@@ -56,7 +56,7 @@ def error_line(row: Row, failure: Failure, *, openai: bool) -> bytes:
     status = next((status for code, status in _STATUSES.items() if code == failure.code), None)
     if status is None:
         return _openai_line(row, error=error)
-    kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = {404: "not_found_error", 500: "server_error"}.get(status, "invalid_request_error")
     return _openai_line(row, status=status, body={"error": {**error, "type": kind, "param": failure.field or None}})
 
 

@@ -1,0 +1,109 @@
+"""Measures `tokenwire batch`, from its start to its exit.
+
+scale       Time and peak memory at two sizes, against a backend that costs nothing.
+            Targets: time grows linearly, and memory stays under 300 MiB.
+throughput  Against a real model, as a share of what the server gives when all requests are sent at once.
+            Target: at least 90%.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tests.support.processes import fake_backend, frontend, serve
+from tokenwire.client import AsyncClient
+
+
+def run_batch(address: str, rows: Iterable[Any], *flags: object) -> tuple[float, float, int]:
+    """Seconds, peak MiB and generated tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        with source.open("w") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        words = [sys.executable, "-m", "tokenwire", "batch", source, "--output", output, "--server", address, *flags]
+        began = time.perf_counter()
+        with subprocess.Popen([str(word) for word in words], stderr=subprocess.PIPE, text=True) as process:
+            log = process.stderr.read() if process.stderr else ""
+            _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        if status:
+            sys.exit(f"the run failed:\n{log}")
+        with output.open() as lines:
+            tokens = sum(json.loads(line)["usage"]["completion_tokens"] for line in lines)
+    return seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10), tokens
+
+
+def scale(args: argparse.Namespace) -> None:
+    def row(index: int) -> Any:
+        turns = (("user", f"Question {index}: " + "why? " * 20), ("assistant", "Because. " * 50))
+        return {"id": f"row-{index}", "messages": [{"role": role, "content": text} for role, text in turns]}
+
+    paces = []
+    with fake_backend() as backend, frontend(backend, "--disable-log-requests") as server:
+        for size in args.sizes:
+            seconds, memory, _ = run_batch(server.address, map(row, range(size)), "--max-tokens", 4, "--seed", 0)
+            paces.append(seconds / size)
+            print(
+                f"{size:>9,} rows: {seconds:6.1f} s, {1e6 * paces[-1]:5.0f} us a row, peak {memory:.0f} MiB", flush=True
+            )
+    print(f"Time for a row, at the last size over the first: {paces[-1] / paces[0]:.2f}")
+
+
+def throughput(args: argparse.Namespace) -> None:
+    chance = random.Random(0)
+
+    def prompts(count: int) -> list[list[int]]:
+        """New ones each time, or the prefix cache would help whichever came second."""
+        return [chance.choices(range(1000, 30_000), k=args.input_len) for _ in range(count)]
+
+    async def saturate(address: str, batch: list[list[int]]) -> float:
+        async with AsyncClient(address) as client:
+            await client.model_info()
+            began = time.perf_counter()
+            replies = await asyncio.gather(
+                *(client.generate(each, max_tokens=args.output_len, ignore_eos=True, temperature=0) for each in batch)
+            )
+            return sum(reply.usage.completion_tokens for reply in replies) / (time.perf_counter() - began)
+
+    shares = []
+    flags = ("--max-tokens", args.output_len, "--ignore-eos", "--temperature", 0)
+    with serve(args.model, "--disable-log-requests", *(["--threads", args.threads] if args.threads else [])) as server:
+        asyncio.run(saturate(server.address, prompts(min(args.rows, 256))))  # touches the cache's pages
+        for _ in range(args.repeats):
+            limit = asyncio.run(saturate(server.address, prompts(args.rows)))
+            seconds, _, tokens = run_batch(server.address, ({"prompt": each} for each in prompts(args.rows)), *flags)
+            shares.append(tokens / seconds / limit)
+            print(
+                f"saturated {limit:.1f} tokens/s, batch {tokens / seconds:.1f} tokens/s: {shares[-1]:.1%}", flush=True
+            )
+    print(f"Median: {statistics.median(shares):.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=["scale", "throughput"], help="by default, both")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--rows", type=int, default=768, help="more than batch keeps in flight")
+    parser.add_argument("--input-len", type=int, default=8)
+    parser.add_argument("--output-len", type=int, default=16)
+    parser.add_argument("--repeats", type=int, default=2)
+    args = parser.parse_args()
+    for part in (scale, throughput):
+        if args.part in (None, part.__name__):
+            part(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Decides when requests are sent. Nothing is retried: a failure is a result.
+
+Under Poisson arrivals a request's clock starts when it was due, not when it could be sent. Otherwise a server
+that falls behind would hide its own queue by slowing the arrivals down.
+"""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenwire.bench.options import Load
+from tokenwire.bench.targets import Failed, Sample, Target
+
+
+@dataclass(frozen=True)
+class Run:
+    load: Load
+    samples: list[Sample]  # in the order of sending
+    cpu_share: float  # of one core, used by this process
+
+    @property
+    def start(self) -> float:
+        return self.samples[0].start
+
+    @property
+    def seconds(self) -> float:
+        return max(sample.end for sample in self.samples) - self.start
+
+
+async def run_load(
+    target: Target,
+    requests: Sequence[Any],
+    load: Load,
+    chance: random.Random,
+    timeout: float,
+    on_end: Callable[[], object] = lambda: None,
+) -> Run:
+    slots = asyncio.Semaphore(load.concurrency or len(requests))
+
+    async def send(request: Any, sample: Sample) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                await target.send(request, sample)
+        except TimeoutError:
+            sample.failure = Failed("timeout", f"no whole reply within --timeout {timeout:g}")
+        except Failed as failure:
+            sample.failure = failure.with_traceback(None)
+        sample.end = time.perf_counter()
+        slots.release()
+        on_end()
+
+    samples = []
+    began, cpu = time.perf_counter(), time.process_time()
+    due = began
+    async with asyncio.TaskGroup() as tasks:
+        for request in requests:
+            if load.rate:
+                await asyncio.sleep(due - time.perf_counter())
+            await slots.acquire()
+            samples.append(Sample(start=due if load.rate else time.perf_counter()))
+            tasks.create_task(send(request, samples[-1]))
+            if load.rate:
+                due += chance.expovariate(load.rate)
+    return Run(load, samples, (time.process_time() - cpu) / (time.perf_counter() - began))

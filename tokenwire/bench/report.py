@@ -1,0 +1,89 @@
+"""A run's figures, as data and as a table. Only requests that succeeded count towards latency and throughput."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from tokenwire.bench.load import Run
+from tokenwire.bench.targets import Sample
+
+PERCENTILES = (50, 90, 95, 99)
+_LATENCIES = {"ttft": "first token", "itl": "inter-token", "tpot": "per output token", "e2e": "whole request"}
+_BUSY = 0.9
+
+
+def latencies(run: Run) -> dict[str, list[float]]:
+    """In milliseconds."""
+    good = [sample for sample in run.samples if not sample.failure]
+    seconds = {
+        "ttft": [sample.arrivals[0] - sample.start for sample in good],
+        "itl": [later - earlier for sample in good for earlier, later in itertools.pairwise(sample.arrivals)],
+        "tpot": [(s.end - s.arrivals[0]) / (_tokens(s) - 1) for s in good if _tokens(s) > 1],
+        "e2e": [sample.end - sample.start for sample in good],
+    }
+    return {name: [1000 * each for each in values] for name, values in seconds.items()}
+
+
+def figures(run: Run) -> dict[str, Any]:
+    good = [sample for sample in run.samples if not sample.failure]
+    failures: dict[str, dict[str, Any]] = {}
+    for sample in run.samples:
+        if sample.failure:
+            failures.setdefault(sample.failure.kind, {"count": 0, "example": str(sample.failure)})["count"] += 1
+    prompt_tokens, output_tokens = sum(sample.prompt_tokens for sample in good), sum(map(_tokens, good))
+    seconds = run.seconds
+    return {
+        "max_concurrency": run.load.concurrency,
+        "request_rate": run.load.rate,
+        "seconds": round(seconds, 4),
+        "succeeded": len(good),
+        "failed": len(run.samples) - len(good),
+        "failures": failures,
+        "prompt_tokens": prompt_tokens,
+        "cached_tokens": sum(sample.cached_tokens for sample in good),
+        "output_tokens": output_tokens,
+        "tokens_from_usage": all(sample.output_tokens is not None for sample in good),
+        "requests_per_s": round(len(good) / seconds, 3),
+        "prompt_tokens_per_s": round(prompt_tokens / seconds, 2),
+        "output_tokens_per_s": round(output_tokens / seconds, 2),
+        **{f"{name}_ms": spread(values) for name, values in latencies(run).items()},
+        "client_cpu_share": round(run.cpu_share, 2),
+    }
+
+
+def spread(values: Sequence[float]) -> dict[str, float] | None:
+    """Nearest-rank percentiles, so each is a value that was seen."""
+    if not values:
+        return None
+    ordered = sorted(values)
+    ranks = {f"p{share}": ordered[math.ceil(share * len(ordered) / 100) - 1] for share in PERCENTILES}
+    return {
+        name: round(value, 3) for name, value in {"mean": statistics.fmean(values), **ranks, "max": ordered[-1]}.items()
+    }
+
+
+def table(run: Run, result: dict[str, Any]) -> str:
+    lines = [
+        f"{run.load}: {result['succeeded']:,} succeeded, {result['failed']:,} failed, in {result['seconds']:.2f} s",
+        f"  {result['requests_per_s']:,.2f} requests/s, {result['output_tokens_per_s']:,.1f} output tokens/s, "
+        f"{result['prompt_tokens_per_s']:,.1f} prompt tokens/s "
+        f"({result['cached_tokens']:,} of {result['prompt_tokens']:,} cached)",
+    ]
+    if result["succeeded"]:
+        lines.append(f"  {'ms':<18}" + "".join(f"{name:>10}" for name in result["e2e_ms"]))
+    for name, label in _LATENCIES.items():
+        if values := result[f"{name}_ms"]:
+            lines.append(f"  {label:<18}" + "".join(f"{value:>10,.1f}" for value in values.values()))
+    for kind, failure in result["failures"].items():
+        lines.append(f"  {failure['count']:,} failed with {kind}: {failure['example']}")
+    if not result["tokens_from_usage"]:
+        lines.append("  The server sent no usage, so each piece of output was counted as one token.")
+    if run.cpu_share > _BUSY:
+        lines.append("  This process used a whole core: the limit may be the client's, not the server's.")
+    return "\n".join(lines)
+
+
+def _tokens(sample: Sample) -> int:
+    return len(sample.arrivals) if sample.output_tokens is None else sample.output_tokens

@@ -1,0 +1,136 @@
+"""`tokenwire bench`. Exit code: 0 if every request succeeded, 1 if some failed, 2 if nothing could be measured."""
+
+import argparse
+import asyncio
+import itertools
+import json
+import os
+import random
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from tokenwire import __version__
+from tokenwire.batch.records import open_dataset
+from tokenwire.batch.rows import Rows
+from tokenwire.bench import prompts, report
+from tokenwire.bench.load import Run, run_load
+from tokenwire.bench.options import BenchOptions, Load
+from tokenwire.bench.targets import Target, grpc_target, openai_target
+from tokenwire.cli.batch import translate
+from tokenwire.client_options import ConnectionOptions, SamplingOptions
+from tokenwire.errors import SetupError
+from tokenwire.flags import add_flags, read_flags
+from tokenwire.terminal import printable
+from tokenwire.v1 import inference_pb2 as pb
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, BenchOptions)
+    add_flags(parser, ConnectionOptions)
+    add_flags(parser, SamplingOptions, skip=["max_tokens"])
+
+
+def run(args: argparse.Namespace) -> int:
+    options, connection = read_flags(args, BenchOptions), read_flags(args, ConnectionOptions)
+    if args.url and args.server:
+        raise SetupError("give --server for our gRPC API or --url for an OpenAI-style one, not both")
+    if options.dataset and (options.input_len or options.prefix_len or options.prompt_form):
+        raise SetupError("--input-len, --prefix-len and --prompt-form are for synthetic prompts, not for --dataset")
+    _check_paths(options)
+    # Replies of one length make synthetic runs comparable. Servers that lack ignore_eos refuse even `false`.
+    keywords = {"temperature": 0, "ignore_eos": not options.dataset, **read_flags(args, SamplingOptions).keywords()}
+    keywords = {name: value for name, value in keywords.items() if name != "ignore_eos" or value}
+    keywords["max_tokens"] = options.output_len
+    seed = random.getrandbits(32) if options.seed is None else options.seed
+    try:
+        url = None if args.server else options.url
+        about, runs = asyncio.run(_measure(options, url, connection, keywords, seed))
+    except SetupError as error:
+        raise SetupError(printable(str(error))) from None
+
+    workload = {name: getattr(options, name) for name in ("dataset", "num_prompts", "num_warmups")}
+    if not options.dataset:
+        workload |= {"input_len": options.input_len or 128, "prefix_len": options.prefix_len or 0}
+        workload["prompt_form"] = options.prompt_form or "ids"
+    results = {
+        "tokenwire": __version__,
+        "target": about,
+        "workload": {**workload, "seed": seed, "sampling": keywords},
+        "runs": [report.figures(each) for each in runs],
+    }
+    _save(options, results, runs)
+    return int(any(result["failed"] for result in results["runs"]))
+
+
+async def _measure(
+    options: BenchOptions, url: str | None, connection: ConnectionOptions, keywords: dict[str, Any], seed: int
+) -> tuple[dict[str, Any], list[Run]]:
+    loads, model = options.loads(), options.request_model
+    async with openai_target(url, connection, model) if url else grpc_target(connection, model) as target:
+        supply = _supply(options, target, options.num_warmups + len(loads) * options.num_prompts, seed)
+        arrivals = random.Random(f"arrivals {seed}")
+
+        def take(count: int) -> list[Any]:
+            requests = list(itertools.islice(supply, count))
+            if "chat_template_kwargs" in keywords and not all(request.HasField("chat") for request in requests):
+                raise SetupError("--chat-template-kwargs needs conversations: use --prompt-form chat")
+            return [target.encode(request, keywords) for request in requests]
+
+        if options.num_warmups:
+            warm = await run_load(target, take(options.num_warmups), Load(1, None), arrivals, options.timeout)
+            if all(sample.failure for sample in warm.samples) and (failure := warm.samples[0].failure):
+                hint = "Other servers may need --prompt-form text, --no-ignore-eos or --model. " if url else ""
+                raise SetupError(f"the warm-up failed with {failure.kind}: {failure}\n{hint}--num-warmups 0 skips it.")
+        screen = sys.stderr if options.output == "-" else sys.stdout
+        print(printable(f"{target.about['model']} at {target.about['address']}, seed {seed}"), file=screen, flush=True)
+        runs = []
+        for load in loads:
+            requests = take(options.num_prompts)
+            with tqdm(total=len(requests), desc=str(load), unit="req", disable=None, leave=False) as bar:
+                runs.append(await run_load(target, requests, load, arrivals, options.timeout, bar.update))
+            print(printable(report.table(runs[-1], report.figures(runs[-1]))), file=screen, flush=True)
+        return target.about, runs
+
+
+def _supply(options: BenchOptions, target: Target, wanted: int, seed: int) -> Iterator[pb.GenerateRequest]:
+    if not options.dataset:
+        return prompts.synthetic(options, target.ids, random.Random(f"prompts {seed}"))
+    with open_dataset(options.dataset) as dataset:
+        return prompts.from_rows(Rows(dataset, {}, translate), wanted)
+
+
+def _check_paths(options: BenchOptions) -> None:
+    """A result must not be lost to a path that could have been refused before the run."""
+    if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SetupError(f"--plot must end in .png, .svg or .pdf, not {options.plot!r}")
+    taken = {os.path.realpath(options.dataset)} if options.dataset else set()
+    for name in (options.output, options.plot):
+        if name and name != "-":
+            path = os.path.realpath(name)
+            if path in taken:
+                raise SetupError(f"{name} is named twice: --dataset, --output and --plot each need their own file")
+            if os.path.isdir(path) or not os.access(name if os.path.exists(name) else os.path.dirname(path), os.W_OK):
+                raise SetupError(f"cannot write {name}: name a file in a folder that exists and that you may write to")
+            taken.add(path)
+
+
+def _save(options: BenchOptions, results: dict[str, Any], runs: list[Run]) -> None:
+    text = json.dumps(results, indent=2)
+    try:
+        if options.output == "-":
+            print(text)
+        elif options.output:
+            Path(options.output).write_text(text + "\n")
+        if options.plot:
+            from tokenwire.bench.plot import draw  # matplotlib takes a second to import
+
+            target, workload = results["target"], results["workload"]
+            source = options.dataset or f"{workload['prefix_len'] + workload['input_len']} tokens in"
+            title = f"{target['model']} ({target['api']}): {source}, up to {options.output_len} out"
+            draw(runs, printable(title), Path(options.plot))
+    except OSError as error:
+        raise SetupError(f"cannot save the results: {error}") from None
