@@ -1,0 +1,46 @@
+{{- if .Values.disruptionBudget.enabled }}
+{{- range list "frontend" "backend" }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "tokenwire.metadata" (list $ .) | nindent 2 }}
+spec:
+  maxUnavailable: {{ toJson $.Values.disruptionBudget.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "tokenwire.selector" (list $ .) | nindent 6 }}
+{{- end }}
+{{- end }}
+{{- if .Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "tokenwire.metadata" (list . "backend") | nindent 2 }}
+spec:
+  podSelector: &backends
+    matchLabels:
+      app.kubernetes.io/name: tokenwire
+      app.kubernetes.io/instance: {{ quote .Release.Name }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [backend, backend-worker]}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 50052}]
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "tokenwire.selector" (list . "frontend") | nindent 14 }}
+    - ports: [{port: 8001}]
+      {{- with .Values.networkPolicy.metricsFrom }}
+      from: {{ toJson . }}
+      {{- end }}
+    {{- if gt (int .Values.backend.nodes) 1 }}
+    # Ranks reach each other on ports that they choose.
+    - ports: [{port: 1024, endPort: 50051}, {port: 50053, endPort: 65535}]
+      from:
+        - podSelector: *backends
+    {{- end }}
+{{- end }}
