@@ -10,13 +10,17 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I proto \
 	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: serve test lint stubs check-stubs
+.PHONY: serve test test-packaging lint stubs check-stubs
 
 serve: $(VENV)/.installed
 	$(BIN)/tokenwire serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --ignore tests/deploy --ignore tests/packaging $(ARGS)
+
+# Installs the last commit into a new environment, as a wheel and by its git URL.
+test-packaging: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/packaging
 
 lint: $(VENV)/.installed-dev check-stubs
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -6,6 +7,11 @@ from tests.support import SMOL
 from tokenwire.checkpoint import locate, read_model_files
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Test tensors are tiny, and torch's spinning threads would take the cores from the servers under test.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Triton reads this as it is imported, whichever test does that first.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

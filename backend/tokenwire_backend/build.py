@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from tokenwire_kernels.cpu.threads import usable_cores
 
 from tokenwire.checkpoint import locate, read_model_files
 from tokenwire.errors import SetupError
@@ -37,6 +36,7 @@ from tokenwire_backend.sampling.sampler import Sampler
 from tokenwire_backend.scheduler import Scheduler
 from tokenwire_backend.sizing import Budget, fit_context, size_text
 from tokenwire_backend.stats import Stats
+from tokenwire_kernels.cpu.threads import usable_cores
 from tokenwire_kernels.ops import Kernels
 
 log = logging.getLogger(__name__)
@@ -161,7 +161,7 @@ def build_rank(
     if device.asynchronous:
         warmup.warm_up(runner, sampler, num_blocks)
         if not options.enforce_eager and group.minimum(int(choice.capturable)):
-            _capture_graphs(runner, choice, num_blocks)
+            capture_graphs(runner, choice, num_blocks)
 
     if group.rank == 0:
         weights = str(dtype).removeprefix("torch.") + f" with {options.quantization} weights" * bool(
@@ -237,7 +237,7 @@ def _dtype(options: EngineOptions, spec: models.ModelSpec, device: Device) -> to
     return dtype if device.supports(dtype) else torch.float16
 
 
-def _capture_graphs(runner: Runner, choice: KernelChoice, num_blocks: int) -> None:
+def capture_graphs(runner: Runner, choice: KernelChoice, num_blocks: int) -> None:
     problem: str | None = None
     try:
         runner.capture_graphs()

@@ -73,17 +73,17 @@ class KernelChoice:
         if name == "triton" and device.kind == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             raise SetupError("--kernels triton needs a GPU or, to try them slowly on a CPU, TRITON_INTERPRET=1")
         try:
+            if name != "reference" and spec.head_dim % 16:
+                raise _Unusable(f"the {name} kernels need a head size that is a multiple of 16, not {spec.head_dim}")
             if name == "cpu":
-                return self._cpu(spec, threads)
+                return self._cpu(threads)
             if name == "triton":
                 return self._triton()
         except _Unusable as problem:
             self.fall_back("all", str(problem), "the model runs on the slow reference kernels")
         return ReferenceKernels(device.torch)
 
-    def _cpu(self, spec: ModelSpec, threads: int) -> Kernels:
-        if spec.head_dim % 16:
-            raise _Unusable(f"the C kernels need a head size that is a multiple of 16, not {spec.head_dim}")
+    def _cpu(self, threads: int) -> Kernels:
         try:
             from tokenwire_kernels.cpu import CpuKernels
         except ImportError:

@@ -26,11 +26,10 @@ def largest_step(runner: Runner, sampler: Sampler) -> None:
 
 def warm_up(runner: Runner, sampler: Sampler, num_blocks: int) -> None:
     """Runs steps of many sizes, since a kernel is compiled, and a cuBLAS algorithm chosen, on first use."""
-    tokens = 1
-    while tokens <= runner.capacity.max_tokens:
+    most = runner.capacity.max_tokens
+    for tokens in sorted({most, *(1 << power for power in range(most.bit_length()))}):
         for rows in sorted({1, min(tokens, runner.capacity.max_samples)}):
             _step(runner, sampler, tokens, rows, num_blocks)
-        tokens *= 2
 
 
 def check_graphs(runner: Runner, num_blocks: int) -> str | None:

@@ -113,6 +113,8 @@ def _combine(grammar: Grammar) -> str:
 def _translate(constraint: Constraint) -> dict[str, Any]:
     from llguidance import LLMatcher, grammar_from
 
+    if constraint.kind == "grammar" and constraint.text.lstrip().startswith("{"):
+        raise ValueError("a grammar is written in Lark or GBNF, and this looks like JSON")
     if constraint.kind != "json_schema":
         text = grammar_from("regex" if constraint.kind == "regex" else "grammar", constraint.text)
     elif isinstance(schema := json.loads(constraint.text), dict) or schema is True:

@@ -1,0 +1,104 @@
+"""What the host spends on a decode step, with a model and kernels that cost nothing.
+
+    python -m benchmarks.host
+
+The time covers scheduling, building the inputs, the sampler's bookkeeping, committing, and writing the
+step's message for the link. A GPU can go no faster than this.
+"""
+
+import statistics
+import time
+import types
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from tokenwire.backend.v1 import engine_pb2
+from tokenwire_backend.build import Rank, assemble_engine, settle_heap
+from tokenwire_backend.device import Device
+from tokenwire_backend.engine import Engine
+from tokenwire_backend.intake import Intake
+from tokenwire_backend.models import Pooling
+from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.parallel import Group
+from tokenwire_backend.request import Request, SamplingParams
+from tokenwire_backend.runner import Capacity, Runner
+from tokenwire_backend.sampling.grammar import GrammarCompiler
+from tokenwire_backend.server.link import Link
+from tokenwire_kernels.ops import Batch, Draws, KVCache
+from tokenwire_kernels.reference import ReferenceKernels
+
+STEPS = 320
+VOCAB = 16
+CASES = [  # sequences, their length, the queue's length, temperature
+    (64, 128, 0, 0.0),
+    (256, 128, 0, 0.0),
+    (1024, 128, 0, 0.0),
+    (256, 8192, 0, 0.0),
+    (256, 128, 4000, 0.0),
+    (256, 128, 0, 1.0),
+]
+
+
+class FreeDecoder:
+    spec = types.SimpleNamespace(vocab_size=VOCAB)
+    hidden = torch.zeros(1024, 1)
+
+    def forward(self, batch: Batch, caches: Sequence[KVCache]) -> None:
+        pass
+
+    def logits(self, out: Tensor, hidden: Tensor) -> None:
+        pass
+
+
+class FreeKernels(ReferenceKernels):
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return torch.ones(len(logits), dtype=torch.int32)
+
+
+class Overlapping(Device):
+    asynchronous = True
+
+
+def free_engine(sequences: int, length: int) -> Engine:
+    capacity = Capacity(max_tokens=4096, max_seqs=sequences, max_len=length + 4 * STEPS, block_size=16)
+    decoder = cast(Any, FreeDecoder())
+    runner = Runner(decoder, FreeKernels(torch.device("cpu")), Overlapping(), Group(), capacity, eager=True)
+    rank = Rank(runner, torch.float32, sequences * -(-capacity.max_len // 16), capacity.max_len, [])
+    intake = Intake(VOCAB, capacity.max_len, frozenset([0]), (), Pooling(), True, GrammarCompiler("", VOCAB, []), {})
+    return assemble_engine(EngineOptions(), rank, intake)
+
+
+def step_seconds(sequences: int, length: int, queued: int, temperature: float) -> list[float]:
+    engine, link = free_engine(sequences, length), Link()
+    for id in range(sequences + queued):
+        params = SamplingParams(4 * STEPS, temperature=temperature, seed=id)
+        engine.add(engine.intake.prepare(Request(id, [1] * length, params, cache_salt=str(id))))
+    while len(engine.step()) < sequences:
+        pass
+    settle_heap()
+    times = []
+    for _ in range(STEPS):
+        started = time.perf_counter()
+        outputs = engine.step()
+        for output in outputs:
+            link.send(output.id, output)
+        link.take(engine_pb2.Load()).SerializeToString()
+        times.append(time.perf_counter() - started)
+        assert len(outputs) == sequences
+    return times
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    print("sequences  length  queue  temperature  median ms  mean ms")
+    for case in CASES:
+        times = step_seconds(*case)
+        print("{:9} {:7} {:6} {:12}".format(*case), end="")
+        print(f" {1000 * statistics.median(times):10.2f} {1000 * statistics.mean(times):8.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""Start-up, CUDA graphs and the overlapped loop as on a GPU: Triton's interpreter on a recording stand-in."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.engines import advance, request, run, submit
+from tests.support.stand_in import StandIn
+from tests.support.stepping import oracle_logits, oracle_model
+from tests.support.tiny import tiny_adapter, tiny_checkpoint
+from tokenwire.errors import SetupError
+from tokenwire_backend import models, warmup
+from tokenwire_backend.build import assemble_engine, build_backend, capture_graphs
+from tokenwire_backend.inputs import Inputs
+from tokenwire_backend.kernel_choice import KernelChoice
+from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.runner import bucket_sizes
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="with a GPU, benchmarks/gpu.py checks the real thing"
+)
+
+
+class Gpu(StandIn):
+    kind = "cuda"
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    folder = tiny_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
+    adapter = tiny_adapter(tmp_path_factory.mktemp("adapter"), folder)
+    return EngineOptions(
+        model=str(folder),
+        dtype="float32",
+        lora_modules=(f"tuned={adapter}",),
+        max_num_seqs=4,
+        max_num_batched_tokens=8,
+        max_model_len=64,
+        num_gpu_blocks_override=12,
+        num_speculative_tokens=1,
+    )
+
+
+@pytest.fixture(scope="module")
+def backend(options):
+    return build_backend(options, Gpu())
+
+
+@pytest.fixture
+def runner(backend):
+    runner = backend.rank.runner
+    if not runner.num_graphs:
+        runner.capture_graphs()
+    return runner
+
+
+@pytest.fixture
+def overlapped(backend, runner, options, monkeypatch):
+    monkeypatch.setattr(runner, "capacity", dataclasses.replace(runner.capacity, max_drafts=0))
+    return assemble_engine(options, backend.rank, backend.engine.intake)
+
+
+def assert_greedy(options, ask, result):
+    adapter = options.lora_modules[0].partition("=")[2] if ask.adapter else None
+    logits = oracle_logits(oracle_model(options.model, adapter), ask.prompt + result.tokens)[len(ask.prompt) - 1 : -1]
+    assert len(result.tokens) == ask.params.max_tokens
+    chosen = logits.log_softmax(-1)[range(len(logits)), result.tokens]
+    assert [entry.logprob for entry in result.logprobs] == pytest.approx(chosen.tolist(), abs=1e-3)
+    assert ask.params.logit_bias or result.tokens == logits.argmax(-1).tolist()
+
+
+def test_start_up_checks_everything_and_captures_each_bucket(backend):
+    assert backend.rank.fallbacks == []
+    assert backend.rank.runner.kernels.name == "triton"
+    assert backend.rank.runner.num_graphs == len([1, 2, 4]) + len([1, 2, 4, 8])
+
+
+def test_buckets_waste_little():
+    sizes = bucket_sizes(500)
+    assert sizes[-1] == 500 and sizes == sorted(set(sizes))
+    assert all(min(size for size in sizes if size >= count) <= max(count + 7, 1.25 * count) for count in range(1, 501))
+
+
+def test_padded_replays_in_the_overlapped_loop_give_transformers_tokens(overlapped, options):
+    asks = [
+        request(0, range(10, 24), 5, logprobs=0, ignore_eos=True),  # crosses into a second block
+        request(1, [30, 31], 6, logprobs=0, ignore_eos=True, adapter="tuned"),
+        request(2, [40], 3, logprobs=0, ignore_eos=True),
+    ]
+    before = overlapped.runner.replays
+    for ask, result in zip(asks, run(overlapped, *asks), strict=True):
+        assert_greedy(options, ask, result)
+    assert overlapped.runner.replays - before >= 5
+
+
+def test_steps_with_drafts_are_replayed_too(backend, runner, options):
+    engine, before = backend.engine, runner.replays
+    asks = [request(0, [50] * 5, 6, logprobs=0, logit_bias={50: 100}), request(1, [30], 4, logprobs=0, ignore_eos=True)]
+    for ask, result in zip(asks, run(engine, *asks), strict=True):
+        assert_greedy(options, ask, result)
+    assert engine.stats.accepted_tokens and runner.replays - before == engine.stats.steps - 1
+
+
+def test_a_steady_decode_step_waits_only_for_its_tokens(overlapped):
+    device = overlapped.runner.device
+    busy = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2, "logit_bias": {5: 1}, "min_tokens": 9}
+    submit(overlapped, request(0, [7, 8], 9, **busy), request(1, [9], 9, ignore_eos=True, bad_words=((5,),)))
+    results = advance(overlapped, {}, steps=2)
+    waits = device.waits
+    with device.watch.active():
+        advance(overlapped, results, steps=2)
+    assert device.waits - waits == 2
+    assert [len(result.tokens) for result in results.values()] == [3, 3]
+
+
+def test_the_stand_in_catches_a_hidden_sync():
+    x = torch.ones(3)
+    for read in (lambda: x.sum().item(), x.tolist, lambda: x[x > 0], lambda: bool(x[0])):
+        with pytest.raises(RuntimeError, match="waits for the device"):
+            Gpu().capture(read)
+
+
+def choice_of(options, kernels, **flags):
+    options = dataclasses.replace(options, kernels=kernels, **flags)
+    return KernelChoice(options, Gpu(), models.read_spec(Path(options.model)), 1)
+
+
+@pytest.mark.parametrize("fault", ["rebound buffer", "hidden sync"])
+def test_broken_graphs_fall_back_under_auto_and_are_fatal_otherwise(runner, options, fault, monkeypatch, caplog):
+    sound = Inputs.batch
+
+    def batch(self, shape):
+        made = sound(self, shape)
+        copied = torch.tensor(made.token_ids.tolist()) if fault == "hidden sync" else torch.from_numpy(ids(self, shape))
+        return dataclasses.replace(made, token_ids=copied.int())
+
+    def ids(inputs, shape):
+        return inputs._host["token_ids"][: shape.tokens].copy()
+
+    monkeypatch.setattr(Inputs, "batch", batch)
+    monkeypatch.setattr(runner, "capacity", dataclasses.replace(runner.capacity, max_seqs=1, max_drafts=0))
+    runner.drop_graphs()
+    choice = choice_of(options, "auto")
+    capture_graphs(runner, choice, 12)
+    assert choice.fallbacks == ["cuda_graphs"] and runner.num_graphs == 0
+    assert "FALLING BACK: CUDA graphs failed their self-check" in caplog.text
+    with pytest.raises(SetupError, match=r"--kernels triton: CUDA graphs failed"):
+        capture_graphs(runner, choice_of(options, "triton"), 12)
+
+
+def test_sound_graphs_pass_their_check(runner):
+    assert warmup.check_graphs(runner, 12) is None
+
+
+def test_a_wrong_op_falls_back_under_auto_and_is_fatal_otherwise(backend, options, caplog):
+    def check(kernels, **flags):
+        choice = choice_of(options, kernels, **flags)
+        choice.kernels.gather = lambda out, x, rows: out.zero_()
+        choice.check_ops(backend.rank.runner.decoder, torch.float32, 0)
+        return choice
+
+    choice = check("auto")
+    assert choice.fallbacks == ["gather"] and choice.capturable
+    assert "FALLING BACK: the Triton op gather failed its self-check" in caplog.text
+    out = torch.zeros(1, 1)
+    choice.kernels.gather(out, torch.tensor([[1.0], [2.0]]), torch.tensor([1], dtype=torch.int32))
+    assert out.item() == 2
+    with pytest.raises(SetupError, match=r"--kernels triton: the Triton op gather failed"):
+        check("triton")

@@ -1,0 +1,93 @@
+"""Seeded random traffic through the real scheduler, runner and sampler, against a sequential oracle."""
+
+import random
+from collections import Counter
+from dataclasses import asdict
+
+import pytest
+
+from tests.support.engines import Result, advance, assert_idle, request, submit
+from tests.support.toy_engine import ADAPTERS, POISON, VOCAB, oracle, toy_engine
+
+
+def random_request(rng, id, stems, context):
+    def sometimes(chance=0.25, **settings):
+        return settings if rng.random() < chance else {}
+
+    def tokens(count):
+        return [rng.randrange(1, VOCAB) for _ in range(count)]
+
+    prompt = (rng.choice(stems)[: rng.randint(1, 24)] + tokens(rng.choice([0, 0, 1, 5])))[: context - 4]
+    if rng.random() < 0.03:
+        return request(id, [*prompt, POISON])
+    if rng.random() < 0.1:
+        return request(id, prompt, embed=True)
+    return request(
+        id,
+        prompt,
+        max_tokens=rng.choice([0, 1, 2, 5, 12, 30]),
+        seed=rng.randrange(-(2**63), 2**63),
+        **sometimes(0.5, temperature=rng.choice([0.5, 1.0]), top_k=rng.choice([0, 3]), top_p=rng.choice([1, 0.8])),
+        **sometimes(0.7, logprobs=rng.choice([0, 2])),
+        **sometimes(prompt_logprobs=1),
+        **sometimes(0.6, ignore_eos=True),
+        **sometimes(min_tokens=rng.randint(1, 6), stop_token_ids=tuple(tokens(1))),
+        **sometimes(logit_bias={rng.randrange(VOCAB): rng.uniform(-3, 3)}),
+        **sometimes(repetition_penalty=1.3),
+        **sometimes(frequency_penalty=0.25, presence_penalty=rng.choice([0, 0.5])),
+        **sometimes(bad_words=((rng.randrange(VOCAB),), (1, 2), (3, 4, 5))),
+        **sometimes(logits_processors={"NoThreeAlike": rng.choice(["{}", '{"fail_at": [2, 3]}'])}),
+        **sometimes(0.15, output=tokens(rng.randint(1, 3))),
+        **sometimes(adapter=rng.choice(ADAPTERS)),
+        **sometimes(0.1, cache_salt="pepper"),
+        **sometimes(priority=rng.randint(-2, 2)),
+    )
+
+
+def random_run(seed, **mode):
+    rng = random.Random(seed)
+    block_size, mean = rng.choice([1, 2, 4, 8]), rng.random() < 0.5
+    context = rng.choice([16, 32, 64])
+    engine = toy_engine(
+        blocks=context // block_size,
+        block_size=block_size,
+        max_tokens=rng.choice([2, 5, 16, 64]),
+        max_seqs=rng.choice([2, 4, 8]),
+        mean=mean,
+        num_scheduler_steps=rng.choice([1, 1, 3]),
+        enable_prefix_caching=rng.random() < 0.85,
+        **mode,
+    )
+    stems = [[rng.randrange(1, 6) for _ in range(24)], [1, 2, 3, 4, 5] * 5]
+    requests = [random_request(rng, id, stems, context) for id in range(10)]
+    results, aborted = {}, {}
+    for each in requests:
+        submit(engine, each)
+        advance(engine, results, steps=rng.choice([0, 0, 1, 3]))
+        if rng.random() < 0.2:
+            victim = results.setdefault(id := rng.randint(0, each.id), Result())
+            engine.abort(id)
+            aborted[id] = victim.messages
+    advance(engine, results)
+    assert_idle(engine)
+
+    for each in requests:
+        expected, got = oracle(each, context, mean), results[each.id]
+        where = f"seed {seed}: {each}"
+        if got.end is None:
+            assert got.messages == aborted[each.id], where
+            assert got.tokens == expected.get("tokens", [])[: len(got.tokens)], where
+            continue
+        got.logprobs = [entry.logprob for entry in got.logprobs]
+        got.prompt_logprobs = [entry.logprob for entry in got.prompt_logprobs]
+        assert {name: getattr(got, name) for name in expected} == expected, where
+    return Counter(asdict(engine.stats)) + Counter(result.end for result in results.values())
+
+
+@pytest.mark.parametrize("mode", [{}, {"overlap": True}, {"drafts": 3}, {"drafts": 2, "overlap": True}], ids=str)
+def test_random_traffic_equals_the_oracle_and_leaks_nothing(mode):
+    seen = sum((random_run(seed, **mode) for seed in range(300 if mode == {"overlap": True} else 120)), Counter())
+    for event in ("preemptions", "prefix_cache_hits", "partial_chunks", "stop", "length", "error", None):
+        assert seen[event] > 20, event
+    if mode.get("drafts"):
+        assert 20 < seen["accepted_tokens"] < seen["draft_tokens"] - 20

@@ -1,0 +1,89 @@
+"""Every feature with every other: each cell has the very tokens and logprobs of its request run alone.
+
+A cell's baseline has the same adapter, quantization and number of ranks.
+"""
+
+import dataclasses
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from tests.support.matrix import FEATURES, MODES, run_matrix
+from tests.support.tiny import tiny_adapter, tiny_checkpoint
+
+VARIANTS = {
+    "base": {},
+    "lora": {"lora": True},
+    "int8": {"quantization": "int8"},
+    "two_ranks_lora_int8": {"tensor_parallel_size": 2, "lora": True, "quantization": "int8"},
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    model = tiny_checkpoint(tmp_path_factory.mktemp("model"))
+    return model, tiny_adapter(tmp_path_factory.mktemp("adapter"), model)
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def matrix(request, folders):
+    model, adapter = folders
+    settings = {"model": str(model), "dtype": "bfloat16", **VARIANTS[request.param]}
+    name = "tuned" if settings.pop("lora", False) else ""
+    settings["lora_modules"] = (f"tuned={adapter}",) if name else ()
+    ranks = settings.get("tensor_parallel_size", 1)
+
+    def call(*arguments):
+        if ranks == 1:
+            return run_matrix(*arguments)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # a process joins one group
+            return process.submit(run_matrix, *arguments).result()
+
+    baselines, cells = call(settings, name, 1)
+    cells |= call(settings, name, 3, baselines)[1]
+    assert {counters["ranks"] for _, counters in cells.values()} == {ranks}
+    return baselines, cells
+
+
+def test_each_feature_changes_the_output(matrix):
+    baselines, _ = matrix
+    plain = baselines["cache_salt"].tokens
+    unchanged = {name for name, result in baselines.items() if result.tokens == plain}
+    assert unchanged == {"prompt_logprobs", "priority", "cache_salt"}
+    assert all(result.end in ("stop", "length") for result in baselines.values())
+
+
+@pytest.mark.parametrize("mode_name", MODES)
+def test_every_cell_equals_its_baseline(matrix, mode_name):
+    baselines, cells = matrix
+    for feature in FEATURES:
+        result, counters = cells[feature, mode_name]
+        baseline, skipped = baselines[feature], counters["skipped"]
+        expected = dataclasses.replace(baseline, tokens=baseline.tokens[skipped:], logprobs=baseline.logprobs[skipped:])
+        assert result == expected, feature
+        assert acted(MODES[mode_name], feature, result, counters), (feature, counters)
+
+
+def acted(mode, feature, result, counters):
+    generates = feature != "embedding"
+    evidence = [counters["threads"] == mode.threads]
+    if mode.steps > 1 and generates:
+        evidence.append(result.messages < len(result.tokens))
+    if mode.drafter == "ngram":
+        evidence.append(counters["accepted_tokens"] > 0)
+    elif mode.drafter and generates:
+        evidence.append(counters["accepted_tokens"] > 0 and counters["draft_tokens"] > 0)
+    if mode.warm:  # prompt logprobs need every position computed
+        evidence.append(result.cached_tokens == 0 if feature == "prompt_logprobs" else result.cached_tokens > 0)
+    if mode.max_tokens < 20:
+        evidence.append(counters["partial_chunks"] > 0)
+    if mode.blocks < 20 and generates:
+        evidence.append(counters["preempted"] > 0)
+    if mode.joins:
+        evidence.append(counters["company"] > 0)
+    if mode.overlap and generates:
+        evidence.append(counters["unknown"] > 0)
+    if mode.resumes and generates:
+        evidence.append(counters["skipped"] > 0)
+    return all(evidence)

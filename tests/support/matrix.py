@@ -1,0 +1,195 @@
+"""Runs every request feature in every engine mode, on a real model and the C kernels."""
+
+import dataclasses
+import json
+import random
+
+from tests.support.engines import advance, assert_idle, request, run, submit
+from tokenwire_backend.build import assemble_engine, build_backend
+from tokenwire_backend.logits_processor import LogitsProcessor
+from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.request import Constraint, Grammar, Marker, Reasoning
+
+LENGTH = 20
+PROMPT = random.Random(0).choices(range(40, 280), k=37)
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "minLength": 9}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+}
+
+
+class Tilt(LogitsProcessor):
+    def __init__(self, by):
+        self.by = by
+
+    def __call__(self, prompt_token_ids, output_token_ids, logits):
+        logits[(sum(output_token_ids) + len(prompt_token_ids)) % len(logits)] += self.by
+        return logits
+
+
+def grammar(kind, *texts, reasoning=None):
+    return {"grammar": Grammar(tuple(Constraint(kind, text) for text in texts), reasoning)}
+
+
+FEATURES = {
+    "greedy": {"temperature": 0},
+    "temperature": {"temperature": 1.3},
+    "top_k": {"top_k": 3},
+    "top_p": {"top_p": 0.5},
+    "min_p": {"min_p": 0.4},
+    "logit_bias": {"logit_bias": {50: 9.0, 51: 8.5}},
+    "repetition_penalty": {"repetition_penalty": 0.5},
+    "presence_penalty": {"presence_penalty": -2.0},
+    "frequency_penalty": {"frequency_penalty": -2.0},
+    "bad_words": {"logit_bias": {50: 30.0, 51: 29.0}, "bad_words": ((50, 50), (51, 50, 51))},
+    "min_tokens": {"logit_bias": {2: 100.0}, "min_tokens": 15, "ignore_eos": False},
+    "stop_token_ids": {"logit_bias": {50: 100.0}, "min_tokens": 15, "stop_token_ids": (50,)},
+    "json_schema": grammar("json_schema", json.dumps(SCHEMA)),
+    "regex": grammar("regex", r"([a-c]{2}\d){6}"),
+    "choice": grammar("literal", "Zurich, Switzerland", "Zug, also Switzerland"),
+    "grammar": grammar("grammar", 'root ::= "(" root ")" | [x-z]{16}'),
+    "reasoning": grammar("regex", "[0-9]{9}", reasoning=Reasoning(Marker("<think>"), Marker("", 1), opened=True))
+    | {"logit_bias": {1: 7.0}},
+    "custom_processor": {"logits_processors": {"Tilt": '{"by": 8}'}},
+    "prompt_logprobs": {"prompt_logprobs": 2},
+    "priority": {"priority": 3},
+    "cache_salt": {"cache_salt": "mine"},
+    "embedding": {"embed": True},
+}
+FEATURES["everything"] = {
+    **FEATURES["json_schema"],
+    **FEATURES["custom_processor"],
+    "top_k": 50,
+    "top_p": 0.95,
+    "min_p": 0.001,
+    "logit_bias": {70: 3.0},
+    "repetition_penalty": 1.2,
+    "presence_penalty": 0.3,
+    "frequency_penalty": 0.3,
+    "bad_words": ((70, 70),),
+    "min_tokens": 5,
+    "priority": 1,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    steps: int = 1
+    drafter: str = ""
+    warm: bool = False
+    max_tokens: int = 128
+    blocks: int = 256
+    joins: bool = False
+    overlap: bool = False
+    resumes: bool = False
+    threads: int = 1
+
+
+MODES = {
+    "multi_step": Mode(steps=4),
+    "speculation": Mode(drafter="mostly right"),
+    "ngram": Mode(drafter="ngram", joins=True),
+    "prefix_hit": Mode(warm=True),
+    "chunked_prefill": Mode(max_tokens=7),
+    "preemption": Mode(blocks=14, joins=True),
+    "joining": Mode(joins=True),
+    "overlap": Mode(overlap=True, joins=True),
+    "resume": Mode(resumes=True),
+    "threads": Mode(threads=3),
+    "all": Mode(steps=3, drafter="mostly right", warm=True, max_tokens=7, blocks=14, joins=True, threads=3),
+    "all_overlapped": Mode(steps=3, warm=True, max_tokens=7, blocks=14, joins=True, overlap=True, resumes=True),
+}
+
+
+class MostlyRight:
+    """Knows the answer, and spoils every fifth token. A random model gives an n-gram drafter nothing to find."""
+
+    def __init__(self, answer):
+        self.answer = answer
+
+    def propose(self, sequence, limit):
+        at = len(sequence.tokens) - sequence.prompt_len
+        ahead = list(enumerate(self.answer if sequence.id == 0 else [60] * 99))[at : at + min(limit, 3)]
+        return [sequence.tokens[-1] if index % 5 == 3 else token for index, token in ahead]
+
+    def observe(self, sequence, drafted, accepted):
+        pass
+
+
+def run_matrix(settings, adapter, threads, baselines=None):
+    """Returns the baselines, and {(feature, mode): (result, counters)} for the modes with this many threads."""
+    options = EngineOptions(
+        **settings,
+        kernels="cpu",
+        threads=threads,
+        block_size=8,
+        max_model_len=96,
+        max_num_seqs=4,
+        max_num_batched_tokens=128,
+        num_speculative_tokens=3,
+        logits_processors=("tests.support.matrix:Tilt",),
+    )
+    backend = build_backend(options)
+    asks = {
+        name: request(0, PROMPT, LENGTH, **{"temperature": 1.0, "ignore_eos": True, **feature}, **common)
+        for common in [{"seed": 7, "logprobs": 3, "adapter": adapter}]
+        for name, feature in FEATURES.items()
+    }
+    plainest = dataclasses.replace(options, enable_prefix_caching=False)
+    baselines = baselines or {name: run(_engine(backend, plainest, Mode()), ask)[0] for name, ask in asks.items()}
+    cells = {
+        (name, mode_name): _cell(_engine(backend, options, mode, baselines[name]), mode, ask, baselines[name])
+        for mode_name, mode in MODES.items()
+        if mode.threads == threads
+        for name, ask in asks.items()
+    }
+    backend.rank.runner.group.close()
+    return baselines, cells
+
+
+def _engine(backend, options, mode, baseline=None):
+    """A fresh scheduler and loop over the weights that are already loaded."""
+    runner = backend.rank.runner
+    runner.capacity = dataclasses.replace(
+        runner.capacity, max_tokens=mode.max_tokens, max_drafts=3 * bool(mode.drafter)
+    )
+    runner.device.asynchronous = mode.overlap
+    options = dataclasses.replace(options, num_scheduler_steps=mode.steps)
+    engine = assemble_engine(options, dataclasses.replace(backend.rank, num_blocks=mode.blocks), backend.engine.intake)
+    if mode.drafter == "mostly right":
+        engine._drafter = MostlyRight(baseline.tokens)
+    return engine
+
+
+def _cell(engine, mode, ask, baseline):
+    if mode.warm:
+        run(engine, request(9, PROMPT[:20], 1, adapter=ask.adapter, cache_salt=ask.cache_salt))
+    skipped = min(3, len(baseline.tokens)) if mode.resumes else 0
+    ask = dataclasses.replace(ask, output=baseline.tokens[:skipped])
+    results = {}
+    if mode.joins:
+        # It outranks the request under test, grows until the small cache is full, and loops for the n-gram drafter.
+        submit(engine, request(1, [60] * 45, 45, priority=-1, logit_bias={60: 100}))
+        submit(engine, request(2, [61] * 3, 12, 1.0, priority=-1, frequency_penalty=1, ignore_eos=True, logprobs=1))
+        while 2 not in results:
+            advance(engine, results, steps=1)
+    company = len(engine.scheduler.running)
+    sequence = engine.intake.prepare(ask)
+    engine.add(sequence)
+    preempted = unknown = 0
+    while engine.busy:
+        was_running = 0 in engine.scheduler.running
+        advance(engine, results, steps=1)
+        preempted += was_running and not sequence.ended and 0 not in engine.scheduler.running
+        unknown += sequence.unknown_row is not None
+    assert_idle(engine)
+    counters = dataclasses.asdict(engine.stats) | {
+        "company": company,
+        "preempted": preempted,
+        "unknown": unknown,
+        "skipped": skipped,
+        "threads": engine.runner.kernels.threads,
+        "ranks": engine.runner.group.size,
+    }
+    return results[0], counters
