@@ -20,7 +20,7 @@ KINDS = ("byte-level", "sentencepiece")
 TEMPLATES = ROOT / "tests" / "prompt" / "templates"
 SPECIAL = ("<s>", "<|open|>", "<|close|>", "<|user|>", "<|assistant|>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>")
 ADDED = ("<tool_call>", "</tool_call>", "<think>", "</think>", "<unused>")
-_CORPUS = 'Hello world, the capital of France is Paris Paris. What is the weather? {"name": "arguments"} user assistant'
+_CORPUS = 'Hello world the capital of France is Paris Paris. What is the weather? {"name": "arguments"} user assistant'
 
 PARAMETERS = {
     "type": "object",

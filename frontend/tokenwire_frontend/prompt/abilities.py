@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenwire_frontend.output.markup import MISTRAL_THINK, THINK, CallFormat, ReasoningMarkers
-from tokenwire_frontend.prompt.sandbox import LimitError, Program, RenderError
+from tokenwire_frontend.prompt.budget import LimitError, RenderError
+from tokenwire_frontend.prompt.sandbox import Program
 
 Message = dict[str, Any]
 

@@ -8,12 +8,12 @@ from tokenwire.model_files import ModelFiles
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.output.markup import MISTRAL_ARGS, REASONING_PARSERS, CallFormat, Markup, ReasoningMarkers
 from tokenwire_frontend.prompt.adapt import Repair
+from tokenwire_frontend.prompt.budget import RenderError
 from tokenwire_frontend.prompt.control import ControlTokens, unmask
 from tokenwire_frontend.prompt.conversation import Conversation, ToolUse, read_conversation, read_tool_use
 from tokenwire_frontend.prompt.diagnose import diagnose
 from tokenwire_frontend.prompt.encoder import Encoder
 from tokenwire_frontend.prompt.options import PromptOptions
-from tokenwire_frontend.prompt.sandbox import RenderError
 from tokenwire_frontend.prompt.templates import ChatTemplate, read_flag, refused
 
 

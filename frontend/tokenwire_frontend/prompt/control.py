@@ -18,6 +18,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from tokenwire_frontend.prompt.conversation import Call, Conversation, Turn
+from tokenwire_frontend.prompt.encoder import encode_with
 
 # Lower-case letters and digits come through tojson, repr and trim unchanged.
 _MASK = f"m{secrets.token_hex(5)}"
@@ -90,7 +91,7 @@ class ControlTokens:
         """The ids of `unmask(masked_prompt)`, with no control token but those that `masked_prompt` shows."""
         text = unmask(self.pattern.sub(lambda found: self._aliases[found[0]], masked_prompt))
         token_ids: list[int] = []
-        for id in self._twin.encode_batch_fast([text], add_special_tokens=False)[0].ids:
+        for id in encode_with(self._twin, text):
             if id < self._model_size and id in self.texts and id not in self._real_ids:
                 token_ids += self._spell(id)
             else:

@@ -1,5 +1,6 @@
 """Text to token ids, with the pipeline that transformers runs. Other threads run meanwhile."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 
@@ -11,7 +12,9 @@ from tokenwire.errors import RequestError, SetupError
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 _SLICE_CHARS = 16_384
-_TOKENS_GAINED_BY_A_CUT = 64
+_TOKENS_GAINED_BY_A_CUT = 32
+_LARGE_TEXT_CHARS = 256 << 10
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Encoder:
@@ -20,11 +23,10 @@ class Encoder:
             self.tokenizer = Tokenizer.from_str(tokenizer_json)
         except Exception as error:
             raise SetupError(f"the model's tokenizer cannot be read by this version of tokenizers: {error}") from None
+        _return_freed_memory()
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        # Unlike `encode`, the batch calls release the GIL.
-        ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+        return encode_with(self.tokenizer, text, add_special_tokens)
 
     def refuse_if_far_too_long(self, text: str, limit: int, field: str) -> None:
         """Counts a long text slice by slice, so that refusing it costs about `limit` tokens whatever its size."""
@@ -35,6 +37,20 @@ class Encoder:
             count += max(0, len(self.encode(text[start : start + _SLICE_CHARS])) - _TOKENS_GAINED_BY_A_CUT)
             if count > limit:
                 raise too_long(f"more than {count}", limit, field)
+
+
+def encode_with(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    # Unlike `encode`, the batch calls release the GIL.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    if len(text) > _LARGE_TEXT_CHARS:
+        _return_freed_memory()
+    return ids
+
+
+def _return_freed_memory() -> None:
+    """Parsing a large tokenizer takes three times its size in small blocks, which glibc would keep for good."""
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)
 
 
 def too_long(count: int | str, limit: int, field: str) -> RequestError:

@@ -13,8 +13,9 @@ from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.prompt.abilities import probe
 from tokenwire_frontend.prompt.adapt import Repair, check_arguments, repairs, template_variables
 from tokenwire_frontend.prompt.audit import Audit
+from tokenwire_frontend.prompt.budget import LimitError, RenderError
 from tokenwire_frontend.prompt.conversation import Conversation
-from tokenwire_frontend.prompt.sandbox import LimitError, Program, RenderError
+from tokenwire_frontend.prompt.sandbox import Program
 
 _CUT = f"c{secrets.token_hex(6)}"
 _MAX_TEMPLATE_BYTES = 1 << 20
@@ -33,7 +34,7 @@ class ChatTemplate:
     def variables(self) -> frozenset[str]:
         """What the template reads that `chat_template_kwargs` can set."""
         given = {"messages", "tools", "add_generation_prompt", *self._special_tokens}
-        return self.program.names - self.program.own_names - given
+        return self.program.inputs - given
 
     def render_whole(self, conversation: Conversation) -> tuple[str, Repair]:
         """The prompt, and the repair that it took. Refuses a conversation of which the template would drop a part."""
