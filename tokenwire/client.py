@@ -13,7 +13,7 @@ import asyncio
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
@@ -181,7 +181,8 @@ class AsyncStream:
 
     def __del__(self) -> None:
         # A blocking call cancels itself when it is dropped, as after a `break`. An asyncio call does not.
-        self._call.cancel()
+        with suppress(RuntimeError):  # its loop has closed
+            self._call.cancel()
 
 
 class Client(_Connection):

@@ -118,6 +118,11 @@ def test_tools_in_every_shape(read, content):
     assert row.requests == [generate_request(messages, {"tools": [{"type": "function", "function": TOOL}]})]
 
 
+def test_an_alpaca_row_without_an_instruction_is_still_a_conversation(read):
+    rows = read([{"instruction": None, "input": "Hi"}, {"input": "Hi"}])
+    assert [row.requests for row in rows] == [[generate_request(turns(("user", "Hi")), {})]] * 2
+
+
 def test_a_last_turn_that_calls_a_tool_is_kept_too(read):
     [row] = read({"messages": [*QUESTION, {"role": "assistant", "tool_calls": [{"function": CALL}]}]})
     assert row.kept["reference_tool_calls"] == [{"name": "wx", "arguments": '{"city": "Bern"}'}]
@@ -139,7 +144,9 @@ SAVED = {
     "no last newline": LINES.rstrip(),
     "joined files": LINES.replace("\n", "\n\ufeff") + "\x1a",
     "commas": LINES.replace("\n", ",\n"),
+    "comments": "// exported\n" + LINES + "# end\n",
     "array": ARRAY,
+    "array in a fence": f"```json\n{ARRAY}\n```",
     "array on one line": json.dumps(ROWS),
     "array in utf-16": ARRAY.replace("\n", "\r\n").encode("utf-16"),
     "array with a last comma": ARRAY[:-1] + ",]",
@@ -190,8 +197,10 @@ def test_an_array_reads_as_json_does_wherever_the_buffer_ends(tmp_path_factory, 
         (b'{"prompt": ""}', "empty"),
         (b'{"prompt": 5}', "must be a string"),
         (b'{"prompt": [99999999999]}', "range"),
+        (b"[1, 2]", "must be a JSON object"),
+        (b"{", "not valid JSON"),
         (b'"text"', "must be a JSON object"),
-        (b'{"question": "a"}', "its keys are question"),
+        (b'{"question": "a"}', "only for question"),
         (b'{"messages": []}', "one or more"),
         (b'{"messages": ["Hi"]}', "messages[0] must be a JSON object"),
         (b'{"messages": [{"role": "narrator", "content": "a"}]}', "narrator"),
@@ -233,6 +242,7 @@ def test_no_row_raises(tmp_path_factory, data):
     [
         ('[\n{"prompt": "a"}\n{"prompt": "b"}]', "Expecting ',' at line 3"),
         (ARRAY[:-3], "cut short"),
+        ("My test set\n" + ARRAY, "line 1, near 'My test set"),
         ('{"type": "text_only",\n"instances": [{"text": a}]}', "line 2"),
         (gzip.compress(LINES.encode())[:-20], "cannot read"),
         (b"PAR1\x15\x04", "Parquet"),

@@ -118,6 +118,13 @@ def test_retry_failed_replaces_error_lines(job, backend):
     assert job.output.read_bytes() == job.unbroken()
 
 
+def extends(new, old):
+    """A version allows new keys, and no other change."""
+    if isinstance(old, dict):
+        return all(key in new and extends(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(extends, new, old)) if isinstance(old, list) else new == old
+
+
 @pytest.mark.parametrize("name", ["rows", "openai"])
 def test_the_files_of_version_1_resume(tokenwire, server, backend, tmp_path, name):
     """These files stand for what users have on disk. Never regenerate them: add a folder for a new version."""
@@ -127,7 +134,9 @@ def test_the_files_of_version_1_resume(tokenwire, server, backend, tmp_path, nam
     ran = tokenwire("batch", tmp_path / f"{name}.jsonl", "--output", output, "--server", server.address, *flags)
     assert ran.code == 1, ran.err
     assert len(backend.submits) == 2
-    assert output.read_bytes() == (VERSION_1 / f"{name}.finished.jsonl").read_bytes()
+    kept = (VERSION_1 / output.name).read_text().splitlines()[:-1]
+    assert set(kept) < set(output.read_text().splitlines())
+    assert extends(read_lines(output), read_lines(VERSION_1 / f"{name}.finished.jsonl"))
 
 
 def test_changes_are_refused(job):
@@ -270,12 +279,16 @@ def test_restarts_of_either_server_are_waited_out(job):
     assert job.output.read_bytes() == whole
 
 
-def test_a_rollout_of_another_model_stops_the_run(job):
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [({"digest": "new"}, "now has another model"), ({"max_model_len": 16}, "a shorter context")],
+)
+def test_a_server_that_comes_back_changed_stops_the_run(job, change, words):
     whole = job.unbroken()
     with FakeBackend(step_seconds=0.02) as old, frontend(old) as server, job.started("--server", server.address) as run:
         old.stop()
-        with FakeBackend(script=lambda _: b"NEW", port=old.port, digest="new"):
-            assert "the server now has another model" in run.stderr.read()
+        with FakeBackend(script=(lambda _: b"NEW") if "digest" in change else None, port=old.port, **change):
+            assert words in run.stderr.read()
             assert run.wait() == 2
     job.run()
     assert job.output.read_bytes() == whole

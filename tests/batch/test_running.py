@@ -171,6 +171,11 @@ def test_a_pipe_is_input_too(server, tmp_path):
     assert len(read_lines(tmp_path / "out.jsonl")) == 3
 
 
+def test_a_terminal_that_lacks_a_character_gets_its_code(server, tmp_path):
+    source, env = write_lines(tmp_path / "in.jsonl", [{"prompt": "é"}]), {**os.environ, "PYTHONIOENCODING": "ascii"}
+    assert "\\xe9" in run_process("batch", source, "--dry-run", "--server", server.address, env=env).out
+
+
 def test_a_bar_on_a_terminal_and_plain_lines_elsewhere(server, backend, tmp_path, batch, monkeypatch):
     backend.step_seconds = 0.1
     monkeypatch.setattr("tokenwire.batch.progress._LINE_SECONDS", 0)

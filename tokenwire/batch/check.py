@@ -73,7 +73,8 @@ class Plan:
         return SetupError(f"{self.rows.name} changed during the run: restore it, or start again with another --output")
 
     def summary(self) -> str:
-        shapes = f" ({', '.join(name for name, _ in self._shapes.most_common())})" if self._shapes else ""
+        names = [f"{count:,} {name}" if len(self._shapes) > 1 else name for name, count in self._shapes.most_common()]
+        shapes = f" ({', '.join(names)})" if names else ""
         lines = [f"{self.rows.name}: {count_of(len(self))}{shapes}", *self.ready.lines(), *self.failed.lines("error, ")]
         if self._unused:
             lines.append(f"Keys that are not used: {', '.join(self._unused)}")

@@ -166,21 +166,21 @@ def _show(sample: tuple[Row, pb.RenderResponse] | None, *, has_model: bool) -> N
 
 
 def _fill(output: Output, plan: Plan, model: Model, options: BatchOptions) -> str:
-    async def run(connection: ConnectionOptions, identity: dict[str, Any], progress: Progress) -> None:
+    async def run(connection: ConnectionOptions, info: pb.GetModelInfoResponse, progress: Progress) -> None:
         default_wait = _SHORT_WAIT if model.is_private else _LONG_WAIT
         max_wait = default_wait if options.max_wait is None else options.max_wait
         async with AsyncExitStack() as stack:
             clients = [await stack.enter_async_context(connection.connect(AsyncClient)) for _ in range(_CONNECTIONS)]
-            await Runner(plan, output, Server(clients, identity, max_wait), progress, options.concurrency).run()
+            await Runner(plan, output, Server(clients, info, max_wait), progress, options.concurrency).run()
 
     with model.serving() as connection:
-        identity = model_identity(RunningModel(connection, options.max_wait).info(), chats=plan.has_chats)
-        output.begin(identity)
+        info = RunningModel(connection, options.max_wait).info()
+        output.begin(model_identity(info, chats=plan.has_chats))
         if output.done:
             say(f"Resuming: {output.done:,} of {count_of(len(plan))} are already in {options.output}")
         progress = Progress(len(plan), output.done)
         try:
-            asyncio.run(run(connection, identity, progress))
+            asyncio.run(run(connection, info, progress))
         finally:
             progress.close()
         speed = progress.speed()

@@ -27,14 +27,14 @@ class Progress:
         self._failed += failed
         self.tokens += tokens
 
-    def show(self) -> None:
+    def show(self, in_flight: int) -> None:
         now = time.monotonic()
         if not self._bar.disable:
             self._bar.n = self._done
-            self._bar.set_description_str(self._status(now))
+            self._bar.set_description_str(self._status(now, in_flight))
         elif now - self._shown >= _LINE_SECONDS:
             self._shown = now
-            self.note(self._status(now))
+            self.note(self._status(now, in_flight))
 
     def note(self, text: str) -> None:
         self._bar.write(printable(text), file=sys.stderr)
@@ -46,9 +46,11 @@ class Progress:
         seconds = time.monotonic() - self._started
         return f"{self.tokens:,} tokens in {tqdm.format_interval(seconds)}, {self.tokens / seconds:,.0f} tokens/s"
 
-    def _status(self, now: float) -> str:
+    def _status(self, now: float, in_flight: int) -> str:
         seconds = max(now - self._started, 1e-6)
-        # Rows that fail cost next to nothing, so only answers set the pace.
-        left = tqdm.format_interval(seconds * (self._total - self._done) / self._answered) if self._answered else "?"
+        # Rows that fail cost next to nothing, so only answers set the pace. Rows in flight are half done on average.
+        worked, to_do = self._answered + in_flight / 2, self._total - self._done - in_flight / 2
+        left = tqdm.format_interval(seconds * to_do / worked) if self._answered else "?"
         failed = f", {self._failed:,} failed" if self._failed else ""
-        return f"{self._done:,}/{self._total:,} rows{failed}, {self.tokens / seconds:,.0f} tokens/s, {left} left"
+        rows = f"{self._done:,}/{self._total:,} rows{failed}, {in_flight:,} in flight"
+        return f"{rows}, {self.tokens / seconds:,.0f} tokens/s, {left} left"

@@ -34,6 +34,7 @@ _OTHER_FORMATS = {
 # Joined files leave a byte-order mark in the middle, and `copy` on Windows leaves Ctrl-Z at the end.
 _BLANK = " \t\r\n\ufeff\x1a"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_REMARKS = ("#", "//", "```")  # between rows: comments, and the fence around JSON that was pasted from a chat
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "the row is not valid UTF-8: save the file as UTF-8"
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string can mean only one thing
@@ -110,7 +111,7 @@ def _records(text: IO[str], where: str) -> Iterator[Record]:
     text.seek(0)
     if by_line:
         for number, line in enumerate(text, 1):
-            if content := line.strip(_BLANK):
+            if (content := line.strip(_BLANK)) and not content.startswith(_REMARKS):
                 yield _line_record(content, f"{where} {number}")
         return
     scanner = _Scanner(text)
@@ -133,10 +134,17 @@ def _line_record(line: str, place: str) -> Record:
 
 def _is_json_lines(scanner: "_Scanner") -> bool:
     """False for an array, for LMFlow's {"instances": [...]}, and for objects that span several lines."""
-    if scanner.peek() != "{":
-        return scanner.peek() != "["
-    start, keys = scanner.line, 0
+    # What follows a title decides, or each line of an indented file would become a bad row.
+    while scanner.peek() not in ("{", "[", ""):
+        scanner.skip_line()
+    start, keys, is_array = scanner.line, 0, scanner.peek() == "["
     try:
+        if is_array:
+            # A short list on a line of its own, with objects on the next, is a bad row and not the data.
+            for count, _ in enumerate(scanner.elements()):
+                if scanner.line > start or count > 100:
+                    return False
+            return scanner.peek() == "{"
         for key in scanner.keys():  # noqa: SIM118
             if _opens_instances(key, scanner):
                 return False
@@ -145,7 +153,7 @@ def _is_json_lines(scanner: "_Scanner") -> bool:
             keys += 1
             scanner.value()
     except _SyntaxError:
-        return True  # a broken first line must not cost the others
+        return not is_array  # a broken first line must not cost the others
     return scanner.line == start
 
 
@@ -185,13 +193,22 @@ class _Scanner:
         self.line = 1
 
     def peek(self) -> str:
-        """Skips blanks and returns the next character, or "" at the end."""
-        while not (found := _NOT_BLANK.search(self._buffer, self._at)):
-            self._advance(len(self._buffer))
+        """Skips blanks and remarks, and returns the next character, or "" at the end."""
+        while True:
+            found = _NOT_BLANK.search(self._buffer, self._at)
+            self._advance(found.start() if found else len(self._buffer))
+            if len(self._buffer) - self._at < 3 and self._read_more():
+                continue
+            if not self._buffer.startswith(_REMARKS, self._at):
+                return found[0] if found else ""
+            self.skip_line()
+
+    def skip_line(self) -> None:
+        while (end := self._buffer.find("\n", self._at)) < 0:
+            self._at = len(self._buffer)
             if not self._read_more():
-                return ""
-        self._advance(found.start())
-        return found[0]
+                return
+        self._advance(end + 1)
 
     def value(self) -> tuple[Any, str]:
         self.peek()

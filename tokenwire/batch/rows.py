@@ -82,7 +82,8 @@ class Rows:
         self._keywords = keywords
         self._translate = translate
         self._last_turn = last_turn
-        self.is_openai = self._first_shape() == OPENAI
+        self._shape = self._first_shape()
+        self.is_openai = self._shape == OPENAI
 
     def __iter__(self) -> Iterator[Row]:
         return self.where(lambda _: True)
@@ -115,6 +116,8 @@ class Rows:
         return row
 
     def _fill(self, row: Row, fields: Json) -> None:
+        if self._shape == "Alpaca" and "input" in fields:
+            fields.setdefault("instruction", "")  # or it would pass for text2text, and get no template
         row.shape = shape_of(fields)
         if row.shape and self.is_openai != (row.shape == OPENAI):
             raise RowError("OpenAI Batch rows and other rows give different output: keep them in separate files")
@@ -161,13 +164,15 @@ class Rows:
 def _openai_call(fields: Json, keywords: Json) -> tuple[str, Json]:
     """The route and the body. Flags fill in what a body leaves unset, except that a model's name replaces its own."""
     method, url, body = fields.pop("method", "POST"), fields.pop("url", None), fields.pop("body", None)
-    if str(method).upper() != "POST":
+    if str(method).strip().upper() != "POST":
         raise RowError(f"method must be POST, not {str(method)[:20]!r}")
     route = "/v1/" + str(url).strip().strip("/").removeprefix("v1/")
     if route not in URLS:
         raise RowError(f"url must be one of {', '.join(URLS)}, not {str(url)[:60]!r}")
     if not isinstance(body, dict):
         raise RowError("body must be a JSON object")
+    if _storable(body) != body:
+        raise RowError("body has NaN or Infinity, which are not JSON: use null or a number")
     defaults: Json = json.loads(json.dumps(keywords))
     model = {"model": defaults.pop("model")} if "model" in defaults else {}
     if route == EMBEDDINGS_URL:

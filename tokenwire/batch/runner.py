@@ -31,7 +31,7 @@ _VERIFY_SECONDS = 5.0
 @dataclass(frozen=True)
 class Server:
     clients: Sequence[AsyncClient]  # each has its own connection, and so perhaps its own frontend worker
-    model: dict[str, Any]  # the identity that the output is tied to
+    info: pb.GetModelInfoResponse  # as it was when the run began
     max_wait: float
 
 
@@ -42,6 +42,7 @@ class Runner:
         self._plan = plan
         self._output = output
         self._server = server
+        self._model = model_identity(server.info, chats=plan.has_chats)
         self._progress = progress
         self._concurrency = self._window = concurrency
         self._fresh = plan.rows.where(output.lacks)
@@ -76,7 +77,7 @@ class Runner:
         if not self._refused:
             self._window = min(self._concurrency, max(1, 2 * self._window))
         self._refused = False
-        self._progress.show()
+        self._progress.show(len(self._flying))
 
     async def _may_send(self) -> bool:
         """A server that comes back, or that is rolled out, may have another model or template."""
@@ -155,7 +156,9 @@ class Runner:
         except RequestError as error:
             if error.code in (*PASSING, ErrorCode.UNAUTHENTICATED):
                 raise
-            await self._verify(client)
+            before, now = self._server.info, await self._verify(client)
+            if now.max_model_len < before.max_model_len or not _names(before) <= _names(now):
+                raise SetupError(f"the server has come back with a shorter context or other names: {error}") from None
             return row.refusal(error)
 
     async def _ask(self, client: AsyncClient, request: Request) -> Response:
@@ -182,20 +185,25 @@ class Runner:
             raise RequestError(f"the model fails on any prompt: {error}", code=ErrorCode.UNAVAILABLE) from None
 
     async def _call(self, client: AsyncClient, request: Request) -> Response:
-        response = await call(client, request)
-        self._insist_on({**self._server.model, "digest": response.digest})
+        response = await _send(client, request)
+        self._insist_on({**self._model, "digest": response.digest})
         return response
 
-    async def _verify(self, client: AsyncClient) -> None:
+    async def _verify(self, client: AsyncClient) -> pb.GetModelInfoResponse:
         info = await client.model_info(timeout=INFO_TIMEOUT)
         self._insist_on(model_identity(info, chats=self._plan.has_chats))
+        return info
 
     def _insist_on(self, model: dict[str, Any]) -> None:
-        if change := changed_model(self._server.model, model):
+        if change := changed_model(self._model, model):
             raise SetupError(f"the server now has {change}. Bring the first one back to resume")
 
 
-async def call(client: AsyncClient, request: Request) -> Response:
+def _names(info: pb.GetModelInfoResponse) -> set[str]:
+    return {info.model, *info.aliases, *info.adapters}
+
+
+async def _send(client: AsyncClient, request: Request) -> Response:
     if isinstance(request, pb.GenerateRequest):
         return await client.generate(request)
     return await client.embed(

@@ -44,6 +44,8 @@ def plain_keys(value: Any, what: str) -> Json:
     if not isinstance(value, dict):
         raise RowError(f"{what} must be a JSON object, not {_kind(value)}")
     fields = {key.strip().lower(): each for key, each in value.items() if each is not None}
+    if "input" in fields and "instruction" in value:
+        fields.setdefault("instruction", "")  # null or not, this key tells Alpaca from text2text
     # A key that is already plain wins over its twin in another case.
     return fields | {key: value[key] for key in fields if value.get(key) is not None}
 
@@ -69,7 +71,7 @@ def read_example(fields: Json) -> Example:
                 example.reference = fields.pop("reference", None)
             example.unused += fields
             return example
-    found = f"its keys are {', '.join(list(fields)[:8])}" if fields else "it is empty"
+    found = f"has a value only for {', '.join(list(fields)[:8])}" if fields else "has no values"
     raise RowError(f"the row needs one of the keys {', '.join(_SHAPES)} or body, and {found}")
 
 

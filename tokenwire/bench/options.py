@@ -61,7 +61,7 @@ class BenchOptions:
 
     def loads(self) -> list[Load]:
         rates = [None if math.isinf(rate) else rate for rate in _positive("--request-rate", self.request_rate, float)]
-        limits = _positive("--max-concurrency", self.max_concurrency, int)
+        limits: list[int | None] = [*_positive("--max-concurrency", self.max_concurrency, int)]
         # An infinite rate with no limit sends every request at once.
         default = self.num_prompts if rates else _CLIENTS
         return [

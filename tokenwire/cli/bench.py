@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     if not options.dataset:
         workload |= {"input_len": options.input_len or 128, "prefix_len": options.prefix_len or 0}
         workload["prompt_form"] = options.prompt_form or "ids"
-    results = {
+    results: dict[str, Any] = {
         "tokenwire": __version__,
         "target": about,
         "workload": {**workload, "seed": seed, "sampling": keywords},
