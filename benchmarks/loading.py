@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--tensor-parallel-size", type=int, default=1, help="load the first of this many ranks")
     args = parser.parse_args()
 
+    torch.set_num_threads(1)
     folder = locate(args.model, weights=True)
     spec, kernels, group = read_spec(folder), CpuKernels(1), Group()
     dtype, int8 = getattr(torch, args.dtype) if args.dtype else spec.dtype, bool(args.quantization)

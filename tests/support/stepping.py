@@ -46,6 +46,13 @@ def oracle_logits(model, tokens):
         return model(torch.tensor([tokens])).logits[0]
 
 
+def assert_greedy(model, prompt, output):
+    """Each token must be the oracle's best, or tie with it within rounding."""
+    assert len(output) > 0
+    logits = oracle_logits(model, [*prompt, *output])[len(prompt) - 1 : -1]
+    assert (logits.amax(-1) - logits[range(len(output)), list(output)]).max() < 1e-3
+
+
 class Stepper:
     """A decoder and a cache with room for a few sequences, which are known by their index."""
 

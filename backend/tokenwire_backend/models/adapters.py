@@ -124,8 +124,7 @@ def _read_adapter(name: str, folder: Path, spec: ModelSpec) -> Adapter:
 
 
 def _adaptable_modules(spec: ModelSpec) -> dict[str, tuple[int, int]]:
-    parts = [part for layer in Layout(spec).layers for part in layer.parts()]
-    matrices = [part for part in parts if isinstance(part, MatrixPlan) and not part.experts]
+    matrices = [matrix for layer in Layout(spec).layers for matrix in layer.matrices() if not matrix.experts]
     return {piece.module: piece.shape for matrix in matrices for piece in matrix.pieces}
 
 

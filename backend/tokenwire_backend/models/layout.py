@@ -73,6 +73,9 @@ class LayerPlan:
     def parts(self) -> list[MatrixPlan | NormPlan]:
         return [part for part in vars(self).values() if part is not None]
 
+    def matrices(self) -> list[MatrixPlan]:
+        return [part for part in self.parts() if isinstance(part, MatrixPlan)]
+
 
 class Layout:
     def __init__(self, spec: ModelSpec, rank: int = 0, ranks: int = 1) -> None:
@@ -100,6 +103,10 @@ class Layout:
         for layer in self.layers:
             yield from layer.parts()
         yield self.final_norm
+
+    def largest_in_layers(self, dtype: torch.dtype) -> int:
+        """In bytes. The vocabulary's tables may be far larger."""
+        return max(plan.size(dtype, int8=False) for layer in self.layers for plan in layer.matrices())
 
     def _share(self, size: int) -> range:
         return share(size, self._rank, self._ranks)

@@ -42,7 +42,7 @@ def load_decoder(
     max_model_len: int,
 ) -> Decoder:
     layout = Layout(spec, group.rank, group.size)
-    weights = CheckpointWeights(folder, spec, layout)
+    weights = CheckpointWeights(folder, spec, layout, dtype)
     return _Builder(weights, spec, layout, kernels, group, dtype, int8, adapters, max_model_len).decoder(max_tokens)
 
 
@@ -58,7 +58,7 @@ def random_decoder(
     max_model_len: int,
 ) -> Decoder:
     layout = Layout(spec, group.rank, group.size)
-    weights = RandomWeights(spec)
+    weights = RandomWeights(spec, layout, dtype)
     return _Builder(weights, spec, layout, kernels, group, dtype, int8, adapters, max_model_len).decoder(max_tokens)
 
 
@@ -160,7 +160,7 @@ class _Builder:
         if plan.bias and plan.adds_bias:
             bias = torch.cat([self._weights.vector(f"{piece.module}.bias", piece.rows) for piece in plan.pieces])
         matrix = self._kernels.pack(
-            self._weights.matrix(plan, self._dtype).contiguous(),
+            self._weights.matrix(plan),
             bias=bias,
             gated=plan.gated,
             lora=stack_updates(self._adapters, plan),

@@ -17,10 +17,12 @@ from torch import Tensor
 from tokenwire.checkpoint import read_json
 from tokenwire.errors import SetupError
 
+FLOATS = ("F32", "F16", "BF16", "F64")
+
 Reader = Callable[[str, tuple[slice | int, ...]], Tensor]
 
 _PREFIX = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
-FLOATS = ("F32", "F16", "BF16", "F64")
+_MOST_MAPPED = 32 << 20  # pages that were read count as the process's memory until their file is closed
 
 
 @dataclass(frozen=True)
@@ -71,14 +73,20 @@ class Shards:
 
     @contextmanager
     def reading(self) -> Iterator[Reader]:
-        """Keeps files open over a few reads. Leave soon: pages that were read count as ours until then."""
+        """Keeps files open over several small reads, since opening one parses its whole header."""
         files: dict[Path, Any] = {}
+        mapped = 0
 
         def read(name: str, index: tuple[slice | int, ...]) -> Tensor:
+            nonlocal mapped
+            if mapped > _MOST_MAPPED:
+                files.clear()
+                mapped = 0
             stored = self.tensors[name]
             if stored.path not in files:
                 files[stored.path] = _open(stored.path)
             whole: Tensor = files[stored.path].get_tensor(stored.name)
+            mapped += whole.nbytes
             return whole[index]
 
         try:

@@ -1,5 +1,7 @@
 """Carries out a layout's plans on a checkpoint. Every name and shape is checked before the first read."""
 
+import math
+import mmap
 import re
 from pathlib import Path
 from typing import Protocol
@@ -15,6 +17,9 @@ from tokenwire_backend.models.spec import ModelSpec
 # Buffers that older versions of transformers saved, and the parts of a multimodal model that are not served.
 _SPARE = re.compile(r"rotary_emb\.|\.attn\.(masked_)?bias$|^(vision_tower|multi_modal_projector)\.")
 
+# Drawing billions of random numbers takes minutes, so they repeat. A prime period keeps rows unlike each other.
+_PERIOD = 1_000_003
+
 _Index = tuple[slice | int, ...]
 
 
@@ -22,13 +27,32 @@ class Weights(Protocol):
     own_head: bool  # the head is a matrix apart from the embedding
     can_generate: bool
 
-    def matrix(self, plan: MatrixPlan, dtype: torch.dtype) -> Tensor: ...
+    def matrix(self, plan: MatrixPlan) -> Tensor:
+        """Valid until the next call."""
 
     def vector(self, name: str, rows: range) -> Tensor: ...
 
 
+class _Staging:
+    """Room to put one matrix together.
+
+    It is mapped apart from the heap. There, a norm's few bytes would land in each freed matrix and keep the
+    next one from fitting, until the process held a third more than its weights.
+    """
+
+    def __init__(self, kept: int) -> None:
+        self._kept = mmap.mmap(-1, kept, flags=mmap.MAP_PRIVATE)  # takes memory only as it is written
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        size = count * dtype.itemsize
+        room = self._kept if size <= len(self._kept) else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(room, dtype=dtype, count=count).view(shape)
+
+
 class CheckpointWeights:
-    def __init__(self, folder: Path, spec: ModelSpec, layout: Layout) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec, layout: Layout, dtype: torch.dtype) -> None:
+        self._dtype, self._staging = dtype, _Staging(layout.largest_in_layers(dtype))
         self._shards = Shards(weight_files(folder))
         self._names = spec.names
         tensors = self._shards.tensors
@@ -59,16 +83,17 @@ class CheckpointWeights:
                 rows = (_slice(layout.vocabulary),)
                 self.own_head = not torch.equal(read(embedding, rows), read(head, rows))
 
-    def matrix(self, plan: MatrixPlan, dtype: torch.dtype) -> Tensor:
+    def matrix(self, plan: MatrixPlan) -> Tensor:
         with self._shards.reading() as read:
 
             def view(piece: Piece, expert: int) -> Tensor:
                 name, _, index = self._locate(plan, piece, expert)
                 return read(name, index).T if plan.transposed else read(name, index)
 
-            if len(plan.pieces) == 1 and not plan.experts and not plan.padding:
-                return view(plan.pieces[0], 0).to(dtype)
-            matrix = torch.empty(plan.shape, dtype=dtype)
+            first = view(plan.pieces[0], 0)
+            if first.shape == plan.shape and first.dtype == self._dtype and first.is_contiguous():
+                return first
+            matrix = self._staging.take(plan.shape, self._dtype)
             for expert, target in enumerate(matrix if plan.experts else [matrix]):
                 *parts, padding = target.split([*(len(piece.rows) for piece in plan.pieces), plan.padding])
                 for part, piece in zip(parts, plan.pieces, strict=True):
@@ -99,18 +124,18 @@ class RandomWeights:
 
     can_generate = True
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, layout: Layout, dtype: torch.dtype) -> None:
+        self._dtype, self._staging = dtype, _Staging(layout.largest_in_layers(dtype))
         self.own_head = not spec.tied_head
         self._norm_offset = spec.norm_offset
-        # Drawing billions of numbers takes minutes. A prime period keeps the rows unlike each other.
-        self._pool = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
+        self._pool = torch.randn(2 * _PERIOD, generator=torch.Generator().manual_seed(0)).to(dtype)
+        self._start = 0
 
-    def matrix(self, plan: MatrixPlan, dtype: torch.dtype) -> Tensor:
-        matrix = torch.empty(plan.shape, dtype=dtype)
-        self._pool = self._pool.roll(7919)
-        values = (self._pool * plan.pieces[0].shape[1] ** -0.5).to(dtype)
-        for part in matrix.view(-1).split(len(values)):
-            part.copy_(values[: len(part)])
+    def matrix(self, plan: MatrixPlan) -> Tensor:
+        matrix = self._staging.take(plan.shape, self._dtype)
+        self._start = (self._start + 7919) % _PERIOD
+        for part in matrix.view(-1).split(_PERIOD):
+            part.copy_(self._pool[self._start : self._start + len(part)]).mul_(plan.pieces[0].shape[1] ** -0.5)
         matrix[len(matrix) - plan.padding :] = 0
         return matrix
 

@@ -20,7 +20,7 @@ def main() -> None:
     try:
         follow(EngineOptions(**{key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}))
     except SetupError as error:
-        time.sleep(2)  # the driver usually meets the same error, reports it, and ends this rank meanwhile
+        time.sleep(10)  # the driver usually meets the same error, reports it, and ends this rank meanwhile
         print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(2)
 
