@@ -7,7 +7,7 @@ CONDA_TOOLS := kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 e
 .PHONY: test-deploy deploy-tools
 
 test-deploy: $(VENV)/.installed-dev deploy-tools
-	CRD_DIR='$(CRD_DIR)' $(BIN)/pytest tests/deploy $(ARGS)
+	CRD_DIR='$(CRD_DIR)' $(BIN)/pytest tests/deploy --timeout 1800 $(ARGS)
 
 deploy-tools: $(TOOLS)/conda/.installed $(TOOLS)/prometheus/.installed $(TOOLS)/clients/.installed
 

@@ -1,5 +1,8 @@
 # A frontend and a backend in one container. An InferenceService with the model format huggingface
 # only has to name this runtime. Change the kind to ClusterServingRuntime to offer it in every namespace.
+#
+# It keeps to what Knative allows: one port, no lifecycle hook and no volume at /tmp. In Standard mode
+# an InferenceService may add the port 8081, named grpc, and a preStop pause.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
@@ -27,8 +30,10 @@ spec:
         - --model_dir=/mnt/models
         - --http_port=8080
         - --grpc_port=8081
-        - --shutdown-grace=20  # with the preStop pause, inside a pod's default 30 s
-      # One port, since Knative allows no more. An InferenceService may add 8081, named grpc.
+        - --shutdown-grace=25  # inside a pod's default grace period of 30 s
+      env:
+        - {name: TMPDIR, value: /cache}
+        - {name: HOME, value: /cache}
       ports:
         - {name: http1, containerPort: 8080, protocol: TCP}
       # KServe's own probe is only TCP, which passes while the weights still load.
@@ -44,9 +49,6 @@ spec:
         httpGet: {path: /live, port: 8080}
         periodSeconds: 10
         timeoutSeconds: 5
-      lifecycle:
-        preStop:
-          exec: {command: [sleep, "5"]}  # until routers have stopped sending requests here
       # KServe's default limit, 2Gi, is too small for any model.
       resources:
         requests: {cpu: "2", memory: 8Gi}
@@ -58,10 +60,8 @@ spec:
         capabilities: {drop: [ALL]}
         seccompProfile: {type: RuntimeDefault}
       volumeMounts:
-        - {name: tmp, mountPath: /tmp}
         - {name: cache, mountPath: /cache}
         - {name: shm, mountPath: /dev/shm}
   volumes:
-    - {name: tmp, emptyDir: {}}
     - {name: cache, emptyDir: {}}
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}

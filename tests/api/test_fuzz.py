@@ -22,9 +22,21 @@ CONVERSATION = {
     "chat_template_kwargs": {"reasoning_effort": "low"},
 }
 SAMPLING = {
-    **{"max_tokens": 3, "min_tokens": 1, "n": 2, "seed": 1, "temperature": 0.5, "top_p": 0.9, "top_k": 5},
-    **{"stop": ["z"], "stop_token_ids": [1], "bad_words": ["q"], "logit_bias": {"5": 1}, "priority": 1},
-    **{"logits_processors": {"Force": {"a": 1}}, "cache_salt": "s", "stream": False},
+    "max_tokens": 3,
+    "min_tokens": 1,
+    "n": 2,
+    "seed": 1,
+    "temperature": 0.5,
+    "top_p": 0.9,
+    "top_k": 5,
+    "stop": ["z"],
+    "stop_token_ids": [1],
+    "bad_words": ["q"],
+    "logit_bias": {"5": 1},
+    "priority": 1,
+    "logits_processors": {"Force": {"a": 1}},
+    "cache_salt": "s",
+    "stream": False,
 }
 EXTRAS = {"model": "pirate", "prompt_logprobs": 1, "return_token_ids": True, "stream_options": {"include_usage": True}}
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}}

@@ -117,6 +117,14 @@ def test_cancelling_a_stream_stops_all_of_its_requests(stub, server, backend, ge
     assert server.metric("requests_total", api="kserve", outcome="aborted") == aborted + 3
 
 
+def test_a_stream_answers_what_came_before_a_message_that_is_not_protobuf(server):
+    with grpc.insecure_channel(server.address) as channel:
+        method = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        call = method(iter([request("a").SerializeToString(), b"\xff"]))
+        assert is_final(oip.ModelStreamInferResponse.FromString(next(call)))
+        assert (call.code(), "not valid protobuf" in call.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)
+
+
 def raw_request(data, **tensor):
     tensor = {"name": "text_input", "datatype": "BYTES", "shape": [1]} | tensor
     return oip.ModelInferRequest(model_name=MODEL, inputs=[tensor], raw_input_contents=[data])
@@ -126,6 +134,7 @@ def raw_request(data, **tensor):
     ("message", "named"),
     [
         (oip.ModelInferRequest(model_name=MODEL), "text_input is required"),
+        (oip.ModelInferRequest(parameters={"top_p": {"double_param": float("nan")}}), '"top_p" must be a finite'),
         (request(""), "text_input is empty"),
         (request("a" * 600), "text_input has 600 tokens"),
         (request("a", stream=True), "ModelStreamInfer"),

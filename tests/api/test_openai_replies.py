@@ -18,6 +18,8 @@ from tests.support import ROOT
 from tests.support.fake_backend import EOS, FakeBackend, letters
 from tests.support.processes import frontend, wait_until
 from tokenwire.backend.v1 import engine_pb2
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.api.openai.logprobs import CompletionLogprobs
 
 # Both come from the client: it has deprecated /v1/completions, and its parsed messages dump with a warning.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning", "ignore:Pydantic serializer warnings")
@@ -126,6 +128,21 @@ def test_echoed_logprobs_cover_the_prompt_and_join_across_chunks(http, backend, 
     *chunks, _ = events(http.post("/v1/completions", json=body | {"stream": True}))
     pieces = [chunk["choices"][0]["logprobs"] for chunk in chunks]
     assert {key: [each for piece in pieces for each in piece[key]] for key in logprobs} == logprobs
+
+
+def test_an_echoed_chat_starts_with_its_rendered_prompt(http, say):
+    say("ok")
+    reply = http.post("/v1/chat/completions", json={"messages": HI, "echo": True, "logprobs": True}).json()
+    assert reply["choices"][0]["message"]["content"].endswith("Hi<|im_end|>\n<|im_start|>assistant\nok")
+    assert len(reply["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]
+
+
+def test_offsets_pass_over_a_bos_and_a_space_that_the_tokenizer_added():
+    def entries(*texts):
+        return [pb.TokenLogprobs(token={"text": text, "raw": text.encode(), "logprob": -1}) for text in texts]
+
+    lists = CompletionLogprobs().piece(entries(" c", "d"), entries("<s>", " a", " b"), "a b")
+    assert lists["text_offset"] == [0, 0, 1, 3, 5]
 
 
 def test_echo_with_no_tokens_scores_a_prompt(http):

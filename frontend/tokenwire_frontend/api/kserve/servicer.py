@@ -1,11 +1,14 @@
 """The protocol's gRPC service, with Triton's ModelStreamInfer."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
+from tokenwire import transport
 from tokenwire.errors import RequestError
 from tokenwire.kserve import inference_pb2 as oip
 from tokenwire.kserve import inference_pb2_grpc as oip_grpc
@@ -20,7 +23,7 @@ from tokenwire_frontend.api.kserve.inference import (
     read_inference,
 )
 from tokenwire_frontend.api.kserve.tensors import add_input, raw_bytes
-from tokenwire_frontend.api.openai.fields import Fields
+from tokenwire_frontend.api.openai.fields import Fields, shown
 from tokenwire_frontend.service import Service
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -56,7 +59,11 @@ def read_request(request: oip.ModelInferRequest) -> Inference:
 
 
 def _values(parameters: Mapping[str, oip.InferParameter]) -> dict[str, Any]:
-    return {key: value for key, parameter in parameters.items() for _, value in parameter.ListFields()}
+    values = {key: value for key, parameter in parameters.items() for _, value in parameter.ListFields()}
+    for key, value in values.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise RequestError(f"the parameter {shown(key)} must be a finite number; got {value}", field=key[:64])
+    return values
 
 
 def _refuse_parameters(parameters: Mapping[str, oip.InferParameter], path: str) -> None:
@@ -102,7 +109,7 @@ class _Servicer(oip_grpc.GRPCInferenceServiceServicer):
             inference.refuse_stream("ModelStreamInfer")
             return _response(request, await inference.run(self._service, call))
 
-    async def ModelStreamInfer(self, requests: AsyncIterator[oip.ModelInferRequest], context: Context) -> None:
+    async def ModelStreamInfer(self, requests: AsyncIterator[oip.ModelInferRequest], context: Context) -> None:  # type: ignore[override]
         room, one_writer = asyncio.Semaphore(_MOST_AT_ONCE), asyncio.Lock()
 
         async def write(message: oip.ModelStreamInferResponse) -> None:
@@ -110,9 +117,14 @@ class _Servicer(oip_grpc.GRPCInferenceServiceServicer):
                 await context.write(message)
 
         async with asyncio.TaskGroup() as group:
-            async for request in requests:
-                await room.acquire()
-                group.create_task(self._answer(request, context, write)).add_done_callback(lambda _: room.release())
+            try:
+                async for request in requests:
+                    await room.acquire()
+                    group.create_task(self._answer(request, context, write)).add_done_callback(lambda _: room.release())
+                return
+            except DecodeError as error:
+                refusal = RequestError(f"a request is not valid protobuf: {error}")
+        await transport.abort(context, refusal)  # once those before it have their answers
 
     async def _answer(
         self,
@@ -127,7 +139,7 @@ class _Servicer(oip_grpc.GRPCInferenceServiceServicer):
             response.parameters["triton_final_response"].bool_param = final
             await write(oip.ModelStreamInferResponse(error_message=error, infer_response=response))
 
-        empty_final = _values(request.parameters).get(_EMPTY_FINAL)
+        empty_final = _EMPTY_FINAL in request.parameters and request.parameters[_EMPTY_FINAL].bool_param
         with call_for(context, "kserve") as call:
             try:
                 self._service.accept(call)

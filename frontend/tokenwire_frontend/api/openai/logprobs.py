@@ -57,15 +57,15 @@ class CompletionLogprobs:
         return lists
 
     def _append(self, lists: dict[str, list[Any]], entry: pb.TokenLogprobs) -> str:
-        token, top = entry.token, None
+        token = entry.token
+        top: dict[str, float] = {}
         if token.HasField("logprob"):
-            top = {}
             for other in entry.top:
                 top.setdefault(_label(other), other.logprob)
             top[_label(token)] = token.logprob
         lists["tokens"].append(_label(token))
         lists["token_logprobs"].append(token.logprob if top else None)
-        lists["top_logprobs"].append(top)
+        lists["top_logprobs"].append(top or None)
         lists["text_offset"].append(self._offset)
         return self._decoder.decode(token.raw)
 

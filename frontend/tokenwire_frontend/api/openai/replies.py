@@ -35,6 +35,9 @@ class _Choices:
         self._first_index = place * max(sampling.n, 1)
         self._has_logprobs = sampling.HasField("logprobs")
         self._has_ids = sampling.return_token_ids
+        # A completion has an echoed prompt's logprobs among its own. A chat has no such place.
+        echoed_chat = request.HasField("chat") and sampling.echo and self._has_logprobs
+        self._has_prompt_logprobs = sampling.HasField("prompt_logprobs") or echoed_chat
         self._prompt_ids: list[int] = []
         self._prompt_logprobs: list[pb.TokenLogprobs] = []
         self._begun: dict[int, CompletionLogprobs | None] = {}
@@ -46,7 +49,7 @@ class _Choices:
 
     def about_prompt(self) -> Json:
         about: Json = {"prompt_token_ids": self._prompt_ids} if self._has_ids else {}
-        if self._sampling.HasField("prompt_logprobs"):
+        if self._has_prompt_logprobs:
             about["prompt_logprobs"] = prompt_logprobs(self._prompt_logprobs)
         return about
 
@@ -127,7 +130,7 @@ def _usage(usages: Sequence[pb.Usage]) -> Json:
 
 def completion_reply(completion: Completion, responses: Sequence[pb.GenerateResponse]) -> Json:
     """The body for either route, from the joined response to each of `completion.requests`."""
-    reply = _head(completion, responses[0], "chat.completion") | {"choices": []}
+    reply: Json = _head(completion, responses[0], "chat.completion") | {"choices": []}
     for place, (request, response) in enumerate(zip(completion.requests, responses, strict=True)):
         choices = _Choices(request, place)
         choices.note_prompt(response)
