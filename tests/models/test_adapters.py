@@ -46,8 +46,14 @@ def test_every_family_takes_an_adapter(checkpoint, tmp_path, family, cpu_kernels
     assert_mix_agrees(checkpoint(family), [tiny_adapter(tmp_path, checkpoint(family))], cpu_kernels)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_an_adapter_may_update_a_router(checkpoint, tmp_path, family, cpu_kernels):
+    lora = tiny_adapter(tmp_path, checkpoint(family), target_modules=[], target_parameters=["mlp.gate.weight"])
+    assert_mix_agrees(checkpoint(family), [lora], cpu_kernels)
+
+
 def test_rank_and_alpha_patterns_apply_to_their_modules(checkpoint, tmp_path, cpu_kernels):
-    ranks = {"^model.layers.0.self_attn.q_proj": 2, "q_proj": 7, "proj": 9, r"1\.mlp\.(gate|down)_proj": 1}
+    ranks = {"^model.layers.0.self_attn.q_proj": 2, "q_proj": 7, r"1\.mlp\.(gate|down)_proj": 1}
     lora = tiny_adapter(tmp_path, checkpoint(), rank_pattern=ranks, alpha_pattern={"k_proj": 1, "layers.1.mlp.*": 2.5})
     assert_mix_agrees(checkpoint(), [lora], cpu_kernels)
     assert read_adapters([f"a={lora}"], read_spec(checkpoint()))[0].rank == 7

@@ -101,7 +101,7 @@ def test_defaults_are_those_of_transformers(tmp_path, family):
         ("llama", {"num_attention_heads": 0}, "num_attention_heads"),
         ("llama", {"hidden_size": "64"}, "hidden_size"),
         ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
-        ("llama", {"head_dim": 24}, "head size of 24"),
+        ("llama", {"head_dim": 25}, "head size of 25"),
         ("llama", {"dtype": "float8_e4m3fn"}, "dtype"),
         ("mistral", {"attention_bias": True}, "attention_bias"),
         ("qwen2", {"rope_parameters": {"mrope_section": [2, 3, 3]}}, "mrope_section"),

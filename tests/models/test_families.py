@@ -81,6 +81,10 @@ def test_a_setting_takes_effect(tmp_path, family, settings, cpu_kernels):
     assert_agrees(tiny_checkpoint(tmp_path, family, **settings), cpu_kernels)
 
 
+def test_the_reference_takes_a_head_size_that_is_no_multiple_of_16(tmp_path):
+    assert_agrees(tiny_checkpoint(tmp_path, head_dim=10))
+
+
 def test_longrope_is_fixed_by_the_context_length(tmp_path):
     """transformers switches tables in mid-sequence, which would spoil the cached keys."""
     folder = tiny_checkpoint(tmp_path, "phi3", original_max_position_embeddings=32, rope_parameters=dict(LONGROPE))

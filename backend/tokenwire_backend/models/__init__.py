@@ -1,13 +1,13 @@
 """From a checkpoint to a decoder that runs on a kernel set.
 
-`families` turns config.json into a `spec`; `layout` says which slices of which tensors a rank needs;
+`config` and `families` turn config.json into a `spec`; `layout` says which slices of which tensors a rank needs;
 `loader` reads them through `shards`, adds `adapters`, and packs them for the `decoder`.
 """
 
 from tokenwire_backend.models.adapters import Adapter, read_adapters
+from tokenwire_backend.models.config import read_spec
 from tokenwire_backend.models.decoder import Decoder
 from tokenwire_backend.models.digest import weights_digest
-from tokenwire_backend.models.families import read_spec
 from tokenwire_backend.models.layout import check_split, weight_bytes
 from tokenwire_backend.models.loader import load_decoder, random_decoder
 from tokenwire_backend.models.pooling import Pooling, read_pooling

@@ -67,11 +67,11 @@ def stack_updates(adapters: Sequence[Adapter], plan: MatrixPlan) -> Lora | None:
     ranks = [[each.updates[name].rank if name in each.updates else 0 for name in modules] for each in adapters]
     if not (widest := max(map(sum, ranks), default=0)):
         return None
-    rows, columns = plan.shape
+    (rows, columns), heights = plan.shape, [len(piece.rows) for piece in plan.pieces]
     a, b = torch.zeros(len(adapters), widest, columns), torch.zeros(len(adapters), rows, widest)
     for index, adapter in enumerate(adapters):
         with adapter.shards.reading() as read:
-            for piece, target in zip(plan.pieces, b[index].split([len(p.rows) for p in plan.pieces]), strict=True):
+            for piece, target in zip(plan.pieces, torch.split(b[index], heights), strict=True):
                 if update := adapter.updates.get(piece.module):
                     start = sum(ranks[index][: modules.index(piece.module)])
                     run = slice(start, start + update.rank)
@@ -95,7 +95,7 @@ def _read_adapter(name: str, folder: Path, spec: ModelSpec) -> Adapter:
     for key in config.unread():
         config.refuse(key, f"only plain LoRA is supported. {_MERGE}")
 
-    shards = Shards(weight_files(folder, "adapter_model"))
+    shards = Shards(weight_files(folder, "adapter_model"), spec.names)
     shapes = _adaptable_modules(spec)
     updates = {}
     for short, stored in shards.tensors.items():

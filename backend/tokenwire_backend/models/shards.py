@@ -16,12 +16,14 @@ from torch import Tensor
 
 from tokenwire.checkpoint import read_json
 from tokenwire.errors import SetupError
+from tokenwire_backend.models.spec import Names
 
 FLOATS = ("F32", "F16", "BF16", "F64")
 
 Reader = Callable[[str, tuple[slice | int, ...]], Tensor]
 
 _PREFIX = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
+_MIXTURE = re.compile(r"\bmlp(?=\.(gate|experts)\.)")  # what transformers 5 calls every family's
 _MOST_MAPPED = 32 << 20  # pages that were read count as the process's memory until their file is closed
 
 
@@ -34,14 +36,14 @@ class Stored:
 
 
 class Shards:
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], names: Names) -> None:
         """Reads the headers, which also shows whether a file is cut short."""
         self.tensors: dict[str, Stored] = {}
         self._folder = paths[0].parent
         for path in paths:
             file = _open(path)
             for name in file.keys():  # noqa: SIM118 (not a dict)
-                short, view = _PREFIX.sub("", name), file.get_slice(name)
+                short, view = _MIXTURE.sub(names.mixture, _PREFIX.sub("", name)), file.get_slice(name)
                 if short in self.tensors:
                     raise SetupError(f"{name} is stored twice, in {self.tensors[short].path} and in {path}")
                 self.tensors[short] = Stored(path, name, tuple(view.get_shape()), view.get_dtype())

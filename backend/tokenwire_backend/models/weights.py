@@ -53,12 +53,9 @@ class _Staging:
 class CheckpointWeights:
     def __init__(self, folder: Path, spec: ModelSpec, layout: Layout, dtype: torch.dtype) -> None:
         self._dtype, self._staging = dtype, _Staging(layout.largest_in_layers(dtype))
-        self._shards = Shards(weight_files(folder))
+        self._shards = Shards(weight_files(folder), spec.names)
         self._names = spec.names
         tensors = self._shards.tensors
-        for name in [name for name in tensors if spec.experts and re.search(r"\.mlp\.(gate|experts)\.", name)]:
-            # transformers 5 calls every mixture `mlp`, and may save it so.
-            tensors[name.replace(".mlp.", f".{spec.names.mixture}.")] = tensors.pop(name)
         self._stacked = any(name.endswith(".experts.gate_up_proj") for name in tensors)
 
         embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
@@ -95,7 +92,7 @@ class CheckpointWeights:
                 return first
             matrix = self._staging.take(plan.shape, self._dtype)
             for expert, target in enumerate(matrix if plan.experts else [matrix]):
-                *parts, padding = target.split([*(len(piece.rows) for piece in plan.pieces), plan.padding])
+                *parts, padding = torch.split(target, [*(len(piece.rows) for piece in plan.pieces), plan.padding])
                 for part, piece in zip(parts, plan.pieces, strict=True):
                     part.copy_(view(piece, expert))
                 padding.zero_()
@@ -134,7 +131,7 @@ class RandomWeights:
     def matrix(self, plan: MatrixPlan) -> Tensor:
         matrix = self._staging.take(plan.shape, self._dtype)
         self._start = (self._start + 7919) % _PERIOD
-        for part in matrix.view(-1).split(_PERIOD):
+        for part in torch.split(matrix.view(-1), _PERIOD):
             part.copy_(self._pool[self._start : self._start + len(part)]).mul_(plan.pieces[0].shape[1] ** -0.5)
         matrix[len(matrix) - plan.padding :] = 0
         return matrix

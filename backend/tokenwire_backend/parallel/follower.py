@@ -15,10 +15,11 @@ from tokenwire_backend.options import EngineOptions
 
 
 def main() -> None:
-    fields = json.loads(sys.stdin.readline() or sys.exit(1))
+    flags = json.loads(sys.stdin.readline() or sys.exit(1))
+    flags.update({name: tuple(value) for name, value in flags.items() if isinstance(value, list)})
     threading.Thread(target=_end_with_driver, name="driver-watcher", daemon=True).start()
     try:
-        follow(EngineOptions(**{key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}))
+        follow(EngineOptions(**flags))
     except SetupError as error:
         time.sleep(10)  # the driver usually meets the same error, reports it, and ends this rank meanwhile
         print(f"error: {error}", file=sys.stderr, flush=True)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import EngineOptions
@@ -28,7 +29,7 @@ def join_group(options: EngineOptions, device_kind: str) -> Group:
     size = options.tensor_parallel_size
     if OWN_RANK in os.environ:
         rank, port = map(int, os.environ[OWN_RANK].split(":"))
-        store = distributed.TCPStore(_LOOPBACK, port, size)
+        store = TCPStore(_LOOPBACK, port, size)
         return _join_own(store, rank, size, device_kind, Lifeline(rank, quiet=True))
     if distributed.is_available() and distributed.is_torchelastic_launched():
         return _join_torchrun(options, device_kind)
@@ -38,9 +39,7 @@ def join_group(options: EngineOptions, device_kind: str) -> Group:
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
-    store = distributed.TCPStore(
-        _LOOPBACK, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    store = TCPStore(_LOOPBACK, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     children = [_start(options, rank, port) for rank in range(1, size)]
     return _join_own(store, 0, size, device_kind, Lifeline(0, children))
 
@@ -58,7 +57,7 @@ def _start(options: EngineOptions, rank: int, port: int) -> subprocess.Popen[byt
     return child
 
 
-def _join_own(store: distributed.Store, rank: int, size: int, device_kind: str, lifeline: Lifeline) -> Group:
+def _join_own(store: TCPStore, rank: int, size: int, device_kind: str, lifeline: Lifeline) -> Group:
     interface = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
     with lifeline.guard():
