@@ -95,9 +95,9 @@ class CpuKernels(Kernels):
             bias=bias,
             experts=count if weight.ndim == 3 else 0,
         )
-        program = Program(self._machine)
-        program.add(Kind.PACK, matrix.fields, "5q", stack.data_ptr(), TYPES[stack.dtype], *stack.stride())
-        self._submit(program)
+        p = Program(self._machine)  # at once, even while recording
+        p.add(Kind.PACK, p.matrix(matrix), "5q", p.hold(stack), TYPES[stack.dtype], *stack.stride())
+        self._submit(p)
         return matrix
 
     def new_cache(self, num_blocks: int, block_size: int, heads: Heads, dtype: torch.dtype) -> KVCache:
@@ -143,7 +143,7 @@ class CpuKernels(Kernels):
         assert isinstance(matrix, PackedMatrix)
         count = out.shape[0]
         if matrix.lora_stacks and adapters is not None:
-            structs += b"".join(stack.fields for stack in matrix.lora_stacks)
+            structs += b"".join(map(p.matrix, matrix.lora_stacks))
         else:
             structs, adapters = structs + 2 * NO_MATRIX, None
         source = p.address("x", x, float32, count, matrix.in_features)

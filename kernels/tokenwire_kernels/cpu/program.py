@@ -1,7 +1,7 @@
 """Writes ops as the structs of csrc/program.h, field for field.
 
-The C side trusts addresses and sizes, so every tensor's address comes from `Program.address`, which
-checks it and keeps it alive.
+The C side trusts addresses and sizes, so every address comes from a `Program`, which checks the
+tensor and keeps it alive.
 """
 
 import struct
@@ -45,9 +45,8 @@ def require(condition: object, problem: str) -> None:
 
 def _checked(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu:
-        raise ValueError(
-            f"{name} must be {dtype} {list(shape)} on the CPU, not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-        )
+        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        raise ValueError(f"{name} must be {dtype} {list(shape)} on the CPU, not {found}")
     if not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous")
     return tensor.data_ptr()
@@ -99,7 +98,7 @@ class Program:
         self._ops: list[bytes] = []
         self._stages: list[Callable[[], None]] = []
         # By address, since every layer makes its own views of the same few buffers.
-        self._held: dict[int, object] = {}
+        self.held: dict[int, Tensor | PackedMatrix] = {}
 
     def __call__(self) -> None:
         for stage in self._stages:
@@ -123,8 +122,12 @@ class Program:
     def address(self, name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
         if tensor is None:
             return 0
-        address = _checked(name, tensor, dtype, shape)
-        self._held[address] = tensor
+        _checked(name, tensor, dtype, shape)
+        return self.hold(tensor)
+
+    def hold(self, tensor: Tensor) -> int:
+        address = tensor.data_ptr()
+        self.held[address] = tensor
         return address
 
     def rows(self, name: str, tensor: Tensor, size: int | None = None, *, sliced: bool = False) -> bytes:
@@ -142,7 +145,7 @@ class Program:
     def matrix(self, matrix: Matrix) -> bytes:
         if not isinstance(matrix, PackedMatrix):
             raise ValueError("this matrix was not packed by the CPU kernels")
-        self._held[id(matrix)] = matrix
+        self.held[id(matrix)] = matrix
         return matrix.fields
 
     def norm(self, norm: Norm | None, size: int) -> bytes:

@@ -135,7 +135,7 @@ static void attention_piece(const void *argument, int64_t number, struct desk *d
         } else if (number + 1 < job->piece_count) {
             last = list_pages(job, piece[1].task, piece[1].first_chunk, layer->keys, last);
         }
-        chunk.ahead = (struct lookahead){(uintptr_t)d.scores, 0, pages, last, page_bytes(layer), 256};
+        chunk.ahead = (struct lookahead){.next = pages, .last = last, .run_bytes = page_bytes(layer), .pace = divide_up(256, tiles)};
 
         for (int64_t t = 0; t < tiles; t++) {
             int64_t first = cut(task->rows, tiles, t), start = index * CHUNK;

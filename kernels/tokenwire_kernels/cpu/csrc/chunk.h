@@ -52,29 +52,34 @@ struct span {
     int first, end;
 };
 
+INLINE void hide_unseen(float *scores, int page, struct span span) {
+    UNROLL for (int i = 0; i < PANEL; i += LANES) {
+        ivec position = lane_numbers() + (page * PANEL + i);
+        store(scores + i, choose((position >= span.first) & (position < span.end), load(scores + i), splat(-INFINITY)));
+    }
+}
+
 /* Turns a row's scores into weights. Its PANEL scores for each page are `stride` apart. */
 INLINE void weigh(float *scores, int64_t stride, struct span span, float cap, struct partial *partial) {
-    const int first = span.first / PANEL, end = divide_up(span.end, PANEL);
-    vec top = splat(-FLT_MAX), sums[PARTS] = {0};
-    for (int page = first; page < end; page++) {
-        bool edge = page == first || page == end - 1;
-        UNROLL for (int i = 0; i < PANEL; i += LANES) {
-            vec score = load(scores + page * stride + i);
-            if (cap) score = soft_capped(score, cap);
-            if (edge) {
-                ivec position = lane_numbers() + (page * PANEL + i);
-                score = choose((position >= span.first) & (position < span.end), score, splat(-INFINITY));
-            }
-            if (cap || edge) store(scores + page * stride + i, score);
-            top = larger(score, top);
-        }
+    const int first_page = span.first / PANEL, last_page = (span.end - 1) / PANEL;
+    float *first = scores + first_page * stride, *last = scores + last_page * stride;
+    for (float *at = first; cap && at <= last; at += stride) {
+        UNROLL for (int i = 0; i < PANEL; i += LANES) store(at + i, soft_capped(load(at + i), cap));
     }
-    const float best = partial->top = largest(top);
-    for (int page = first; page < end; page++) {
+    if (span.first % PANEL) hide_unseen(first, first_page, span);
+    if (span.end % PANEL) hide_unseen(last, last_page, span);
+
+    vec tops[PARTS], sums[PARTS] = {0};
+    UNROLL for (int part = 0; part < PARTS; part++) tops[part] = splat(-FLT_MAX);
+    for (float *at = first; at <= last; at += stride) {
+        UNROLL for (int part = 0; part < PARTS; part++) tops[part] = larger(load(at + part * LANES), tops[part]);
+    }
+    UNROLL for (int part = 1; part < PARTS; part++) tops[0] = larger(tops[part], tops[0]);
+    const float top = partial->top = largest(tops[0]);
+    for (float *at = first; at <= last; at += stride) {
         UNROLL for (int part = 0; part < PARTS; part++) {
-            float *at = scores + page * stride + part * LANES;
-            vec weights = exp_of(load(at) - best);
-            store(at, weights);
+            vec weights = exp_of(load(at + part * LANES) - top);
+            store(at + part * LANES, weights);
             sums[part] += weights;
         }
     }

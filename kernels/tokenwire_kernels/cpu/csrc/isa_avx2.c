@@ -23,6 +23,12 @@ INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si1
 INLINE vec load_int8(const void *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
 INLINE uint16_t to_float16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
+INLINE float largest(vec x) {
+    x = larger(x, _mm256_permute2f128_ps(x, x, 1));
+    x = larger(x, _mm256_permute_ps(x, 0x4E));
+    return x[0] > x[1] ? x[0] : x[1];
+}
+
 #include "interpreter.h"
 
 #if defined(__clang__)

@@ -40,4 +40,9 @@ INLINE uint16_t to_float16(float x) {
     return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
 }
 
+INLINE float largest(vec x) {
+    x = larger(x, (vec){x[2], x[3]});
+    return x[0] > x[1] ? x[0] : x[1];
+}
+
 #include "interpreter.h"

@@ -62,23 +62,19 @@ static void copy_band(const struct matmul *job, const struct band *band, float *
     }
 }
 
-/* The product with up to BLOCK_STEPS steps of a strip, lacking only x and y. */
-INLINE struct product block_of(const struct matrix *m, int64_t strip, int64_t step, struct lookahead *ahead) {
 #define FOUR(step, size) (step) * (size), (step + 1) * (size), (step + 2) * (size), (step + 3) * (size)
 #define OFFSETS(size) {FOUR(0, size), FOUR(4, size), FOUR(8, size), FOUR(12, size)}
-    enum { STEP = STRIP * PANEL };
-    static const int64_t offsets[][BLOCK_STEPS] = {
-        [FLOAT32] = OFFSETS(4 * STEP), [BFLOAT16] = OFFSETS(2 * STEP), [FLOAT16] = OFFSETS(2 * STEP), [INT8] = OFFSETS(STEP)};
-    const char *weights = weights_at(m, strip, step);
-    return (struct product){
-        .panels = {weights, weights + slab_bytes(m->type)},
-        .offsets = offsets[m->type],
-        .scales = scales_at(m, strip, step),
-        .steps = least(BLOCK_STEPS, steps_of(m) - step),
-        .y_panel = PANEL,
-        .resume = step > 0,
-        .ahead = ahead,
-    };
+static const int64_t STEP_OFFSETS[][BLOCK_STEPS] = {
+    [FLOAT32] = OFFSETS(4 * STRIP * PANEL),
+    [BFLOAT16] = OFFSETS(2 * STRIP * PANEL),
+    [FLOAT16] = OFFSETS(2 * STRIP * PANEL),
+    [INT8] = OFFSETS(STRIP * PANEL),
+};
+
+INLINE void set_weights(struct product *product, enum type type, const char *weights) {
+    product->panels[0] = weights;
+    product->panels[1] = weights + slab_bytes(type);
+    product->offsets = STEP_OFFSETS[type];
 }
 
 /* y += b @ low, for one row and one strip. */
@@ -86,11 +82,16 @@ static void add_lora(const struct lora *lora, int64_t row, int64_t strip, float 
     if (lora->adapters[row] < 0) return;
     const struct matrix *b = lora->b;
     for (int64_t step = 0; step < steps_of(b); step += BLOCK_STEPS) {
-        struct lookahead nothing = {.at = (uintptr_t)y};
-        struct product product = block_of(b, lora->adapters[row] * strips_of(b) + strip, step, &nothing);
-        product.x = lora->low + (lora->entries[row] * steps_of(b) + step) * PANEL;
-        product.y = y;
-        product.resume = true;
+        struct lookahead nothing = {0};
+        struct product product = {
+            .x = lora->low + (lora->entries[row] * steps_of(b) + step) * PANEL,
+            .steps = least(BLOCK_STEPS, steps_of(b) - step),
+            .y = y,
+            .y_panel = PANEL,
+            .resume = true,
+            .ahead = &nothing,
+        };
+        set_weights(&product, b->type, weights_at(b, lora->adapters[row] * strips_of(b) + strip, step));
         multiply(b->type, 1, 2, &product);
     }
 }
@@ -114,39 +115,68 @@ static void finish_strip(const struct matmul *job, const struct band *band, int6
     }
 }
 
+/* A thread's scratch. */
+struct matmul_desk {
+    float y[MAX_STRIPS * BAND_ROWS * STRIP]; /* [strips][rows][STRIP] */
+    float widened[BLOCK_STEPS * PANEL * STRIP];
+    float x[];
+};
+
+/* Takes each tile of a band through a block: some steps of one strip. Meanwhile it fetches from `next` on. */
+INLINE void multiply_block(const struct matrix *m, int64_t strip, int64_t step, int64_t steps, int64_t rows,
+                           struct matmul_desk *desk, float *y, uintptr_t next) {
+    const int64_t tiles = divide_up(rows, TILE_ROWS);
+    enum type type = m->type;
+    struct lookahead ahead = {next, UINTPTR_MAX, .pace = divide_up(256, tiles)};
+    struct product product = {
+        .scales = scales_at(m, strip, step),
+        .steps = steps,
+        .y_row = STRIP,
+        .y_panel = PANEL,
+        .resume = step > 0,
+        .ahead = &ahead,
+        .widened = type == INT8 && tiles > 1 ? desk->widened : NULL,
+    };
+    set_weights(&product, type, weights_at(m, strip, step));
+    for (int64_t line = 0; type == INT8 && line < steps * PANEL / GROUP * STRIP * 4; line += 64)
+        __builtin_prefetch((const void *)((uintptr_t)product.scales + FETCH_AHEAD / 4 + line), 0, 2);
+    for (int64_t t = 0, row = 0; t < tiles; t++) {
+        int64_t height = cut(rows, tiles, t + 1) - row;
+        product.x = desk->x + (row * steps_of(m) + step * height) * PANEL;
+        product.y = y + row * STRIP;
+        multiply(type, height, 2, &product);
+        row += height;
+        if (type == INT8 && product.widened) { /* widening int8 is dear enough to do only once */
+            set_weights(&product, type = FLOAT32, (const char *)desk->widened);
+            ahead.pace = divide_up(ahead.pace, 4);
+        }
+    }
+}
+
 static void matmul_piece(const void *argument, int64_t piece, struct desk *desk) {
     const struct matmul *job = argument;
     const struct matrix *m = job->matrix;
     const struct band *band = &job->bands[piece / job->band_pieces];
     const int64_t first = piece % job->band_pieces * job->piece_strips, base = band->matrix * strips_of(m) + first;
     const int64_t strips = least(job->piece_strips, strips_of(m) - first), steps = steps_of(m);
-    const int64_t tiles = divide_up(band->rows, TILE_ROWS);
-    float *y = desk->scratch, *x = y + MAX_STRIPS * BAND_ROWS * STRIP; /* y is [strips][rows][STRIP] */
-    if (desk->memo != band - job->bands) copy_band(job, band, x);
+    const bool one_tile = band->rows <= TILE_ROWS;
+    const int64_t block = !one_tile && (m->type == INT8 || m->type == FLOAT32) ? BLOCK_STEPS / 2 : BLOCK_STEPS;
+    struct matmul_desk *d = desk->scratch;
+    if (desk->memo != band - job->bands) copy_band(job, band, d->x);
     desk->memo = band - job->bands;
 
-    for (int64_t step = 0; step < steps; step += BLOCK_STEPS) {
+    float *y = d->y;
+    for (int64_t step = 0; step < steps; step += block) {
         for (int64_t s = 0; s < strips; s++) {
-            struct lookahead ahead = {.pace = divide_up(256, tiles)};
-            struct product product = block_of(m, base + s, step, &ahead);
+            uintptr_t next = (uintptr_t)weights_at(m, base + s, step);
             if (job->piece_strips == 1) { /* the weights are read from end to end */
-                ahead.at = (uintptr_t)product.panels[0] + (tiles == 1 ? FETCH_AHEAD : BLOCK_STEPS * 2 * slab_bytes(m->type));
+                next += one_tile ? FETCH_AHEAD : block * 2 * slab_bytes(m->type);
             } else if (s + 1 < strips) {
-                ahead.at = (uintptr_t)weights_at(m, base + s + 1, step);
+                next = (uintptr_t)weights_at(m, base + s + 1, step);
             } else {
-                bool more = step + BLOCK_STEPS < steps;
-                ahead.at = (uintptr_t)(more ? weights_at(m, base, step + BLOCK_STEPS) : weights_at(m, base + strips, 0));
+                next = (uintptr_t)(step + block < steps ? weights_at(m, base, step + block) : weights_at(m, base + strips, 0));
             }
-            for (int64_t line = 0; product.scales && line < product.steps * PANEL / GROUP * STRIP * 4; line += 64)
-                __builtin_prefetch((const void *)((uintptr_t)product.scales + 2048 + line), 0, 2);
-            product.y_row = STRIP;
-            for (int64_t t = 0, row = 0; t < tiles; t++) {
-                int64_t rows = cut(band->rows, tiles, t + 1) - row;
-                product.x = x + (row * steps + step * rows) * PANEL;
-                product.y = y + (s * band->rows + row) * STRIP;
-                multiply(m->type, rows, 2, &product);
-                row += rows;
-            }
+            multiply_block(m, base + s, step, least(block, steps - step), band->rows, d, y + s * band->rows * STRIP, next);
         }
     }
     for (int64_t s = 0; s < strips; s++, y += band->rows * STRIP) {
@@ -163,6 +193,6 @@ static failure matmul(struct pool *pool, struct matmul job) {
     int64_t spare = job.band_count * strips / (8 * pool_threads(pool));
     job.piece_strips = rows > BAND_ROWS / 3 && band_bytes > 256 * 1024 ? most(1, least(MAX_STRIPS, spare)) : 1;
     job.band_pieces = divide_up(strips, job.piece_strips);
-    size_t scratch = MAX_STRIPS * BAND_ROWS * STRIP * sizeof(float) + band_bytes;
+    size_t scratch = sizeof(struct matmul_desk) + band_bytes;
     return share_out(pool, matmul_piece, &job, job.band_count * job.band_pieces, scratch);
 }

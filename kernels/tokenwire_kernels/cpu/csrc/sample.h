@@ -130,8 +130,8 @@ static void sample_row(const void *job, int64_t row, struct desk *desk) {
 
     if (op->top_k[row] > 0 && op->top_k[row] < size) floor = raise_floor(&c, NULL, op->top_k[row], floor);
     if (op->top_p[row] < 1) floor = top_p_floor(&c, op->top_p[row], floor);
-    if (op->min_p[row] > 0) floor = fmaxf(floor, log_of(splat(op->min_p[row]))[0]);
-    floor = fmaxf(floor, HOPELESS);
+    if (op->min_p[row] > 0) floor = larger(log_of(splat(op->min_p[row])), splat(floor))[0];
+    if (floor < HOPELESS) floor = HOPELESS;
     drop_below(&c, floor);
     op->tokens[row] = noisy_argmax(&c, floor, op->keys[row]);
 }

@@ -24,17 +24,28 @@ struct product {
     int64_t y_row, y_panel;
     bool resume; /* add to y rather than start from zero */
     struct lookahead *ahead;
+    float *widened; /* for int8, if set: gets the weights as a strip of fp32, for other tiles to use */
 };
 
 /* Keeps the compiler from holding loaded values in registers that the sums need. */
 #define FORGET(pointer) __asm__("" : "+r"(pointer))
+
+/* Given an intrinsic, GCC moves a tile's sums from register to register until some spill. */
+INLINE vec add_product(vec sum, vec a, vec b) {
+#if defined(__x86_64__) && LANES >= 8
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return madd(a, b, sum);
+#endif
+}
 
 INLINE vec weights_of(enum type type, const char *slab, const float *scales, int k, int v) {
     vec weights = widen(type, slab, k, v % PARTS);
     return type == INT8 ? weights * load(scales + v * LANES) : weights;
 }
 
-INLINE void tile(enum type type, int rows, int panels, const struct product *p, int first_panel) {
+INLINE void tile(enum type type, int rows, int panels, bool keep, const struct product *p, int first_panel) {
     const int width = panels * PARTS, pair_bytes = 2 * PANEL * element_bytes(type);
     const int64_t y_row = p->y_row, y_panel = p->y_panel;
     float *y = p->y + first_panel * y_panel;
@@ -52,14 +63,17 @@ INLINE void tile(enum type type, int rows, int panels, const struct product *p, 
 
     struct lookahead *ahead = p->ahead;
     uintptr_t fetch = ahead->at;
-    const int64_t fetch_stride = divide_up(panels * pair_bytes * ahead->pace, 256);
+    int64_t fetch_stride = divide_up(panels * pair_bytes * ahead->pace, 256);
     for (int64_t step = 0; step < p->steps; step++) {
         const float *x = p->x + step * rows * PANEL;
         const float *scales = type == INT8 ? p->scales + step / (GROUP / PANEL) * STRIP + first_panel * PANEL : NULL;
         const char *left = p->panels[first_panel] + p->offsets[step], *right = p->panels[1] + p->offsets[step];
-        if (fetch >= ahead->end && ahead->next < ahead->last) {
-            fetch = (uintptr_t)*ahead->next++;
-            ahead->end = fetch + ahead->run_bytes;
+        float *kept = keep ? p->widened + (2 * step + first_panel) * PANEL * PANEL : NULL;
+        if (fetch >= ahead->end) {
+            bool more = ahead->next < ahead->last;
+            fetch = (uintptr_t)(more ? *ahead->next++ : (const char *)p->x); /* x is in L1, so that fetches nothing */
+            ahead->end = more ? fetch + ahead->run_bytes : UINTPTR_MAX;
+            if (!more) ahead->pace = fetch_stride = 0;
         }
         _Pragma("GCC unroll 1") for (const float *end = x + PANEL; x < end; x += 2) {
             UNROLL for (int line = 0; line < panels * pair_bytes; line += 64)
@@ -68,23 +82,20 @@ INLINE void tile(enum type type, int rows, int panels, const struct product *p, 
             UNROLL for (int k = 0; k < 2; k++) {
                 FORGET(left);
                 if (panels > 1) FORGET(right);
+                vec weights[2 * PARTS];
+                UNROLL for (int v = 0; v < width; v++) {
+                    weights[v] = weights_of(type, v < PARTS ? left : right, scales, k, v);
+                    if (keep) store(kept + (v / PARTS * PANEL + k) * PANEL + v % PARTS * LANES, weights[v]);
+                    UNROLL for (int r = 0; r < rows * (rows < width); r++)
+                        sums[r][v] = add_product(sums[r][v], splat(x[r * PANEL + k]), weights[v]);
+                }
                 /* Whichever of the two factors has fewer vectors stays in registers. */
-                if (width <= rows) {
-                    vec weights[2 * PARTS];
-                    UNROLL for (int v = 0; v < width; v++)
-                        weights[v] = weights_of(type, v < PARTS ? left : right, scales, k, v);
-                    UNROLL for (int r = 0; r < rows; r++) {
-                        vec input = splat(x[r * PANEL + k]);
-                        UNROLL for (int v = 0; v < width; v++) sums[r][v] = madd(input, weights[v], sums[r][v]);
-                    }
-                } else {
-                    UNROLL for (int v = 0; v < width; v++) {
-                        vec weights = weights_of(type, v < PARTS ? left : right, scales, k, v);
-                        UNROLL for (int r = 0; r < rows; r++)
-                            sums[r][v] = madd(splat(x[r * PANEL + k]), weights, sums[r][v]);
-                    }
+                UNROLL for (int r = 0; r < rows * (rows >= width); r++) {
+                    vec input = splat(x[r * PANEL + k]);
+                    UNROLL for (int v = 0; v < width; v++) sums[r][v] = add_product(sums[r][v], input, weights[v]);
                 }
             }
+            if (keep) kept += 2 * PANEL;
             left += pair_bytes;
             right += pair_bytes;
         }
@@ -98,10 +109,14 @@ INLINE void tile(enum type type, int rows, int panels, const struct product *p, 
 
 INLINE void tiles(enum type type, int rows, int panels, const struct product *p) {
     if (rows > TILE_ROWS) return;
-    if (panels == 2 && rows * 2 * PARTS <= ACCUMULATORS) {
-        tile(type, rows, 2, p, 0);
+    /* A tile that is wider than it is tall keeps its inputs in registers too. */
+    const int fit = rows * (2 * PARTS + (rows < 2 * PARTS)) <= ACCUMULATORS ? 2 : 1;
+    if (type == INT8 && p->widened) {
+        for (int panel = 0; panel < 2; panel += fit) tile(type, rows, fit, true, p, panel);
+    } else if (fit == 2 && (panels == 2 || type == INT8)) {
+        tile(type, rows, 2, false, p, 0);
     } else {
-        for (int panel = 0; panel < panels; panel++) tile(type, rows, 1, p, panel);
+        for (int panel = 0; panel < panels; panel++) tile(type, rows, 1, false, p, panel);
     }
 }
 
@@ -118,7 +133,7 @@ typedef void tiles_fn(int panels, const struct product *p);
 EACH_SHAPE(DEFINE)
 static tiles_fn *const TILES[4][12] = {EACH_SHAPE(LIST)};
 
-/* For 1 to TILE_ROWS rows and 1 or 2 panels. */
+/* For 1 to TILE_ROWS rows and 1 or 2 panels; always 2 of int8. */
 INLINE void multiply(enum type type, int64_t rows, int panels, const struct product *p) {
     TILES[type][rows - 1](panels, p);
 }

@@ -21,6 +21,7 @@ typedef float unaligned_vec __attribute__((vector_size(LANES * 4), aligned(1), m
 INLINE vec madd(vec a, vec b, vec c); /* a * b + c */
 INLINE vec larger(vec a, vec b);      /* b if either is NaN */
 INLINE vec smaller(vec a, vec b);     /* likewise */
+INLINE float largest(vec x);          /* its largest lane; none may be NaN */
 INLINE bool any_at_least(vec a, vec b);
 INLINE vec load_float16(const void *from);
 INLINE vec load_int8(const void *from);
@@ -75,13 +76,4 @@ INLINE float total(const vec parts[PARTS]) {
     UNROLL for (int i = 0; i < 8; i++) sums[i] += sums[i + 8];
     UNROLL for (int i = 0; i < 4; i++) sums[i] += sums[i + 4];
     return (sums[0] + sums[2]) + (sums[1] + sums[3]);
-}
-
-/* The largest lane. None may be NaN. */
-INLINE float largest(vec x) {
-    float lanes[LANES];
-    store(lanes, x);
-    float best = lanes[0];
-    UNROLL for (int lane = 1; lane < LANES; lane++) best = lanes[lane] > best ? lanes[lane] : best;
-    return best;
 }

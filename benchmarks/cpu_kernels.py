@@ -1,0 +1,189 @@
+"""Times the CPU kernels' main ops against the rates at which this machine reads memory and multiplies.
+
+An op's limit is the longer of two times: reading its weights or cache once, and doing its arithmetic.
+Every figure is the best of several runs. Measuring the limits needs a C compiler.
+"""
+
+import argparse
+import ctypes
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tokenwire_kernels.cpu import CpuKernels
+from tokenwire_kernels.cpu.memory import untouched
+from tokenwire_kernels.cpu.threads import usable_cores
+from tokenwire_kernels.ops import Batch, Draws, Heads, Matrix
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "int8": torch.bfloat16}
+VECTOR_BYTES = {"avx512": 64, "avx2": 32}
+BLOCK_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+
+
+SHAPES = {
+    "135m": Shape(30, 576, 1536, 9, 3, 64, 49152),
+    "360m": Shape(32, 960, 2560, 15, 5, 64, 49152),
+    "8b-layer": Shape(1, 4096, 14336, 32, 8, 128, 128256),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    step: Callable[[], object]
+    bytes_read: int
+    flops: int = 0
+
+
+def best_time(run: Callable[[], object], repeats: int, threads: int) -> float:
+    clock = time.process_time if threads == 1 else time.perf_counter  # the first ignores other processes
+    times = []
+    for _ in range(repeats):
+        start = clock()
+        run()
+        times.append(clock() - start)
+    return min(times)
+
+
+def measure_limits(kernels: CpuKernels, size: int, repeats: int) -> tuple[float, float]:
+    """Bytes and floating-point operations a second, with the kernels' threads and vector width."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", f"-DBYTES={VECTOR_BYTES.get(kernels.isa, 16)}"]
+        source, built = Path(__file__).with_name("cpu_limits.c"), f"{folder}/limits.so"
+        subprocess.run(["cc", "-shared", "-fPIC", *flags, source, "-o", built], check=True)
+        library = ctypes.CDLL(built)
+    library.read_all.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.multiply_add.argtypes = [ctypes.c_size_t, ctypes.c_float]
+    threads, flops = kernels.threads, 10**9
+    data = untouched((threads, size // threads // 4096 * 4096), torch.uint8).fill_(0)
+    with ThreadPoolExecutor(threads) as pool:
+
+        def timed(work: Callable[[int], object]) -> float:
+            return best_time(lambda: list(pool.map(work, range(threads))), repeats, threads)
+
+        reading = timed(lambda thread: library.read_all(data[thread].data_ptr(), data.shape[1]))
+        return data.numel() / reading, threads * flops / timed(lambda _: library.multiply_add(flops, 0.5))
+
+
+def linear_cases(kernels: CpuKernels, shape: Shape, dtype: str, row_counts: list[int]) -> Iterator[Case]:
+    """Every layer's four matrices, so that the weights come from memory as they do in a step."""
+    sizes = [
+        ((shape.heads + 2 * shape.kv_heads) * shape.head_dim, shape.hidden, False),
+        (shape.hidden, shape.heads * shape.head_dim, False),
+        (2 * shape.inner, shape.hidden, True),
+        (shape.hidden, shape.inner, False),
+    ]
+    weights = [(torch.randn(rows, columns, dtype=DTYPES[dtype]), gated) for rows, columns, gated in sizes]
+    pack = partial(kernels.pack, int8=dtype == "int8")
+    layers = [[pack(weight, gated=gated) for weight, gated in weights] for _ in range(shape.layers)]
+    size = shape.layers * sum(m.weight.nbytes + (0 if m.scale is None else m.scale.nbytes) for m in layers[0])
+
+    def step(layers: list[list[Matrix]], buffers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        for layer in layers:
+            for matrix, (out, x) in zip(layer, buffers, strict=True):
+                kernels.linear(out, x, matrix, activation="silu" if matrix.gated else None)
+
+    for count in row_counts:
+        buffers = [(torch.empty(count, n // (1 + gated)), torch.randn(count, k)) for n, k, gated in sizes]
+        flops = 2 * count * shape.layers * sum(n * k for n, k, _ in sizes)
+        yield Case(f"linear, {dtype}, {count} rows", kernels.record(partial(step, layers, buffers)), size, flops)
+
+
+def attention_case(kernels: CpuKernels, shape: Shape, sequences: int, queries: int, length: int, shared: int) -> Case:
+    heads = Heads(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5)
+    blocks = -(-length // BLOCK_SIZE)
+    table = torch.arange(sequences * blocks, dtype=torch.int32).view(sequences, blocks)
+    table[:, : shared // BLOCK_SIZE] = table[0, : shared // BLOCK_SIZE].clone()
+    caches = [kernels.new_cache(table.numel(), BLOCK_SIZE, heads, torch.bfloat16) for _ in range(shape.layers)]
+    keys = torch.randn_like(caches[0].keys)
+    for cache in caches:
+        cache.keys.copy_(keys)
+        cache.values.copy_(keys)
+    numbers = torch.arange(sequences + 1, dtype=torch.int32)
+    unused, lengths = torch.zeros(sequences * queries, dtype=torch.int32), torch.full_like(numbers[1:], length)
+    batch = Batch(unused, unused, unused, unused, numbers * queries, lengths, numbers[:-1], table, unused, queries)
+    qkv = torch.randn(sequences * queries, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    out = torch.empty(sequences * queries, shape.heads * shape.head_dim)
+
+    def step() -> None:
+        for cache in caches:
+            kernels.attention(out, qkv, cache, batch, heads)
+
+    pairs = sequences * queries * (2 * length - queries + 1) // 2
+    return Case(
+        f"attention, {sequences} x {queries} queries, context {length}" + (f" ({shared} shared)" if shared else ""),
+        kernels.record(step),
+        shape.layers * (shared + sequences * (length - shared)) * shape.kv_heads * shape.head_dim * 4,
+        shape.layers * pairs * shape.heads * shape.head_dim * 4,
+    )
+
+
+def sample_cases(kernels: CpuKernels, shape: Shape, rows: int = 16) -> Iterator[Case]:
+    logits = 3 * torch.randn(rows, shape.vocabulary)
+    for name, temperature, top_k, top_p in [
+        ("greedy", 0.0, 0, 1.0),
+        ("temperature", 1.0, 0, 1.0),
+        ("top-k", 1.0, 50, 1.0),
+        ("top-p", 1.0, 0, 0.9),
+    ]:
+        ones = torch.ones(rows)
+        draws = Draws(ones * temperature, ones.int() * top_k, ones * top_p, ones * 0, torch.arange(rows))
+        yield Case(f"sample, {rows} rows, {name}", partial(kernels.sample, logits, draws), logits.nbytes)
+
+
+def cases(kernels: CpuKernels, arguments: argparse.Namespace) -> Iterator[Case]:
+    shape = SHAPES[arguments.shape]
+    if "linear" in arguments.ops:
+        for dtype in arguments.dtypes:
+            yield from linear_cases(kernels, shape, dtype, arguments.rows)
+    if "attention" in arguments.ops:
+        for settings in [(1, 1, 128, 0), (1, 1, 4096, 0), (16, 1, 168, 0), (8, 1, 824, 768), (1, 512, 1024, 0)]:
+            yield attention_case(kernels, shape, *settings)
+    if "sample" in arguments.ops:
+        yield from sample_cases(kernels, shape)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    ops = ["linear", "attention", "sample"]
+    parser.add_argument("--ops", nargs="+", choices=ops, default=ops)
+    parser.add_argument("--shape", choices=SHAPES, default="135m")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16", "int8"])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 8, 16, 64, 512])
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--isa", choices=CpuKernels.available_isas())
+    parser.add_argument("--repeats", type=int, default=7)
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(1)
+    kernels = CpuKernels(arguments.threads, arguments.isa)
+    bandwidth, peak = measure_limits(kernels, 256 << 20, arguments.repeats)
+    print(f"{kernels.isa}, {kernels.threads} threads: reads {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} GFLOP/s")
+    print(f"{'':56}{'ms':>9}{'GB/s':>8}{'GFLOP/s':>9}{'of limit':>10}")
+    for case in cases(kernels, arguments):
+        seconds = best_time(case.step, arguments.repeats, kernels.threads)
+        share = max(case.bytes_read / bandwidth, case.flops / peak) / seconds
+        rates = f"{case.bytes_read / seconds / 1e9:8.1f}{case.flops / seconds / 1e9:9.0f}"
+        print(f"{case.name:56}{seconds * 1e3:9.2f}{rates}{share:10.0%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

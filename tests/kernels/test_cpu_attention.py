@@ -1,0 +1,47 @@
+"""The bits of a query's result depend on its own tokens alone, on every instruction set."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from tests.support.kernel_cases import DTYPES, Pages, make_heads, qkv_rows
+from tokenwire_kernels.cpu import CpuKernels
+
+ISAS = CpuKernels.available_isas()
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("isa", ISAS)
+def test_chunking_blocks_neighbours_and_threads_change_no_bit(isa, seed):
+    pick = random.Random(seed)
+    kv_heads, group, dtype = pick.choice([1, 2]), pick.choice([1, 3, 7, 13]), DTYPES[seed % 3]
+    settings = {"window": pick.choice([0, 0, 1, 21, 256, 300]), "soft_cap": pick.choice([0.0, 8.0])}
+    kernels = CpuKernels(1, isa)
+    heads = make_heads(kernels, kv_heads * group, kv_heads, pick.choice([16, 48, 64]), **settings)
+    sequences = [qkv_rows(heads, 560, torch.float32), qkv_rows(heads, 100, torch.float32)]
+    (whole,) = Pages(kernels, heads, dtype, sequences).step([(0, 0, 560)])
+    assert whole.isfinite().all()
+
+    for block_size, threads in [(1, 2), (8, 1), (16, 5), (512, 3)]:
+        pages = Pages(CpuKernels(threads, isa), heads, dtype, sequences, block_size)
+        cuts = sorted({0, 255, 256, 257, 511, 513, 559, 560, *pick.sample(range(560), 8)})
+        parts = []
+        for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
+            beside = [(1, 0, pick.choice([1, 100]))] if number % 2 else []
+            parts.append(pages.step([*beside, (0, start, stop)], number % 3, number % 2)[-1])
+        assert torch.equal(torch.cat(parts).view(torch.int32), whole.view(torch.int32)), (block_size, threads)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_broken_token_spoils_only_the_queries_that_see_it(isa, poison):
+    kernels = CpuKernels(2, isa)
+    heads = make_heads(kernels, 2, 1, 32, window=50)
+    rows = qkv_rows(heads, 120, torch.float32)
+    (clean,) = Pages(kernels, heads, torch.bfloat16, [rows]).step([(0, 0, 120)])
+    rows[39] = poison
+    (out,) = Pages(kernels, heads, torch.bfloat16, [rows]).step([(0, 0, 120)])
+    assert torch.equal(out[:39], clean[:39]) and torch.equal(out[89:], clean[89:])
+    assert out[39:89].isnan().all()

@@ -1,0 +1,54 @@
+"""The CPU kernels, with their C side built another way and run in another process: for ARM, or with sanitizers."""
+
+import ctypes
+import struct
+import subprocess
+from pathlib import Path
+
+import torch
+
+import tokenwire_kernels.cpu
+from tokenwire_kernels.cpu import CpuKernels
+
+SOURCES = Path(tokenwire_kernels.cpu.__file__).with_name("csrc")
+
+
+def build(folder, isa, compiler):
+    sources = [Path(__file__).with_suffix(".c"), SOURCES / "pool.c", SOURCES / f"isa_{isa}.c"]
+    flags = ["-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}", f"-DENTRY=run_{isa}"]
+    subprocess.run([*compiler, *flags, *sources, "-lm", "-o", folder / isa], check=True)
+    return folder / isa
+
+
+def regions_of(program):
+    for held in program.held.values():
+        if isinstance(held, torch.Tensor):
+            yield held.untyped_storage().data_ptr(), held.untyped_storage().nbytes()
+        else:
+            yield from ((t.data_ptr(), t.nbytes) for t in (held.weight, held.scale, held.bias) if t is not None)
+
+
+class ForeignKernels(CpuKernels):
+    """Sends each op, with the memory that it names, to `command`. It cannot record."""
+
+    def __init__(self, command):
+        super().__init__(1)
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def close(self):
+        self.process.communicate()
+        assert self.process.returncode == 0
+
+    def _submit(self, program):
+        regions, ops = sorted(set(regions_of(program))), b"".join(program._ops)
+        send, receive = self.process.stdin.write, self.process.stdout.read
+        send(struct.pack("Q", len(regions)))
+        for address, size in regions:
+            send(struct.pack("2Q", address, size) + ctypes.string_at(address, size))
+        send(struct.pack("Q", len(ops)) + ops)
+        self.process.stdin.flush()
+        failure = receive(*struct.unpack("Q", receive(8)))
+        for address, size in regions:
+            ctypes.memmove(address, receive(size), size)
+        if failure:
+            raise IndexError(failure.decode())
