@@ -34,7 +34,7 @@ def configure(endpoint: str | None, side: str) -> None:
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
-        raise SetupError("--otlp-traces-endpoint needs an extra: pip install 'tokenwire[tracing]'") from None
+        raise SetupError("--otlp-traces-endpoint needs an extra: pip install '.[tracing]' in a checkout") from None
     resource = Resource.create({"service.name": f"tokenwire-{side}", "service.version": __version__})
     url = endpoint if "://" in endpoint else f"http://{endpoint}"
     _provider = TracerProvider(resource=resource, shutdown_on_exit=False)

@@ -70,7 +70,7 @@ class Call:
         if not self.aborted:
             return "success"
         # The client's own timer started a little earlier, so its cancellation can come before our deadline.
-        return ErrorCode.DEADLINE.value if self.deadline is not None and now > self.deadline - 0.05 else "aborted"
+        return ErrorCode.DEADLINE.value if self.deadline is not None and now > self.deadline - 0.25 else "aborted"
 
     def _record(self) -> None:
         now = time.monotonic()

@@ -26,21 +26,21 @@ from tokenwire_frontend.routing.catalog import Model
 from tokenwire_frontend.routing.choice import affinity_key
 from tokenwire_frontend.routing.fleet import Fleet
 from tokenwire_frontend.routing.job import Job, Plan, W
+from tokenwire_frontend.routing.pacer import Pacer
 from tokenwire_frontend.served import Prepared
 
 log = logging.getLogger(__name__)
 
 # Seeds stay exact in a JSON number.
 _SEED_BITS = 48
-# Reply.take gives about 1 MiB at most. A message this large may have left more behind.
-_FULL_MESSAGE = 1 << 18
 
 
 class Generation:
     """An admitted request's stream of replies. Leaving its `async with` block, or its Call, cancels it."""
 
-    def __init__(self, job: Job[Reply], call: Call) -> None:
-        self._job, self._call = job, call
+    def __init__(self, job: Job[Reply], call: Call, pacer: Pacer) -> None:
+        self._job, self._call, self._pacer = job, call, pacer
+        self._ahead: pb.GenerateResponse | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -52,21 +52,24 @@ class Generation:
         return self
 
     async def __anext__(self) -> pb.GenerateResponse:
-        job = self._job
-        while True:
-            await job.news.wait()
+        job, response = self._job, self._ahead
+        self._pacer.wrote()
+        while response is None:
+            if not job.ended:
+                await job.news.wait()
+                job.news.clear()
             # Before the first output the job may still change models, and with them its Reply.
             response = job.plan.work.take() if job.has_output else None
-            if response is None or job.unread < 1024 or response.ByteSize() < _FULL_MESSAGE:
+            if response is None:
                 job.caught_up()
-            if response is not None:
-                response.id, response.digest = self._call.request_id, job.plan.model.engine.digest
-                return response
-            if job.error:
-                raise job.error
-            if job.ended:
-                raise StopAsyncIteration
-            job.news.clear()
+                if job.ended:
+                    raise job.error or StopAsyncIteration
+        # What did not fit goes out next. What arrives from now on waits for the pacer.
+        self._ahead = job.plan.work.take()
+        if self._ahead is None:
+            job.caught_up()
+        response.id, response.digest = self._call.request_id, job.plan.model.engine.digest
+        return response
 
 
 class _Vectors:
@@ -138,7 +141,7 @@ class Service:
         async def plan(model: Model) -> Plan[Reply]:
             return await self.offload(request.ByteSize(), self._plan, model, request, seed, call)
 
-        return Generation(await self._start(call, request.model, plan), call)
+        return Generation(await self._start(call, request.model, plan), call, self._fleet.pacer)
 
     async def embed(self, request: pb.EmbedRequest, call: Call) -> pb.EmbedResponse:
         async def plan(model: Model) -> Plan[_Vectors]:

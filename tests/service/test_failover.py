@@ -15,47 +15,53 @@ from tokenwire.replies import join
 PACE = {"step_seconds": 0.01}
 
 
-def holder(backends):
-    return wait_until(lambda: next((backend for backend in backends if backend.sequences), None))
+def run_to(position, backends):
+    """Lets sequences reach `position` and no further, and returns the backend that has them."""
+
+    def there(backend):
+        return {each.position for each in list(backend.sequences.values())} == {position}
+
+    for backend in backends:
+        backend.hold_at = position
+    return wait_until(lambda: next(filter(there, backends), None))
 
 
-def begin(client, backends, request):
-    """Returns the first piece, the rest of the stream, and its backend, which is held still."""
+def begin(client, backends, request, position=5):
+    """Returns the first piece, the rest of the stream, and its backend, which holds it at `position`."""
+    for backend in backends:
+        backend.hold_at = position
     stream = client.GenerateStream(request)
-    first = next(stream)
-    backend = holder(backends)
-    backend.frozen = True
-    return first, stream, backend
+    return next(stream), stream, run_to(position, backends)
 
 
 def test_a_stream_survives_a_crash_a_stall_and_a_drain(start, fleet):
-    backends = list(start(*(FakeBackend(**PACE) for _ in range(4))))
+    backends = list(start(*(FakeBackend() for _ in range(4))))
     server = fleet(backends)
     client = stub(server)
-    request = ask(max_tokens=400, n=3, logprobs=2, echo=True, return_token_ids=True)
+    request = ask(max_tokens=100, n=3, logprobs=2, echo=True, return_token_ids=True)
     first, stream, backend = begin(client, backends, request)
-    for fault in (FakeBackend.stop, lambda it: setattr(it, "state", link.STATE_STALLED), FakeBackend.evict):
+    faults = (FakeBackend.stop, lambda it: setattr(it, "state", link.STATE_STALLED), FakeBackend.evict)
+    for position, fault in zip((20, 40, 60), faults, strict=True):
         backends.remove(backend)
         fault(backend)
-        backend = holder(backends)
-        assert all(submit.output_token_ids for submit in backend.submits)
-    backend.step_seconds = 0
+        backend = run_to(position, backends)
+        assert [bool(submit.output_token_ids) for submit in backend.submits] == [True] * 3
+    backend.hold_at = 100
     moved, undisturbed = join([first, *stream]), client.Generate(request)
     assert list(moved.choices) == list(undisturbed.choices)
     assert list(moved.prompt_logprobs) == list(undisturbed.prompt_logprobs)
-    assert moved.usage.completion_tokens == 1200
+    assert moved.usage.completion_tokens == 300
     assert [server.metric("failovers_total", reason=each) for each in ("lost", "stalled", "drained")] == [1, 1, 1]
 
 
-def test_held_back_text_and_half_a_character_move_too(start, fleet):
-    tokens = "a 🌶 STOP never".encode()
-    backends = start(*(FakeBackend(script=lambda _: tokens, step_seconds=0.1) for _ in range(3)))
-    stream = stub(fleet(backends)).GenerateStream(ask(stop=["STOP"]))
-    for position in (4, 9):
-        backend = holder(backends)
-        wait_until(lambda at=backend, end=position: all(each.position >= end for each in list(at.sequences.values())))
-        backend.evict()
-    assert text_of(stream) == "a 🌶 "
+def test_half_a_character_and_held_back_text_move_too(start, fleet):
+    backends = start(*(FakeBackend(script=lambda _: "a 🌶 STOP never".encode()) for _ in range(3)))
+    first, stream, backend = begin(stub(fleet(backends)), backends, ask(stop=["STOP"]), position=4)
+    backend.evict()
+    run_to(9, backends).evict()
+    for backend in backends:
+        backend.hold_at = 100
+    assert text_of([first, *stream]) == "a 🌶 "
 
 
 def test_with_no_backend_left_a_stream_waits_and_then_says_so(start, fleet):
@@ -117,22 +123,27 @@ def test_requests_queued_beside_a_deadly_one_are_retried_apart_from_it(start, fl
     backends = start(*(FakeBackend() for _ in range(4)))
     server = fleet(backends)
     client = stub(server)
-
-    def only(chosen):
-        for backend in backends:
-            backend.state = link.STATE_SERVING if backend is chosen else link.STATE_STALLED
-
     for backend in backends[:3]:
         backend.frozen = True
-    only(backends[0])
+    for backend in backends[1:]:
+        backend.state = link.STATE_STALLED
     wait_until(lambda: server.metric("ready_backends") == 1)
     calls = {seed: client.Generate.future(ask(max_tokens=5, seed=seed)) for seed in range(4)}
     for now, following, expected in zip(backends, backends[1:], (4, 4, 1), strict=False):
         wait_until(lambda at=now, count=expected: len(at.sequences) == count)
-        only(following)
+        now.state = link.STATE_STALLED
+        wait_until(lambda: server.metric("ready_backends") == 0)
+        following.state = link.STATE_SERVING
     (suspect,) = backends[2].submits
     assert failure(calls.pop(suspect.sampling.seed).result).code() == grpc.StatusCode.INTERNAL
     assert all(text_of([call.result()]) == fake_text(5, seed=seed) for seed, call in calls.items())
+
+
+def test_a_deadly_request_is_kept_from_the_last_backend(start, fleet):
+    backends = start(*(fake_backend("--poison", "deadly") for _ in range(3)))
+    client = stub(fleet(backends, "--failover-timeout", 0.5))
+    assert failure(client.Generate, ask(salt="deadly")).code() == grpc.StatusCode.UNAVAILABLE
+    assert text_of([client.Generate(ask(max_tokens=3))]) == fake_text(3)
 
 
 def test_max_failovers_bounds_a_request_that_makes_progress(start, fleet):

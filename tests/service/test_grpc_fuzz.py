@@ -7,7 +7,7 @@ from google.protobuf.message_factory import GetMessageClass
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.calls import ask, fake_text, stub, text_of
+from tests.support.calls import ask, failure, fake_text, stub, text_of
 from tokenwire.v1 import inference_pb2 as pb
 
 METHODS = pb.DESCRIPTOR.services_by_name["InferenceService"].methods_by_name
@@ -68,3 +68,10 @@ def test_no_request_is_an_internal_error(pair, method):
     assert {grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT} <= outcomes
     backend.script = None
     assert text_of([stub(server).Generate(ask(max_tokens=3))]) == fake_text(3)
+
+
+def test_a_malformed_message_ends_a_request_stream_by_name(pair):
+    call = grpc.insecure_channel(pair[1].address).stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+    error = failure(list, call(iter([b"\xff\xff"])))
+    assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert "protobuf" in error.details()

@@ -67,9 +67,9 @@ def test_a_deadline_reaches_the_backend(pair, streaming):
     before, client = server.metric("requests_total", outcome="deadline_exceeded"), stub(server)
     client.GetModelInfo(pb.GetModelInfoRequest())
     call = (
-        (lambda: list(client.GenerateStream(ask(), timeout=1)))
+        (lambda: list(client.GenerateStream(ask(), timeout=2)))
         if streaming
-        else (lambda: client.Generate(ask(), timeout=1))
+        else (lambda: client.Generate(ask(), timeout=2))
     )
     assert failure(call).code() == Status.DEADLINE_EXCEEDED
     wait_until(lambda: backend.submits and not backend.sequences, 60)
@@ -189,7 +189,7 @@ def test_size_limits(pair):
 def test_small_requests_go_on_while_large_ones_are_prepared(pair):
     _, server = pair
     client = stub(server)
-    large = [client.Tokenize.future(pb.TokenizeRequest(prompt="word " * 100_000)) for _ in range(6)]
+    large = [client.Tokenize.future(pb.TokenizeRequest(prompt="word " * 100_000)) for _ in range(30)]
     wait_until(lambda: any(call.done() for call in large))
     assert server.status("/health") == 200
     assert text_of([client.Generate(ask(max_tokens=3))]) == fake_text(3)

@@ -106,6 +106,8 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         self.state = link.STATE_SERVING
         self.frozen = False
         """While true it admits sequences and sends heartbeats, but generates nothing."""
+        self.hold_at = 1 << 31
+        """Sequences that have this many tokens get no more."""
         self.poison: str | None = None
         """A cache_salt whose sequences kill the process once they run."""
         self.submits: list[link.Submit] = []
@@ -172,6 +174,13 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
             self._streams.append(stream)
         threading.Thread(target=self._listen, args=(stream, requests), daemon=True).start()
         while response := stream.outbox.get():
+            # Like the real one, it sends several steps together after a slow write.
+            while not (stream.outbox.empty() or response.HasField("info") or response.ByteSize() > 1 << 20):
+                if (more := stream.outbox.get()) is None:
+                    return
+                response.admitted.extend(more.admitted)
+                response.outputs.extend(more.outputs)
+                response.load.CopyFrom(more.load)
             yield response
 
     def _listen(self, stream: _Stream, requests: Iterator[link.ExchangeRequest]) -> None:
@@ -211,15 +220,18 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         while not self._stopped:
             began = time.monotonic()
             with self._lock:
-                if self.frozen or not self.sequences:
+                if not self._runnable():
                     self._lock.wait(0.1)
-                running = list(itertools.islice(self.sequences.items(), 0 if self.frozen else self.info.max_num_seqs))
-                for key, sequence in running:
+                for key, sequence in self._runnable():
                     if self._step(sequence):
                         del self.sequences[key]
                 self._flush(everyone=began > heartbeat)
             heartbeat = began + 0.3 if began > heartbeat else heartbeat
             time.sleep(max(0.0, began + self.step_seconds - time.monotonic()))
+
+    def _runnable(self) -> list[tuple[tuple[int, int], _Sequence]]:
+        running = itertools.islice(self.sequences.items(), 0 if self.frozen else self.info.max_num_seqs)
+        return [(key, sequence) for key, sequence in running if sequence.position < self.hold_at]
 
     def _step(self, sequence: _Sequence) -> bool:
         submit, sampling, eos = sequence.submit, sequence.submit.sampling, self.info.eos_token_ids

@@ -21,6 +21,7 @@ from tokenwire_frontend.service import Service
 Context = grpc.aio.ServicerContext[Any, Any]
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
+_NOT_PROTOBUF = "the request is not this method's protobuf message, or has a string that is not UTF-8"
 _OPEN_METHODS = (
     "/grpc.health.",
     "/grpc.reflection.",
@@ -112,24 +113,43 @@ class Gate(grpc.aio.ServerInterceptor):
                 return grpc.stream_stream_rpc_method_handler(partial(_refuse, error, api))
         if method not in self._handlers:
             handler = await continuation(details)
-            if handler is None or handler.request_streaming:
+            if handler is None or method.startswith("/grpc.reflection."):
                 return handler
             self._handlers[method] = _parsing(handler, api)
         return self._handlers[method]
 
 
 def _parsing(handler: Any, api: str) -> Any:
-    kind = "unary_stream" if handler.response_streaming else "unary_unary"
-    answer = getattr(handler, kind)
+    """The handler, with its parsing moved to where a failure can be answered. It must be a coroutine."""
+    kind = "_".join("stream" if each else "unary" for each in (handler.request_streaming, handler.response_streaming))
+    answer, parse = getattr(handler, kind), handler.request_deserializer
 
-    async def parse_and_answer(data: bytes, context: Context) -> Any:
+    async def answer_one(data: bytes, context: Context) -> Any:
         try:
-            request = handler.request_deserializer(data)
-        except DecodeError as error:
-            await _refuse(RequestError(f"the request is not valid protobuf: {error}"), api, data, context)
+            request = parse(data)
+        except DecodeError:
+            await _refuse(RequestError(_NOT_PROTOBUF), api, data, context)
         return await answer(request, context)
 
-    return handler._replace(request_deserializer=None, **{kind: parse_and_answer})
+    async def answer_many(stream: AsyncIterator[bytes], context: Context) -> Any:
+        malformed = False
+
+        async def requests() -> AsyncIterator[object]:
+            nonlocal malformed
+            try:
+                async for data in stream:
+                    yield parse(data)
+            except DecodeError:
+                malformed = True
+
+        reply = await answer(requests(), context)
+        if malformed:
+            await _refuse(RequestError(_NOT_PROTOBUF), api, stream, context)
+        return reply
+
+    return handler._replace(
+        request_deserializer=None, **{kind: answer_many if handler.request_streaming else answer_one}
+    )
 
 
 async def _refuse(error: RequestError, api: str, request: object, context: Any) -> NoReturn:

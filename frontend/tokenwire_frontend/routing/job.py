@@ -6,8 +6,8 @@ queues and clients that stop reading. Until the first output a job may also chan
 it runs only on its digest.
 
 A request that kills backends is stopped by two bounds: --max-failovers in all, and three losses with no
-output between them. The third try is made by one request at a time, so that the requests which only
-shared its backends don't share its end.
+output between them. After two such losses it is a suspect. Suspects are retried one at a time, so that
+those which only shared the culprit's backends don't share its end, and never on the last survivor.
 """
 
 import asyncio
@@ -33,6 +33,7 @@ MAX_UNREAD = 1 << 16
 
 _LOSSES_IN_A_ROW = 3
 _RETRY_PAUSE = 0.25
+_SETTLING_TIME = 0.1
 
 
 class Work(Protocol):
@@ -89,9 +90,14 @@ class Job(Generic[W]):
         self._reason = ""
         self._losses = 0
         self._losses_in_a_row = 0
-        self._suspect = False
+        self._first_of_row = 0.0
+        self._in_quarantine = False
         self._caught_up = asyncio.Event()
         self._driver = asyncio.create_task(self._drive())
+
+    @property
+    def _suspect(self) -> bool:
+        return self._losses_in_a_row == _LOSSES_IN_A_ROW - 1
 
     async def admission(self) -> None:
         """Returns once a backend has accepted every sequence, or raises why none would."""
@@ -151,13 +157,12 @@ class Job(Generic[W]):
             self._link.cancel([self._ids.pop(index)])
             if not self._open:
                 self._end()
-        if self.unread > MAX_UNREAD:
+        if self.unread > MAX_UNREAD and self._was_admitted:
             self._leave("paused")
-        if not self._was_admitted:
-            return
-        if urgent:
+            urgent = True
+        if urgent and self._was_admitted:
             self.news.set()
-        else:
+        elif self._was_admitted:
             self._fleet.pacer.due.add(self.news)
 
     def stranded(self, reason: str) -> None:
@@ -196,8 +201,8 @@ class Job(Generic[W]):
             since = time.monotonic()
             while not self.ended:
                 link = await self._find_backend(refused, since + self._fleet.options.failover_timeout)
-                if self._losses_in_a_row == _LOSSES_IN_A_ROW - 1 and not self._suspect:
-                    self._suspect = await self._fleet.quarantine.acquire()
+                if self._suspect and not self._in_quarantine:
+                    self._in_quarantine = await self._fleet.quarantine.acquire()
                     if self._fleet.ready:
                         since = time.monotonic()
                     continue
@@ -215,27 +220,28 @@ class Job(Generic[W]):
             self._release_quarantine()
 
     def _release_quarantine(self) -> None:
-        if self._suspect:
-            self._suspect = False
+        if self._in_quarantine:
+            self._in_quarantine = False
             self._fleet.quarantine.release()
 
     async def _find_backend(self, refused: set[Link], deadline: float) -> Link:
         while True:
             links = [link for link in self._fleet.ready if link not in refused]
+            if self._suspect and len(self._fleet.ready) == 1:
+                links = [link for link in links if link.ready_since > self._first_of_row]
             if self._open and (fitting := [link for link in links if self.plan.fits(link)]):
                 return choose(fitting, self.plan.key)
             if not self.has_output and (model := self._model_among(links)):
                 self.plan = await self._prepare(model)
                 self._open = set(range(self.plan.sequences))
                 continue
-            full = self._reason == "full"
             if not self._was_admitted:
-                if full:
+                if self._reason == "full":
                     raise RequestError("the queue is full: try again shortly", code=ErrorCode.OVERLOADED)
                 raise RequestError("no backend is ready: try again shortly", code=ErrorCode.UNAVAILABLE)
             if (left := deadline - time.monotonic()) <= 0:
                 raise RequestError(
-                    f"the request lost its backend, and no other with the same model {'had room' if full else 'came'} "
+                    "the request lost its backend, and no other with the same model could take it "
                     f"within {self._fleet.options.failover_timeout:g} s (--failover-timeout): send it again",
                     code=ErrorCode.UNAVAILABLE,
                 )
@@ -269,8 +275,12 @@ class Job(Generic[W]):
         if reason != "drained":
             self._losses += 1
             self._losses_in_a_row += 1
+            if self._losses_in_a_row == 1:
+                self._first_of_row = time.monotonic()
             if self._losses > self._fleet.options.max_failovers or self._losses_in_a_row == _LOSSES_IN_A_ROW:
                 raise RequestError(
                     f"{self._losses} backend(s) failed while running this request, so it is not tried again",
                     code=ErrorCode.FAILED,
                 )
+            # Backends often die together. Trying one that is dead but not yet missed would count against the request.
+            await asyncio.sleep(_SETTLING_TIME)

@@ -8,6 +8,7 @@ later outputs for it are dropped: a request that has moved never hears from the 
 import asyncio
 import itertools
 import logging
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -56,6 +57,7 @@ class Link:
         self.engine = engine_pb2.EngineInfo()
         self.keys: Counter[bytes] = Counter()
         """This process's requests here, by affinity key."""
+        self.ready_since = 0.0
         self._problem = ""
         self._name, self._owner, self._timeout = name, owner, timeout
         self._credentials = tls.channel_credentials() if tls else None
@@ -226,6 +228,7 @@ class Link:
     def _enter(self, state: engine_pb2.State.ValueType) -> None:
         self._state = state
         if state == engine_pb2.STATE_SERVING:
+            self.ready_since = time.monotonic()
             log.info("Backend %s is ready", self._label)
         elif state == engine_pb2.STATE_DRAINING:
             log.info("Backend %s is shutting down", self._label)
