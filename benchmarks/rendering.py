@@ -50,11 +50,10 @@ def report_preparing(model: ServedModel, messages: int) -> None:
         seconds = median_seconds(lambda: model.prepare(request, 0), max(3, 300 // count))
         return f"{len(model.prepare(request, 0).token_ids):7} tokens {seconds * 1e3:8.2f} ms"
 
+    eos = model.vocabulary.decode(model.info.eos_token_ids[:1])
     print(f"{'messages':>8}  {'plain':>26}  {'with control-token text':>26}")
     for count in (1, *(max(1, messages // share) for share in (100, 10, 1))):
-        print(
-            f"{count | 1:8}  {measure(count, '')}  {measure(count, model.vocabulary.decode(model.info.eos_token_ids[:1]))}"
-        )
+        print(f"{count | 1:8}  {measure(count, '')}  {measure(count, eos)}")
 
 
 def report_replying(model: ServedModel) -> None:
@@ -109,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--chat-template")
-    parser.add_argument("--messages", type=int, default=5000, help="in the longest conversation, up to 9999")
+    parser.add_argument("--messages", type=int, default=5000, help="in the longest conversation, below 20000")
     args = parser.parse_args()
     files = read_model_files(locate(args.model))
     start = time.perf_counter()

@@ -130,11 +130,12 @@ def _read_with_transformers(folder: Path, config: dict[str, Any], generation: di
 @functools.cache
 def _download(model: str, revision: str | None, patterns: tuple[str, ...], *, progress: bool) -> Path:
     from huggingface_hub import constants, errors, snapshot_download
-    from tqdm import tqdm
+    from tqdm.auto import tqdm
 
     class Silent(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})
+            kwargs["disable"] = True
+            super().__init__(*args, **kwargs)
 
     try:
         folder = snapshot_download(

@@ -78,6 +78,32 @@ def test_system_messages_move_to_where_the_template_keeps_them():
     assert prepare(brackets, system("A"), system("B"), user("Hi")).prompt.startswith("<|open|>system A\n\nB<|close|>")
 
 
+@pytest.mark.parametrize(
+    "reading", ["{% for p in m.content %}{{ p.text }};{% endfor %}", "{{ m.content[0].text + ';' }}"]
+)
+def test_a_template_that_reads_only_lists_of_parts(reading):
+    model = small(template="{% for m in messages %}{{ m.role }}:" + reading + "{% endfor %}")
+    prompt = prepare(model, DEVELOPER, user("a"), assistant("b"), user(parts("c", "d"))).prompt
+    assert prompt.replace("\n", ";") == "system:Say BANANA;user:a;assistant:b;user:c;d;"
+
+
+def test_a_template_that_looks_calls_up_among_the_tools():
+    model = small(
+        template="{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ (tools | selectattr('function.name', 'eq', c.function.name) | first).function.name }}"
+        "{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+    assert prepare(model, user("Hi"), calling(), result("21"), tools=[WEATHER]).prompt.endswith(
+        'Hiwx{"city": "Zurich"}21'
+    )
+
+
+def test_auto_tool_choice_can_be_turned_off():
+    model = small(enable_auto_tool_choice=False)
+    assert refusal(model, user("Hi"), tools=[WEATHER]).field == "tool_choice"
+    assert prepare(model, user("Hi"), tools=[WEATHER], tool_choice="required").token_ids
+
+
 def test_calls_take_the_form_that_the_template_needs():
     history = [user("Hi"), calling(call('{"city":"Zurich"}', "call_long_id_1")), result("21", "call_long_id_1")]
     assert '"arguments": {"city": "Zurich"}}' in prepare(small(), *history).prompt
@@ -109,6 +135,13 @@ def test_real_templates_get_what_each_needs():
     [
         ("strict", [user("a"), user("b")], {}, "messages", "Turns must alternate"),
         ("strict", [user("Hi")], {"tools": [WEATHER]}, "tools", "would drop tools"),
+        (
+            "{{ messages }}{{ tools | map(attribute='function.name') | list if tools }}",
+            [user("Hi")],
+            {"tools": [WEATHER]},
+            "tools[0].parameters",
+            "would drop",
+        ),
         ("strict", [user("Hi"), calling()], {}, "messages[1].tool_calls[0]", "would drop"),
         # The dropped text is in the prompt all the same, by chance.
         ("brackets", [user("Hi"), system("Hi")], {}, "messages[1].content", "role system"),
@@ -128,7 +161,7 @@ def test_real_templates_get_what_each_needs():
         ("tagged", [user(None)], {}, "messages[0].content", "missing"),
         ("tagged", [{"role": "user\n", "content": "x"}], {}, "messages[0].role", "one of"),
         ("tagged", [user("x") | {"tool_calls": [call()]}], {}, "messages[0].tool_calls", "only for assistant"),
-        ("tagged", [user("x")] * 10_001, {}, "messages", "--max-messages"),
+        ("tagged", [user("x")] * 20_001, {}, "messages", "--max-messages"),
         (
             "tagged",
             [user("x")],

@@ -251,7 +251,8 @@ def _read_chats(args: argparse.Namespace) -> dict[str, pb.Chat]:
 
 def _read_json_values(value: str, flag: str) -> list[Any]:
     text = (value if value.lstrip().startswith(("[", "{")) else _read_text(value, flag)).rstrip()
-    values, at, decoder = [], 0, json.JSONDecoder()
+    values: list[Any] = []
+    at, decoder = 0, json.JSONDecoder()
     try:
         while at < len(text) or not values:
             while text[at : at + 1].isspace():

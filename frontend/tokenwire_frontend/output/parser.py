@@ -75,7 +75,7 @@ class Parser:
                 return
         yield from reader.skip(_NEWLINES)
         yield from reader.until(markers.close, self._listener.on_reasoning, _NEWLINES)
-        yield from reader.skip(WHITESPACE)
+        yield from reader.skip(_NEWLINES)
 
     def _hermes(self) -> Reading[bool]:
         if not (yield from self._json_call()):

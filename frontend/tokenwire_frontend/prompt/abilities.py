@@ -12,12 +12,13 @@ from tokenwire_frontend.prompt.sandbox import Program
 Message = dict[str, Any]
 
 _SECONDS = 1.0
+_ROLES = ("user", "assistant", "system", "developer", "tool")
 _USER: Message = {"role": "user", "content": "probeuser"}
 _ASSISTANT: Message = {"role": "assistant", "content": "probeassistant"}
 _NEXT_USER: Message = {"role": "user", "content": "probenext"}
 _SYSTEM: Message = {"role": "system", "content": "probesystem"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "An x."}}, "required": ["x"]}
-_TOOL = {"type": "function", "function": {"name": "probetool", "description": "A tool.", "parameters": _PARAMETERS}}
+_TOOL = {"type": "function", "function": {"name": "probecall", "description": "A tool.", "parameters": _PARAMETERS}}
 _ARGUMENTS, _ARGUMENTS_TEXT = {"probekey": "probevalue"}, '{"probekey":"probevalue"}'
 _NULLS: tuple[Message, ...] = ({}, {"content": None}, {"content": ""})
 _FORMATS = {
@@ -40,6 +41,8 @@ class Abilities:
     developer: bool
     parts: frozenset[str]
     """The roles whose content may be a list of parts."""
+    only_parts: frozenset[str]
+    """The roles whose content must be one."""
     tools: bool
     calls: bool
     """Earlier tool calls are rendered. The next five are about those."""
@@ -58,6 +61,10 @@ class Abilities:
     """Prompts with every role, to show the markup that the template writes."""
 
 
+def _parts(*texts: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
+
+
 class _Prober:
     def __init__(self, program: Program, special_tokens: Mapping[str, Any]) -> None:
         self._program = program
@@ -65,10 +72,18 @@ class _Prober:
         self.error = ""
         self.no_tools: list[Any] | None = None
         self.tools: list[Any] | None = None
+        self.only_parts: set[str] = set()
 
     def render(self, *messages: Message, tools: bool = False, prompt: bool = True) -> str:
         """Empty if the template refuses."""
-        variables = {"messages": list(messages), "documents": None, "add_generation_prompt": prompt}
+        shaped = [
+            each | {"content": _parts(each["content"])}
+            if each["role"] in self.only_parts and isinstance(each.get("content"), str)
+            else each
+            for each in messages
+        ]
+        variables = {"messages": shaped, "documents": None, "add_generation_prompt": prompt}
+        self.error = "the message is not in the prompt"
         variables["tools"] = (self.tools if tools else None) or self.no_tools
         try:
             return self._program.render({**self._special_tokens, **variables}, _SECONDS)
@@ -81,23 +96,26 @@ class _Prober:
     def calls(self, arguments: Any, content: Message, ids: tuple[str, ...] = ("abcdef123",)) -> str:
         """What follows the user's message in a conversation with a call and its result for each id."""
         calls = [
-            {"id": id, "type": "function", "function": {"name": f"probecall{at or ''}", "arguments": arguments}}
-            for at, id in enumerate(ids)
+            {"id": id, "type": "function", "function": {"name": "probecall", "arguments": arguments}} for id in ids
         ]
         results = [{"role": "tool", "content": "proberesult", "tool_call_id": id} for id in ids]
         text = self.render(_USER, {"role": "assistant", **content, "tool_calls": calls}, *results, tools=True)
-        return text.partition("probeuser")[2] if "probecall" in text else ""
+        return text.partition("probeuser")[2] if "probevalue" in text else ""
 
-    def takes_parts(self, role: str) -> bool:
-        message = {"role": role, "content": [{"type": "text", "text": word} for word in ("probeone", "probetwo")]}
-        call = {"id": "abcdef123", "type": "function", "function": {"name": "f", "arguments": _ARGUMENTS}}
+    def shows(self, role: str, content: Any) -> bool:
+        """Whether content with the words "probeone" and "probetwo" comes through, and not as a printed list."""
+        message = {"role": role, "content": content}
+        call = {"id": "abcdef123", "type": "function", "function": {"name": "probecall", "arguments": _ARGUMENTS}}
         around = {
             "user": [message],
             "assistant": [_USER, message, _NEXT_USER],
             "tool": [_USER, _ASSISTANT | {"content": "", "tool_calls": [call]}, message | {"tool_call_id": call["id"]}],
         }
-        text = self.render(*around.get(role, [message, _USER]))
+        text = self.render(*around.get(role, [message, _USER]), tools=role == "tool")
         return "probeone" in text and "probetwo" in text and not re.search(r"""['"]text['"]:\s*['"]probe""", text)
+
+    def renders_a_user(self) -> bool:
+        return self.shows("user", "probeone probetwo") or self.shows("user", _parts("probeone probetwo"))
 
     def generation_prompt(self) -> Literal["follows", "always", "never"]:
         prompt = self.render(_USER)
@@ -116,18 +134,18 @@ class _Prober:
 def probe(program: Program, special_tokens: Mapping[str, Any]) -> Abilities:
     """Raises LimitError for a template that passes a limit on these small inputs."""
     prober = _Prober(program, special_tokens)
-    failure = None
-    if "probeuser" not in prober.render(_USER):
-        failure = prober.error or "the message is not in the prompt"
+    if not prober.renders_a_user():
         prober.no_tools = []
-        if "probeuser" in prober.render(_USER):
-            failure = None
-        else:
+        if not prober.renders_a_user():
             prober.no_tools = None
-
     prober.tools = [_TOOL]
+    for role in _ROLES:
+        if not prober.shows(role, "probeone probetwo") and prober.shows(role, _parts("probeone probetwo")):
+            prober.only_parts.add(role)
+    failure = None if "probeuser" in prober.render(_USER) else prober.error
+
     with_tools = prober.render(_USER, tools=True)
-    if "probetool" not in with_tools:
+    if "probecall" not in with_tools:
         prober.tools = None
 
     def clean(text: str) -> bool:
@@ -137,7 +155,7 @@ def probe(program: Program, special_tokens: Mapping[str, Any]) -> Abilities:
     tried = [(null, prober.calls(_ARGUMENTS, null), prober.calls(_ARGUMENTS_TEXT, null)) for null in _NULLS]
     working = [each for each in tried if (each[1] or each[2]) and not re.search(r"\bNone\b", each[1] + each[2])]
     null, as_object, as_string = (working or tried)[0]
-    takes_object = clean(as_object) or (bool(as_object) and not clean(as_string))
+    takes_object = clean(as_object) or not as_string or (bool(as_object) and not clean(as_string))
     arguments, shown = (_ARGUMENTS, as_object) if takes_object else (_ARGUMENTS_TEXT, as_string)
 
     with_system = prober.render(_SYSTEM, _USER, _ASSISTANT, _NEXT_USER)
@@ -150,14 +168,15 @@ def probe(program: Program, special_tokens: Mapping[str, Any]) -> Abilities:
         # A template that prints any role would also print this one, to a model that has never seen it.
         developer="developer" in program.literals
         and "probesystem" in prober.render(_SYSTEM | {"role": "developer"}, _USER),
-        parts=frozenset(filter(prober.takes_parts, ("system", "developer", "user", "assistant", "tool"))),
+        parts=frozenset(role for role in _ROLES if prober.shows(role, _parts("probeone", "probetwo"))),
+        only_parts=frozenset(prober.only_parts),
         tools=prober.tools is not None,
         calls=bool(shown),
         object_arguments=takes_object,
         string_arguments=clean(as_string),
         null_content=null,
         short_ids=bool(shown) and not prober.calls(arguments, null, ("call_0123456789abcdef",)),
-        parallel_calls=not shown or "probecall1" in prober.calls(arguments, null, ("abcdef123", "abcdef456")),
+        parallel_calls=not shown or prober.calls(arguments, null, ("abcdef123", "abcdef456")).count("probevalue") > 1,
         # A template that renders no calls may still tell the model how to write them.
         call_format=next((form for form, sign in _FORMATS.items() if re.search(sign, shown or with_tools)), None),
         reasoning=next(

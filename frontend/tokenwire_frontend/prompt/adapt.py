@@ -97,6 +97,8 @@ def _message(turn: Turn, abilities: Abilities) -> Message:
             message.update(abilities.null_content if abilities.calls else {"content": ""})
         if turn.calls:
             message["tool_calls"] = [_call(call, abilities) for call in turn.calls]
+    if role in abilities.only_parts and isinstance(message.get("content"), str):
+        message["content"] = [{"type": "text", "text": message["content"]}]
     if turn.name is not None:
         message["name"] = turn.name
     if turn.call_id is not None or (role == "tool" and abilities.short_ids):

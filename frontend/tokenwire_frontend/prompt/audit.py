@@ -18,7 +18,9 @@ _TAG = re.compile(rf"{_PREFIX}(\d+)x")
 
 
 class Audit:
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, *, functions: bool = True) -> None:
+        """Without `functions`, their names and parameters stay as they are, for a template that matches them up."""
+        self._functions = functions
         self._fields: list[str] = []
         last = len(conversation.turns) - 1
         self.tagged = replace(
@@ -49,7 +51,7 @@ class Audit:
         return Turn(turn.role, parts, name, calls, turn.call_id, reasoning)
 
     def _call(self, call: Call, where: str) -> Call:
-        name = self._tag(call.name, where)
+        name = self._tag(call.name, where) if self._functions else call.name
         if not call.arguments:
             return Call(call.id, name, call.text, call.arguments)
         arguments = call.arguments | {"tag": self._tag("tag", f"{where}.arguments")}
@@ -57,7 +59,12 @@ class Audit:
 
     def _tool(self, tool: dict[str, Any], where: str) -> dict[str, Any]:
         function = dict(function_of(tool))
-        function["name"] = self._tag(function["name"], where)
+        if self._functions:
+            function["name"] = self._tag(function["name"], where)
+            schema = function.get("parameters", {})
+            if isinstance(listed := schema.get("properties"), dict) and listed:
+                extra = {self._tag("tag", f"{where}.parameters"): {"type": "string", "description": "A tag."}}
+                function["parameters"] = schema | {"properties": listed | extra}
         if "description" in function:
             function["description"] = self._tag(function["description"], f"{where}.description")
         return tool | {"function": function} if "function" in tool else function

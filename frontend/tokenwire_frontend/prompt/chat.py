@@ -89,7 +89,7 @@ class ChatRenderer:
         """`limit` is in tokens. `constrained` says that the request has structured outputs."""
         dialect = self.dialect_for(chat)
         conversation = read_conversation(chat, self._options)
-        tools = read_tool_use(chat, conversation.tools)
+        tools = read_tool_use(chat, conversation.tools, self._options)
         text, repair = dialect.template.render_whole(conversation)
         self._encoder.refuse_if_far_too_long(text, limit, "messages")
         if self._options.allow_control_tokens:

@@ -13,6 +13,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -34,6 +35,17 @@ def _masked(char: str) -> str:
     return f"{_MASK}{ord(char):x}z"
 
 
+def _longest_of(texts: list[str]) -> str:
+    """A pattern for sorted texts, as a tree. A flat list of a thousand would be tried in full at every "<"."""
+    if len(texts) == 1:
+        return re.escape(texts[0])
+    branches = [
+        re.escape(first) + _longest_of([text[1:] for text in group])
+        for first, group in groupby(texts, key=lambda text: text[:1])
+    ]
+    return f"(?:{'|'.join(reversed(branches))})"  # the empty branch, if any, comes last
+
+
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, literals: Iterable[str], markers: Iterable[str]) -> None:
         """Control tokens are the special ones, and the added ones that the template or a parser has as markup."""
@@ -46,8 +58,8 @@ class ControlTokens:
             for id, token in added.items()
             if token.content.strip() and (token.special or (token.content in markup and not token.content.isalnum()))
         }
-        texts = sorted(self.texts.values(), key=len, reverse=True)
-        self.pattern = re.compile("|".join(map(re.escape, texts)) or _NOTHING)
+        texts = sorted(set(self.texts.values()))
+        self.pattern = re.compile(_longest_of(texts) if texts else _NOTHING)
         starts = {re.escape(text[0]) for text in texts if not text[0].isalnum() and not text[0].isspace()}
         starts |= {f"{text[0]}(?={re.escape(text[1:])})" for text in texts if text[0].isalnum() or text[0].isspace()}
         self._start = re.compile("|".join(starts) or _NOTHING)

@@ -93,7 +93,7 @@ def read_conversation(chat: pb.Chat, options: PromptOptions) -> Conversation:
     return Conversation(turns, _read_tools(chat.tools, options), variables, add_prompt, continues)
 
 
-def read_tool_use(chat: pb.Chat, tools: Sequence[dict[str, Any]]) -> ToolUse | None:
+def read_tool_use(chat: pb.Chat, tools: Sequence[dict[str, Any]], options: PromptOptions) -> ToolUse | None:
     mode, name = chat.tool_choice.mode, chat.tool_choice.name
     if mode not in pb.ToolMode.values():
         raise RequestError(f"tool_choice has the unknown mode {mode}", field="tool_choice")
@@ -104,6 +104,11 @@ def read_tool_use(chat: pb.Chat, tools: Sequence[dict[str, Any]]) -> ToolUse | N
         raise RequestError("tool_choice requires a call, and the request has no tools", field="tool_choice")
     if not tools or mode == pb.TOOL_MODE_NONE:
         return None
+    if not required and not options.enable_auto_tool_choice:
+        raise RequestError(
+            "tool_choice must be required, none or a function: the server has --no-enable-auto-tool-choice",
+            field="tool_choice",
+        )
     functions = [function for function in map(function_of, tools) if name in ("", function["name"])]
     if not functions:
         raise RequestError(f"tool_choice names {name[:200]!r}, which is not among the tools", field="tool_choice")

@@ -78,7 +78,8 @@ def describe_abilities(dialect: Dialect) -> dict[str, str]:
     else:
         calls = "written into the content" if able.call_format is CallFormat.HERMES else "refused"
     prompt = {"follows": "yes", "always": "ignored: always there", "never": "ignored: never there"}
-    parts = f"as a list for {', '.join(sorted(able.parts))}; otherwise joined" if able.parts else "joined"
+    lists = ", ".join(sorted(able.parts | able.only_parts))
+    parts = f"as a list for {lists}; otherwise joined" if lists else "joined"
     return {
         "system role": "yes" if able.system else "put before the first user message",
         "developer role": "yes" if able.developer else "treated as system",

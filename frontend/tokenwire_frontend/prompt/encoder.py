@@ -28,6 +28,9 @@ class Encoder:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return encode_with(self.tokenizer, text, add_special_tokens)
 
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
     def refuse_if_far_too_long(self, text: str, limit: int, field: str) -> None:
         """Counts a long text slice by slice, so that refusing it costs about `limit` tokens whatever its size."""
         if len(text) <= max(_SLICE_CHARS, min(6 * limit, 1 << 20)):

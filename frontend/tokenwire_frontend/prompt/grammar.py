@@ -20,7 +20,7 @@ _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", 
 
 def answer_forms(sampling: pb.Sampling, options: PromptOptions) -> list[engine_pb2.Constraint]:
     """The forms that `structured_outputs` allows. Empty if it is unset."""
-    if not sampling.HasField(_FIELD):
+    if not sampling.HasField("structured_outputs"):
         return []
     given = sampling.structured_outputs
     kinds = [field.name for field, value in given.ListFields() if value is not False]

@@ -1,7 +1,7 @@
 """Checks a request's sampling settings and fills in every default, once, for all entry points."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tokenwire.backend.v1 import engine_pb2
@@ -102,19 +102,18 @@ class SamplingRules:
         out.stop_token_ids.extend(sampling.stop_token_ids)
         out.logit_bias.update(sampling.logit_bias)
         out.logits_processors.update(sampling.logits_processors)
-        runs = {run for word in sampling.bad_words for run in self._runs(word)}
-        for run in sorted(runs):
-            out.bad_words.add(token_ids=run)
+        if sampling.bad_words:
+            for run in sorted(self._runs(sampling.bad_words)):
+                out.bad_words.add(token_ids=run)
 
-    def _runs(self, word: str) -> list[tuple[int, ...]]:
+    def _runs(self, words: Sequence[str]) -> set[tuple[int, ...]]:
         """A word has other tokens after a space than at the start of a line or after a quote."""
-        bare = word.lstrip(" ") or word
-        runs = [self._encoder.encode(text) for text in {word, bare, f" {bare}"}]
+        bare = {word.lstrip(" ") or word for word in words}
+        runs = self._encoder.encode_each(list({*words, *bare, *(f" {word}" for word in bare)}))
         # SentencePiece puts a space before any text, so the form without one shows only after something else.
-        newline, after = self._encoder.encode("\n"), self._encoder.encode(f"\n{bare}")
-        if after[: len(newline)] == newline:
-            runs.append(after[len(newline) :])
-        return [tuple(run) for run in runs if run]
+        newline, *lines = self._encoder.encode_each(["\n", *(f"\n{word}" for word in bare)])
+        runs += [line[len(newline) :] for line in lines if line[: len(newline)] == newline]
+        return {tuple(run) for run in runs if run}
 
     def _check_counts(self, sampling: pb.Sampling) -> None:
         options = self._options

@@ -86,7 +86,7 @@ class _GenerationTag(Extension):
 
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(budget.joined)  # type: ignore[assignment]
+    concat = staticmethod(budget.joined)
 
     def __init__(self) -> None:
         extensions = [_GenerationTag, loopcontrols]

@@ -43,12 +43,11 @@ class ChatTemplate:
             if conversation.variables.get(name) and name not in self.program.names:
                 raise self._dropped(name, conversation)
         check_arguments(conversation, self.abilities)
-        audit = Audit(conversation)
         refusal, missing = "", None
         for repair in repairs(conversation, self.abilities):
             try:
                 prompt = self.render(repair(conversation))
-                missing = audit.first_missing(self.render(replace(repair(audit.tagged), continue_final_message=False)))
+                missing = self._first_missing(replace(conversation, continue_final_message=False), repair)
             except RenderError as error:
                 refusal = str(error)
                 if isinstance(error, LimitError):
@@ -69,6 +68,16 @@ class ChatTemplate:
         if not found:
             raise RenderError("it leaves out the message that continue_final_message should continue")
         return before if after.startswith(" ") else before.rstrip()
+
+    def _first_missing(self, conversation: Conversation, repair: Repair) -> str | None:
+        try:
+            audit = Audit(conversation)
+            return audit.first_missing(self.render(repair(audit.tagged)))
+        except LimitError:
+            raise
+        except RenderError:
+            audit = Audit(conversation, functions=False)
+            return audit.first_missing(self.render(repair(audit.tagged)))
 
     def _dropped(self, field: str, conversation: Conversation) -> RequestError:
         what, fix = field, "remove it"
