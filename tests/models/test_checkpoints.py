@@ -7,6 +7,8 @@ import os
 import re
 import sys
 import termios
+import threading
+from concurrent.futures import CancelledError
 
 import pytest
 import torch
@@ -172,6 +174,13 @@ def test_the_digest_follows_content_alone(checkpoint, copy, tmp_path):
     content[len(content) // 2] ^= 1
     weights.write_bytes(content)
     assert weights_digest(folder, []) != original
+
+
+def test_the_digest_can_be_abandoned(checkpoint):
+    abandoned = threading.Event()
+    abandoned.set()
+    with pytest.raises(CancelledError):
+        weights_digest(checkpoint(), [], abandoned)
 
 
 def test_the_digest_covers_the_config_and_the_adapters(copy, tmp_path):

@@ -47,7 +47,8 @@ def cases(checkpoint, tmp_path_factory):
 def ranks(request, cases):
     """Each rank's results."""
     size, folder = request.param, cases[0]
-    launcher = Server("tests.support.torchrun", free_port(), 0, 1, size, "-m", "tests.support.split_cases", folder)
+    program = ["-m", "tests.support.split_cases", folder]
+    launcher = Server("tests.support.torchrun", free_port(), 0, 1, size, *program, env={"TRITON_INTERPRET": "1"})
     try:
         assert launcher.wait() == 0, launcher.logs()
     finally:
@@ -67,6 +68,10 @@ def test_a_split_model_is_batch_invariant(ranks, cases):
         result = ranks[0][name]
         assert torch.equal(result["in a crowd"], result["alone"]), name
         assert torch.equal(result["last row"], result["alone"][-1:]), name
+
+
+def test_a_captured_step_replays_with_its_collectives_on_triton(ranks):
+    assert_close(ranks[0]["replayed"], ranks[0]["llama + lora + int8"]["alone"][:2], atol=2e-4, rtol=0)
 
 
 def test_two_key_value_heads_are_split_over_two_ranks_and_replicated_over_four(ranks):

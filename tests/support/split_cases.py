@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.interpreter import patch_once_per_launch
+from tests.support.stand_in import Watch
 from tests.support.stepping import Stepper, some_tokens
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import join_group
@@ -27,6 +30,40 @@ def run_case(case, kernels, group):
     }
 
 
+class _Collectives(TorchDispatchMode):
+    """Adds collectives to what the stand-in for a CUDA graph records. A GPU would order them by its stream."""
+
+    def __init__(self, watch):
+        super().__init__()
+        self.watch = watch
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace != "c10d":
+            return op(*args, **kwargs or {})
+        self.watch.on_launch(lambda: op(*args, **kwargs or {})[-1].wait())
+        with self.watch.pause():
+            return op(*args, **kwargs or {})
+
+
+def replay_on_triton(case, group):
+    """Captures a step on other tokens and no adapter, then replays it on the first of TOKENS with the adapter."""
+    from tokenwire_kernels.triton import TritonKernels
+
+    patch_once_per_launch()
+    kernels = TritonKernels(torch.device("cpu"), deterministic=True)
+    stepper = Stepper(Path(case["folder"]), kernels, group, int8=case["int8"], loras=case["loras"], length=16)
+    batch, logits, launches = stepper.batch([(0, [5, 6])]), torch.zeros(2, stepper.spec.vocab_size), []
+    watch = Watch(launches.append)
+    with watch.active(), _Collectives(watch):
+        stepper.decoder.forward(batch, stepper.caches)
+        stepper.decoder.logits(logits, stepper.decoder.hidden[:2])
+    batch.token_ids.copy_(torch.tensor(TOKENS[:2]))
+    batch.adapters.zero_()
+    for launch in launches:
+        launch()
+    return logits
+
+
 def main(folder):
     from tokenwire_kernels.cpu import CpuKernels
 
@@ -34,6 +71,7 @@ def main(folder):
     kernels = CpuKernels(1)
     cases = json.loads((folder / "cases.json").read_text())
     results = {name: run_case(case, kernels, group) for name, case in cases.items()}
+    results["replayed"] = replay_on_triton(cases["llama + lora + int8"], group)
     results["minimum"] = group.minimum(100 - group.rank)
     results["broadcast"] = torch.tensor([7 + group.rank], dtype=torch.int32)
     group.broadcast(results["broadcast"])

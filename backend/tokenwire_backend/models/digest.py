@@ -4,8 +4,9 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
+from threading import Event
 
 from tokenwire.checkpoint import read_json
 from tokenwire.errors import SetupError
@@ -13,24 +14,32 @@ from tokenwire_backend.models.adapters import Adapter
 from tokenwire_backend.models.shards import weight_files
 
 
-def weights_digest(folder: Path, adapters: Sequence[Adapter]) -> str:
-    """Covers the configs, the weights and the adapters' names. It releases the GIL, so it can overlap with loading."""
+def weights_digest(folder: Path, adapters: Sequence[Adapter], abandoned: Event | None = None) -> str:
+    """Covers the configs, the weights and the adapters' names. It releases the GIL, so it can overlap with loading.
+
+    A large model takes minutes, which a failed start-up must not wait for: setting `abandoned` raises CancelledError.
+    """
     by_name = sorted(adapters, key=lambda adapter: adapter.name)
     configs, paths = [read_json(folder / "config.json")], weight_files(folder)
     for adapter in by_name:
         configs.append({"name": adapter.name, "config": read_json(adapter.folder / "adapter_config.json")})
         paths += weight_files(adapter.folder, "adapter_model")
     with ThreadPoolExecutor(max_workers=8) as pool:
-        hashes = list(pool.map(_sha256, paths))
+        hashes = list(pool.map(lambda path: _sha256(path, abandoned), paths))
     return hashlib.sha256(json.dumps([configs, hashes], sort_keys=True).encode()).hexdigest()
 
 
-def _sha256(path: Path) -> str:
+def _sha256(path: Path, abandoned: Event | None) -> str:
     blob = path.resolve()
     if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", blob.name):
         return blob.name  # the hub's cache names a large file by its SHA-256
+    digest = hashlib.sha256()
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            while chunk := file.read(1 << 20):
+                if abandoned and abandoned.is_set():
+                    raise CancelledError
+                digest.update(chunk)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    return digest.hexdigest()

@@ -4,25 +4,29 @@ The driver holds that pipe open, so its end ends this rank, even before the rank
 """
 
 import json
+import logging
 import os
 import sys
 import threading
 import time
 
+from tokenwire import logs
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import follow
-from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.options import BackendOptions
 
 
 def main() -> None:
     flags = json.loads(sys.stdin.readline() or sys.exit(1))
     flags.update({name: tuple(value) for name, value in flags.items() if isinstance(value, list)})
+    options = BackendOptions(**flags)
+    logs.configure(options, "backend")
     threading.Thread(target=_end_with_driver, name="driver-watcher", daemon=True).start()
     try:
-        follow(EngineOptions(**flags))
+        follow(options)
     except SetupError as error:
         time.sleep(10)  # the driver usually meets the same error, reports it, and ends this rank meanwhile
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        logging.getLogger(__name__).error("A rank could not start: %s", error)
         os._exit(2)
 
 

@@ -16,7 +16,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel.group import DistributedGroup, Group
-from tokenwire_backend.parallel.lifeline import Lifeline
+from tokenwire_backend.parallel.lifeline import Lifeline, reason_of
 
 OWN_RANK = "_TOKENWIRE_RANK"  # "RANK:PORT" in a rank that the driver started
 
@@ -52,7 +52,7 @@ def _start(options: EngineOptions, rank: int, port: int) -> subprocess.Popen[byt
         start_new_session=True,  # Ctrl-C is for the driver
     )
     assert child.stdin
-    child.stdin.write(json.dumps(_engine_flags(options)).encode() + b"\n")
+    child.stdin.write(json.dumps(dataclasses.asdict(options)).encode() + b"\n")
     child.stdin.flush()
     return child
 
@@ -76,16 +76,16 @@ def _join_torchrun(options: EngineOptions, device_kind: str) -> Group:
         _check_same_flags(options, device_kind)
         return DistributedGroup(int(os.environ["LOCAL_RANK"]), device_kind, Lifeline(distributed.get_rank()))
     except RuntimeError as error:
-        reason = str(error).split("\n")[0]
         raise SetupError(
-            f"cannot reach the other ranks ({reason}). Check torchrun's addresses, and set GLOO_SOCKET_IFNAME and "
-            "NCCL_SOCKET_IFNAME to the interface that joins the machines"
+            f"cannot reach the other ranks ({reason_of(error)}). Check torchrun's addresses, and set "
+            "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the interface that joins the machines"
         ) from None
 
 
 def _check_same_flags(options: EngineOptions, device_kind: str) -> None:
     """Each machine has its own command line. Ranks that disagree would hang, or add up parts of different models."""
-    own = {name: value for name, value in _engine_flags(options).items() if name not in _MAY_DIFFER}
+    names = [field.name for field in dataclasses.fields(EngineOptions) if field.name not in _MAY_DIFFER]
+    own = {name: getattr(options, name) for name in names}
     own |= {"device": device_kind, "lora_modules": [entry.partition("=")[0] for entry in options.lora_modules]}
     everyone = [own] * options.tensor_parallel_size
     distributed.all_gather_object(everyone, own)
@@ -97,7 +97,3 @@ def _check_same_flags(options: EngineOptions, device_kind: str) -> None:
                     f"--{name.replace('_', '-')} is {value} on rank 0 but {flags.get(name)} on rank {rank}: "
                     "give every machine the same flags"
                 )
-
-
-def _engine_flags(options: EngineOptions) -> dict[str, object]:
-    return {field.name: getattr(options, field.name) for field in dataclasses.fields(EngineOptions)}

@@ -9,6 +9,7 @@ collective for good by then, so the process ends without unwinding.
 import contextlib
 import logging
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -35,6 +36,11 @@ class _State(IntEnum):
     DRAINING = 1  # a follower got SIGTERM
     CLOSED = 2
     FAILED = 3  # a follower is leaving before the driver has closed
+
+
+def reason_of(error: RuntimeError) -> str:
+    """The first sentence of torch.distributed's message, without its place in the C++ source."""
+    return re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0]
 
 
 class Lifeline:
@@ -74,7 +80,7 @@ class Lifeline:
         try:
             yield
         except RuntimeError as error:
-            self._die(str(error))
+            self._die(reason_of(error))
 
     def _pass_on_signals(self) -> None:
         """torchrun and systemd signal every rank, but followers must work on while the driver drains.
@@ -132,7 +138,7 @@ class Lifeline:
             how = f"was killed by signal {-codes[rank]}" if codes[rank] < 0 else f"exited with code {codes[rank]}"
             log.critical("Rank %d %s, so the backend stops", rank, how)
         elif not self._quiet and self._state != _State.FAILED:
-            log.critical("Rank %d lost another rank, so the backend stops: %s", self._rank, reason.split("\n")[0])
+            log.critical("Rank %d lost another rank, so the backend stops: %s", self._rank, reason)
         for child in self._children:
             child.kill()
         os._exit(1)
