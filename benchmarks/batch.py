@@ -45,13 +45,13 @@ def run_batch(address: str, rows: Iterable[Any], *flags: object) -> tuple[float,
 
 def scale(args: argparse.Namespace) -> None:
     def row(index: int) -> Any:
-        turns = (("user", f"Question {index}: " + "why? " * 20), ("assistant", "Because. " * 50))
+        turns = (("user", f"What is {index}?"), ("assistant", "Because. " * 50))
         return {"id": f"row-{index}", "messages": [{"role": role, "content": text} for role, text in turns]}
 
     paces = []
     with fake_backend() as backend, frontend(backend, "--disable-log-requests") as server:
         for size in args.sizes:
-            seconds, memory, _ = run_batch(server.address, map(row, range(size)), "--max-tokens", 4, "--seed", 0)
+            seconds, memory, _ = run_batch(server.address, map(row, range(size)), "--max-tokens", 1, "--seed", 0)
             paces.append(seconds / size)
             print(
                 f"{size:>9,} rows: {seconds:6.1f} s, {1e6 * paces[-1]:5.0f} us a row, peak {memory:.0f} MiB", flush=True
