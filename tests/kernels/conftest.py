@@ -6,6 +6,7 @@ import numpy
 import pytest
 import torch
 
+from tests.support.interpreter import patch_once_per_launch
 from tokenwire_kernels.reference import ReferenceKernels
 
 if not torch.cuda.is_available():
@@ -22,6 +23,7 @@ def build(name):
     pytest.importorskip("triton")
     from tokenwire_kernels.triton import TritonKernels
 
+    patch_once_per_launch()
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     return TritonKernels(device, deterministic=name == "deterministic")
 

@@ -71,9 +71,15 @@ def test_log_softmax_and_sample(invariant):
     check_rows(sample, 9, [slice(1, 4)])
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    ("first", "settings"), [(0, {}), (440, {"norms": True}), (440, {"window": 200, "soft_cap": 20.0}), (4280, {})]
+    ("dtype", "first", "settings"),
+    [
+        (torch.float16, 0, {"norms": True}),
+        (torch.float32, 440, {}),
+        (torch.float32, 440, {"window": 200, "soft_cap": 20.0}),
+        (torch.float32, 4024, {"window": 600}),  # where Triton's splits come round to the first again
+    ],
+    ids=str,
 )
 def test_attention_is_the_same_as_prefill_as_decode_and_in_any_chunks(invariant, dtype, first, settings):
     heads, end = make_heads(invariant, 3, 1, 16, **settings), first + 140

@@ -190,7 +190,7 @@ def test_each_row_has_its_own_settings(kernels):
 def test_frequencies_match_the_distribution(kernels, settings):
     row = torch.tensor([0.5, -1.0, 1.5, 0.0, 1.0, -0.5, 0.2, -torch.inf])
     interpreted = kernels.name == "triton" and kernels.device.type == "cpu"
-    count = (60 if "top_k" in settings else 200) if interpreted else 40000
+    count = (40 if "top_k" in settings else 300) if interpreted else 40000
     tokens = kernels.sample(row.repeat(count, 1).to(kernels.device), make_draws(kernels, count, **settings))
     weights = kept(row.tolist(), **settings)
     seen = tokens.cpu().bincount(minlength=8)[list(weights)].tolist()

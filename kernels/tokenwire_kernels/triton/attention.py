@@ -23,6 +23,7 @@ from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, dot, in
 
 _SCRATCH_BYTES = 64 << 20
 _FIXED_SPLITS, _FIXED_RUN_BITS = 16, 2
+_NO_WINDOW = 1 << 30
 _LOG2_E = math.log2(math.e)
 _FLOOR = tl.constexpr(-1e30)  # the peak of no scores: finite, so that a difference of two is never NaN
 _TAIL = tl.constexpr(4)  # a split's row of scratch ends in its peak, its mass and padding to 16 bytes
@@ -31,17 +32,20 @@ _TAIL = tl.constexpr(4)  # a split's row of scratch ends in its peak, its mass a
 class _Tile(NamedTuple):
     rows: int
     chunk: int
-    warps: int
+    warps: int = 4
+    stages: int = 3
 
 
-def _tiles(row_bytes: int, group: int, deterministic: bool) -> tuple[_Tile, _Tile]:
+def _tiles(lanes: int, element_size: int, group: int, deterministic: bool) -> tuple[_Tile, _Tile]:
     """The tiles of short and of long sequences, sized to fit registers and the 99 KiB of shared memory of an L4."""
-    shrink = max(1, row_bytes // 256)
-    chunk = max(16, 64 // shrink)
-    if deterministic:
-        tile = _Tile(max(16, 64 // shrink), chunk, 4)
-        return tile, tile
-    return _Tile(16 if group <= 16 else 32, chunk, 4), _Tile(max(16, 128 // shrink), chunk, 8 if shrink == 1 else 4)
+    chunk = max(16, min(64, 16384 // (lanes * element_size)))
+    if element_size == 4 and lanes > 32:  # without tensor cores, a dot's operands fill the registers
+        short = long = both = _Tile(16, chunk, warps=8)
+    else:
+        short = _Tile(16 if group <= 16 else 32, chunk)
+        long = _Tile(128, chunk, warps=8) if lanes <= 128 else _Tile(64, chunk, stages=2)
+        both = _Tile(64 if lanes <= 128 else 32, chunk)
+    return (both, both) if deterministic else (short, long)
 
 
 def attention(
@@ -49,7 +53,7 @@ def attention(
 ) -> None:
     sequences, longest, width = len(batch.context_lens), batch.max_query_len, batch.block_table.shape[1]
     group, lanes = heads.num_heads // heads.num_kv_heads, max(16, power_of_two(heads.head_dim))
-    short, long = _tiles(lanes * qkv.element_size(), group, deterministic)
+    short, long = _tiles(lanes, qkv.element_size(), group, deterministic)
     # A few tokens over a long context need splits too, as after a prefix hit.
     all_short = longest * group <= 64 or longest * sequences <= 64
     short_len = longest if all_short else max(1, short.rows // group)
@@ -73,11 +77,11 @@ def attention(
         _attend[grid](
             out, scratch, qkv, cache.keys, cache.values,
             batch.query_starts, batch.context_lens, batch.table_rows, batch.block_table, width,
-            sequences, short_len, int(is_long), splits, run_bits, heads.window or 1 << 30,
+            sequences, short_len, int(is_long), splits, run_bits, min(heads.window or _NO_WINDOW, _NO_WINDOW),
             heads.scale / cap if cap else heads.scale * _LOG2_E, cap * _LOG2_E,
             heads.num_heads, heads.num_kv_heads, heads.head_dim, cache.block_size, cap > 0, deterministic,
             tile.rows, tile.chunk, lanes,
-            num_warps=tile.warps, num_stages=3, enable_fp_fusion=not deterministic,
+            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not deterministic,
         )  # fmt: skip
 
     if not all_short:
@@ -209,6 +213,16 @@ def _chunks_before(chunk: Value, split: Value, splits: Value, run_bits: Value) -
 
 
 @inline
+def _chunk_start(turn: Value, split: Value, splits: Value, run_bits: Value, CHUNK: tl.constexpr) -> Value:
+    return (turn + (((turn >> run_bits) * (splits - 1) + split) << run_bits)) * CHUNK
+
+
+@inline
+def _look_up(blocks: Pointer, seen: Value, end: Value, BLOCK: tl.constexpr) -> Value:
+    return tl.load(blocks + seen // BLOCK, seen < end, 0)
+
+
+@inline
 def _one_split(
     q: Value,
     positions: Value,
@@ -232,12 +246,16 @@ def _one_split(
     peak, mass, total = _nothing(q.shape[0], q.shape[1])
     d = tl.arange(0, q.shape[1])[None, :]
     first = _chunks_before(low // CHUNK, split, splits, run_bits)
+    base = _chunk_start(first, split, splits, run_bits, CHUNK)
+    block = _look_up(blocks, base + tl.arange(0, CHUNK), end, BLOCK)
     for turn in range(first, _chunks_before((end + CHUNK - 1) // CHUNK, split, splits, run_bits)):
-        run = turn >> run_bits
-        seen = (turn + ((run * (splits - 1) + split) << run_bits)) * CHUNK + tl.arange(0, CHUNK)
-        # Past `end` the table is stale and the cache may hold NaN, which a weight of 0 would not hide.
-        block = tl.load(blocks + seen // BLOCK, seen < end, 0).to(tl.int64)
-        at = (block * (KV_HEADS * BLOCK) + seen % BLOCK)[:, None] * D + d
+        seen = _chunk_start(turn, split, splits, run_bits, CHUNK) + tl.arange(0, CHUNK)
+        at = (block.to(tl.int64) * (KV_HEADS * BLOCK) + seen % BLOCK)[:, None] * D + d
+        # A turn ahead: otherwise the lookup takes a stage of the pipeline, and no load overlaps a dot.
+        block = _look_up(
+            blocks, _chunk_start(turn + 1, split, splits, run_bits, CHUNK) + tl.arange(0, CHUNK), end, BLOCK
+        )
+        # Past `end` the cache may hold NaN, which a weight of 0 would not hide.
         written = (seen < end)[:, None] & (d < D)
         k = tl.load(keys + at, written, 0.0)
         v = tl.load(values + at, written, 0.0)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokenwire_kernels import quantize
 from tokenwire_kernels.ops import Matrix
-from tokenwire_kernels.triton.language import INTERPRETED, Pointer, Value, cdiv, dot, inline, kernel, power_of_two
+from tokenwire_kernels.triton.language import Pointer, Value, cdiv, dot, inline, kernel, power_of_two
 
 STEP = tl.constexpr(quantize.GROUP)  # so a step of int8 weights has one scale a row
 _BAND = tl.constexpr(8)
@@ -32,10 +32,10 @@ def choose_tile(rows: int, columns: int, x: Tensor, int8: bool, processors: int)
     if x.element_size() == 4:
         return Tile(16 if rows <= 16 else 64, 64, 1, 2, 4)
     if rows > 64 and 4 * cdiv(rows, 128) * cdiv(columns, 128) >= 3 * processors:
-        return Tile(128, 128, 1, 3, 8)
+        return Tile(128, 128, 1, 4, 8) if int8 else Tile(128, 128, 1, 3, 4)
     if rows > 32:
         return Tile(64, 64, 1, 5, 4)
-    return Tile(max(16, power_of_two(rows)), 64, 4 if int8 else 2, 4, 4)
+    return Tile(max(16, power_of_two(rows)), 64, 4 if int8 and rows <= 16 else 2, 4, 4)
 
 
 def matmul(out: Tensor, x: Tensor, matrix: Matrix, processors: int) -> None:
@@ -115,5 +115,14 @@ def product(
 
 @inline
 def _widen(w: Value, dtype: tl.constexpr) -> Value:
-    # The interpreter casts to bf16 only from fp32.
-    return w.to(tl.float32) if INTERPRETED else w.to(dtype)
+    """int8 as floats, exactly. A conversion instruction would take longer than the tensor cores do.
+
+    Adding w to the bits of a float whose last place is 1 adds w to its value.
+    """
+    if dtype == tl.float16:
+        wide = (w.to(tl.int16) + 0x6600).to(tl.float16, bitcast=True) - 1536.0
+    else:
+        wide = (w.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+        if dtype == tl.bfloat16:  # the low half is all zeros
+            wide = (wide.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return wide

@@ -1,0 +1,255 @@
+"""Compares each op with the reference, on the device that will serve and at the model's shapes.
+
+The kernels must use the reference's layouts. Each op is then given the same inputs as the reference
+and no other op's output, so a failure names the op at fault. Matrices keep the model's depth but lose
+most of their columns, to stay quick and small. Where kernels claim to be batch-invariant, that is checked too.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from tokenwire_kernels.ops import Batch, Draws, Heads, Kernels, KVCache, Lora, Matrix, Norm
+from tokenwire_kernels.reference import ReferenceKernels
+
+# As a share of the largest value in a row. fp32's is tight enough to notice tf32.
+_TOLERANCE = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def check_ops(
+    kernels: Kernels,
+    *,
+    dtype: torch.dtype,
+    heads: Sequence[Heads],
+    hidden_size: int,
+    intermediate_size: int,
+    vocab_size: int,
+    block_size: int,
+    experts: int = 0,
+    experts_per_token: int = 0,
+    int8: bool = False,
+    lora_rank: int = 0,
+) -> dict[str, str]:
+    """Says why each op that failed did so. An op that raises has failed."""
+    checks = _Checks(kernels, dtype, hidden_size, block_size, int8)
+    kinds = {(h.num_heads, h.num_kv_heads, h.head_dim, h.window, h.soft_cap, h.rope is None): h for h in heads}
+    plan: list[tuple[str, Callable[[], object]]] = [
+        ("embed", checks.embed),
+        ("gather", checks.gather),
+        ("norm", checks.norm),
+        ("linear", lambda: checks.linear(intermediate_size, lora_rank)),
+        ("experts", lambda: experts and checks.experts(experts, experts_per_token)),
+        ("rope_and_cache", lambda: [checks.rope_and_cache(kind) for kind in kinds.values()]),
+        ("attention", lambda: [checks.attention(kind) for kind in kinds.values()]),
+        ("adjust", lambda: checks.adjust(vocab_size)),
+        ("mask", lambda: checks.mask(vocab_size)),
+        ("log_softmax", lambda: checks.log_softmax(vocab_size)),
+        ("sample", lambda: checks.sample(vocab_size)),
+    ]
+    failures = {}
+    for op, check in plan:
+        try:
+            check()
+        except _Mismatch as mismatch:
+            failures[op] = str(mismatch)
+        except Exception as error:
+            failures[op] = f"it raised {type(error).__name__}: {' '.join(str(error).split())[-500:]}"
+    return failures
+
+
+class _Mismatch(Exception):
+    pass
+
+
+@dataclass
+class _Checks:
+    kernels: Kernels
+    dtype: torch.dtype
+    size: int
+    block_size: int
+    int8: bool
+
+    def __post_init__(self) -> None:
+        self.device = self.kernels.device
+        self.reference = ReferenceKernels(self.device)
+        self.generator = torch.Generator().manual_seed(0)
+        # Enough to reach the largest tiles and every split: fewer in the interpreter, which has smaller thresholds.
+        self.most_rows, self.longest = (70, 280) if self.device.type == "cpu" else (1024, 4500)
+
+    def embed(self) -> None:
+        table, ids = self._matrix(50, self.size), self._ints([49, 0, 7, 7, 20])
+        self._agree("5 tokens", lambda k, out: k.embed(out, table, ids, 1.5), self._blank(5, self.size))
+
+    def gather(self) -> None:
+        x, rows = self._random(9, self.size), self._ints([8, 0, 3])
+        self._agree("3 rows", lambda k, out: k.gather(out, x, rows), self._blank(3, self.size))
+
+    def norm(self) -> None:
+        x, residual = self._random(2, 9, self.size) + 0.5
+        gain, bias = self._random(2, self.size).float()
+        rms, layer = Norm(gain.clone(), 1e-5), Norm(gain.clone(), 1e-5, bias.clone(), center=True)
+        self._agree("RMSNorm", lambda k, out: k.norm(out, out, rms), x)
+        self._agree("RMSNorm with a residual", lambda k, out, total: k.norm(out, out, rms, total), x, residual)
+        self._agree("LayerNorm with a residual", lambda k, out, total: k.norm(out, out, layer, total), x, residual)
+
+    def linear(self, inner: int, rank: int) -> None:
+        up = self._matrix(2 * min(inner, 1024), self.size, gated=True, rank=rank)
+        down = self._matrix(min(self.size, 256), inner, bias=True, rank=rank)
+        x, adapters = self._random(self.most_rows, self.size), self._ints([0, -1, 1] * self.most_rows)
+
+        def gate(kernels: Kernels, out: Tensor) -> None:
+            kernels.linear(out, x[: len(out)], up, activation="silu", adapters=adapters[: len(out)])
+
+        self._at_each_size("a gated matrix", gate, up.out_features // 2)
+        deep, out = self._random(3, inner), self._blank(3, down.out_features)
+        self._agree(
+            "a bias", lambda k, out: k.linear(out, deep, down, activation="gelu_tanh", adapters=adapters[:3]), out
+        )
+        head = replace(up, gated=False)
+        self._agree(
+            "logits", lambda k, out: k.linear(out, x[:3], head, soft_cap=5.0), self._blank(3, head.out_features).float()
+        )
+
+    def experts(self, count: int, top_k: int) -> None:
+        gate_up, down = self._matrix(count, 128, self.size, gated=True), self._matrix(count, self.size, 64)
+        x, logits = self._random(self.most_rows, self.size), self._random(self.most_rows, count).float()
+
+        def mix(kernels: Kernels, out: Tensor) -> None:
+            inputs = x[: len(out)], logits[: len(out)]
+            kernels.experts(out, *inputs, gate_up, down, top_k=top_k, normalize=True, activation="silu")
+
+        self._at_each_size("a mixture", mix, self.size)
+
+    def rope_and_cache(self, heads: Heads) -> None:
+        qkv, cache, batch = self._step(heads, [(40, 1), (11, 22)])
+        if heads.rope is not None:
+            batch = replace(batch, positions=batch.positions * 997 % len(heads.rope))
+
+        def write(kernels: Kernels, rows: Tensor, keys: Tensor, values: Tensor) -> None:
+            kernels.rope_and_cache(rows, KVCache(keys, values, self.block_size), batch, heads)
+            rows[:, heads.num_heads * heads.head_dim :] = 0  # unspecified, as is the padding token
+            rows[-1] = 0
+
+        self._agree("23 tokens", write, qkv, torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
+
+    def attention(self, heads: Heads) -> None:
+        prompt = min(self.most_rows, 150)
+        qkv, cache, mixed = self._step(heads, [(self.longest, 1), (self.block_size, 3), (200, prompt)])
+        last = 3 + prompt
+
+        def attend(what: str, queries: Tensor, batch: Batch) -> Tensor:
+            def call(kernels: Kernels, out: Tensor) -> None:
+                kernels.attention(out, queries, cache, batch, heads)
+                out[-1] = 0  # the padding token
+
+            return self._agree(what, call, self._blank(len(queries), heads.num_heads * heads.head_dim))
+
+        first = attend("a mixed batch", qkv, mixed)
+        # The last token of each sequence again, as a decode step.
+        decodes = replace(mixed, query_starts=self._ints([0, 1, 2, 3, 3]), max_query_len=1)
+        rows = [0, 3, last, last + 1]
+        self._invariant("a decode step", attend("a decode step", qkv[rows], decodes), first[rows])
+
+    def adjust(self, size: int) -> None:
+        rows, ids = self._ints([0, 2, 2]), self._ints([size - 1, 0, size // 2])
+        penalty, offset = self._floats([2, 0.5, 1]), self._floats([3, 0, -torch.inf])
+        self._agree("3 logits", lambda k, x: k.adjust(x, rows, ids, penalty, offset), self._logits(3, size))
+
+    def mask(self, size: int) -> None:
+        bits = torch.randint(-(2**31), 2**31, (2, -(-size // 32)), generator=self.generator).int().to(self.device)
+        self._agree("2 rows", lambda k, x: k.mask(x, self._ints([2, 0]), bits), self._logits(3, size))
+
+    def log_softmax(self, size: int) -> None:
+        self._agree("3 rows", lambda k, x: x.copy_(k.log_softmax(x)), self._logits(3, size))
+
+    def sample(self, size: int) -> None:
+        # Temperature, top-k, top-p and min-p. They are hot, so that a token that should be dropped would often win.
+        settings = [(0, 0, 1, 0), (2, 0, 1, 0), (9, 5, 1, 0), (3, 0, 0.2, 0), (3, 0, 1, 0.5), (5, 40, 0.5, 0.01)]
+        settings *= max(1, self.most_rows // 256)
+        temperature, top_k, top_p, min_p = map(self._floats, zip(*settings, settings[0], strict=True))
+        keys = torch.randint(-(2**63), 2**63 - 1, top_p.shape, generator=self.generator).to(self.device)
+        logits, draws = self._logits(len(keys), size), Draws(temperature, top_k.int(), top_p, min_p, keys)
+        logits[-1, -1] = torch.nan
+        actual, expected = (each.sample(logits, draws).tolist() for each in (self.kernels, self.reference))
+        if actual != expected:
+            raise _Mismatch(f"it drew the tokens {actual}, and the reference {expected}")
+
+    def _agree(self, what: str, op: Callable[..., object], *written: Tensor) -> Tensor:
+        """Calls `op` with each kernel set and its own copies of the tensors that it writes. Returns the first."""
+        ours, theirs = ([tensor.clone() for tensor in written] for _ in range(2))
+        op(self.kernels, *ours)
+        op(self.reference, *theirs)
+        for actual, expected in zip(ours, theirs, strict=True):
+            scale = expected.float().nan_to_num(neginf=0).abs().amax(-1, keepdim=True).clamp(min=1e-9)
+            errors = ((actual.float() - expected.float()).abs() / scale).masked_fill(actual == expected, 0)
+            if not (error := errors.max().item()) <= _TOLERANCE[self.dtype]:
+                raise _Mismatch(f"on {what} it is off by {error:.2g} of a row's largest value")
+        return ours[0]
+
+    def _at_each_size(self, what: str, op: Callable[[Kernels, Tensor], None], width: int) -> None:
+        whole = self._agree(f"{what} with {self.most_rows} rows", op, self._blank(self.most_rows, width))
+        for rows in (1, 24, 50):
+            case = f"{what} with {rows} rows"
+            self._invariant(case, self._agree(case, op, self._blank(rows, width)), whole[:rows])
+
+    def _invariant(self, what: str, actual: Tensor, expected: Tensor) -> None:
+        if self.kernels.batch_invariant and not torch.equal(actual, expected):
+            raise _Mismatch(f"on {what} its bits differ from those of the same rows in a larger batch")
+
+    def _step(self, heads: Heads, lengths: list[tuple[int, int]]) -> tuple[Tensor, KVCache, Batch]:
+        """Sequences of (cached, new) tokens in scattered blocks, NaN elsewhere, and a padding token and sequence."""
+        size, ends = self.block_size, [old + new for old, new in lengths]
+        needs = [-(-end // size) for end in ends]
+        spare, *blocks = torch.randperm(1 + sum(needs), generator=self.generator).split([1, *needs])
+        table = torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True, padding_value=int(spare))
+        cache = self.kernels.new_cache(1 + sum(needs), size, heads, self.dtype)
+        for part in (cache.keys, cache.values):
+            part.copy_(self._random(*part.shape))
+            part[int(spare)] = torch.nan
+            for own, end in zip(blocks, ends, strict=True):
+                part[int(own[-1]), :, (end - 1) % size + 1 :] = torch.nan
+        tokens = [(row, position) for row, (old, new) in enumerate(lengths) for position in range(old, old + new)]
+        starts = [0, *accumulate(new for _, new in lengths)]
+        batch = Batch(
+            token_ids=self._ints([0] * (len(tokens) + 1)),
+            positions=self._ints([*(position for _, position in tokens), 0]),
+            slots=self._ints([*(int(table[row, at // size]) * size + at % size for row, at in tokens), -1]),
+            adapters=self._ints([-1] * (len(tokens) + 1)),
+            query_starts=self._ints([*starts, starts[-1]]),
+            context_lens=self._ints([*ends, 0]),
+            table_rows=self._ints([*range(len(ends)), 0]),
+            block_table=table.int().to(self.device),
+            output_rows=self._ints([]),
+            max_query_len=max(new for _, new in lengths),
+        )
+        return (
+            2 * self._random(len(tokens) + 1, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim),
+            cache,
+            batch,
+        )
+
+    def _matrix(self, *shape: int, gated: bool = False, bias: bool = False, rank: int = 0) -> Matrix:
+        def weights(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=self.generator).mul_(shape[-1] ** -0.5).to(self.dtype)
+
+        lora = Lora(weights(2, rank, shape[-1]), weights(2, shape[-2], rank)) if rank else None
+        offsets = weights(shape[-2], 1)[:, 0] if bias else None
+        return self.kernels.pack(weights(*shape), bias=offsets, gated=gated, lora=lora, int8=self.int8)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
+
+    def _logits(self, rows: int, size: int) -> Tensor:
+        return 3 * torch.randn(rows, size, generator=self.generator).to(self.device)
+
+    def _blank(self, *shape: int) -> Tensor:
+        return torch.full(shape, torch.nan, dtype=self.dtype, device=self.device)
+
+    def _ints(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def _floats(self, values: Sequence[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.device)

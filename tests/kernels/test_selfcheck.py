@@ -1,0 +1,93 @@
+"""The start-up check passes right kernels and names wrong ones."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from tests.support.kernel_cases import make_heads
+from tokenwire_kernels.reference import ReferenceKernels
+from tokenwire_kernels.selfcheck import check_ops
+
+
+def check(kernels, dtype=torch.float32, **settings):
+    heads = [make_heads(kernels, 2, 1, 16, norms=True, window=100, soft_cap=4.0)] * 3
+    shapes = {"hidden_size": 48, "intermediate_size": 80, "vocab_size": 301, "block_size": 16}
+    return check_ops(kernels, dtype=dtype, heads=heads, experts=3, experts_per_token=2, **shapes, **settings)
+
+
+def test_triton_passes(fresh_triton):
+    assert check(fresh_triton, torch.bfloat16) == {}
+
+
+def test_deterministic_triton_passes_with_int8_and_lora(fresh_deterministic):
+    assert check(fresh_deterministic, torch.float16, int8=True, lora_rank=4) == {}
+
+
+def changed(value, **changes):
+    return dataclasses.replace(value, **changes)
+
+
+# Each takes the right op, and then that op's arguments.
+FAULTS = [
+    ("embed", lambda op, out, table, ids, scale: op(out, table, ids)),
+    ("gather", lambda op, out, x, rows: op(out[:-1], x, rows[:-1])),
+    ("norm", lambda op, out, x, norm, residual=None: op(out, x, changed(norm, center=False), residual)),
+    ("norm", lambda op, out, x, norm, residual=None: op(out, x if residual is None else x + residual, norm)),
+    ("linear", lambda op, out, x, matrix, **rest: op(out, x, changed(matrix, lora=None), **rest)),
+    ("linear", lambda op, out, x, matrix, **rest: op(out, x.half().float(), matrix, **rest)),  # as tf32 would
+    ("linear", lambda op, out, *a, **k: (op(out, *a, **k), out[64:, -1].zero_())),  # only in large batches
+    ("experts", lambda op, *a, **k: op(*a, **k | {"normalize": False})),
+    ("rope_and_cache", lambda op, q, cache, batch, h: op(q, cache, changed(batch, slots=batch.slots.abs()), h)),
+    ("rope_and_cache", lambda op, q, cache, batch, h: op(q, cache, batch, changed(h, k_norm=None))),
+    ("attention", lambda op, *a: op(*a[:-1], changed(a[-1], window=101))),
+    ("attention", lambda op, *a: op(*a[:-1], changed(a[-1], soft_cap=0.0))),
+    ("attention", lambda op, o, q, c, batch, h: op(o, q, c, changed(batch, context_lens=batch.context_lens + 1), h)),
+    ("adjust", lambda op, x, rows, ids, penalty, offset: op(x, rows, ids, 1 / penalty, offset)),
+    ("mask", lambda op, x, rows, bits: op(x, rows, bits | 1)),
+    ("log_softmax", lambda op, x: x - x.amax(-1, keepdim=True)),
+    ("sample", lambda op, x, draws: op(x, changed(draws, top_k=draws.top_k * 0))),
+    ("sample", lambda op, x, draws: op(x, draws).clamp(min=0)),
+]
+
+
+def plant(kernels, name, fault):
+    op = getattr(kernels, name)
+    setattr(kernels, name, lambda *args, **keywords: fault(op, *args, **keywords))
+    return kernels
+
+
+@pytest.mark.parametrize(("name", "fault"), FAULTS)
+def test_a_wrong_op_is_named_and_no_other(name, fault):
+    failures = check(plant(ReferenceKernels(torch.device("cpu")), name, fault), lora_rank=4)
+    assert list(failures) == [name]
+    assert "raised" not in failures[name]
+
+
+def test_an_op_that_raises_has_failed():
+    def fault(*_):
+        raise RuntimeError("out of resource:\n shared memory")
+
+    failures = check(plant(ReferenceKernels(torch.device("cpu")), "attention", fault))
+    assert failures == {"attention": "it raised RuntimeError: out of resource: shared memory"}
+
+
+def test_a_false_claim_of_batch_invariance_fails():
+    def fault(op, out, *args, **keywords):
+        op(out, *args, **keywords)
+        out *= 1 + 1e-6 * (len(out) == 24)
+
+    kernels = plant(ReferenceKernels(torch.device("cpu")), "linear", fault)
+    assert check(kernels) == {}
+    kernels.batch_invariant = True
+    assert "bits differ" in check(kernels)["linear"]
+
+
+def test_falling_back_mends_an_op_and_says_whether_graphs_still_work(fresh_triton):
+    plant(fresh_triton, *FAULTS[0])
+    fresh_triton.fall_back("embed")
+    assert fresh_triton.capturable
+    for name in ("attention", "experts", "sample"):
+        fresh_triton.fall_back(name)
+    assert not fresh_triton.capturable
+    assert check(fresh_triton) == {}
