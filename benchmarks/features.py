@@ -7,6 +7,7 @@ Each figure is the median ratio of two runs that follow each other, in alternati
 
 import argparse
 import asyncio
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -79,8 +80,8 @@ def main() -> None:
             def batch(prompts: list[Any] = people, **settings: Any) -> float:
                 return rate(plain, prompts, together=True, temperature=0, max_tokens=96, **settings)
 
-            schema = {"json": SCHEMA}
-            compare(f"a JSON schema, {count} at once", args.repeats, lambda: batch(structured_outputs=schema), batch)
+            with_schema = functools.partial(batch, structured_outputs={"json": SCHEMA})
+            compare(f"a JSON schema, {count} at once", args.repeats, with_schema, batch)
 
 
 if __name__ == "__main__":

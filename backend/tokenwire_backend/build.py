@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -74,10 +75,14 @@ def build_backend(options: EngineOptions, device: Device | None = None) -> Backe
     files = read_model_files(folder)
     vocab_size = min(_tokenizer_size(files), spec.vocab_size)
     folder = locate(options.model, options.revision, weights=True)
-    background = ThreadPoolExecutor(1)
-    weights_digest = background.submit(models.weights_digest, folder, adapters)
-    background.shutdown(wait=False)
-    rank = _load_rank(options, folder, spec, adapters, device)
+    with ThreadPoolExecutor(1) as background:
+        give_up = threading.Event()
+        weights_digest = background.submit(models.weights_digest, folder, adapters, give_up)
+        try:
+            rank = _load_rank(options, folder, spec, adapters, device)
+        except BaseException:
+            give_up.set()  # hashing a large model takes minutes
+            raise
 
     eos_token_ids = frozenset(token for token in files.eos_token_ids if 0 <= token < vocab_size)
     intake = Intake(

@@ -87,11 +87,13 @@ def test_eos_is_put_off_only_while_the_grammar_allows_more(answers, settings):
     assert {len(text) for text in answers(("regex", "[0-9]{1,9}"), logit_bias={EOS: 100}, **settings)} == {9}
 
 
-@pytest.mark.parametrize("close", [Marker("]]"), Marker("<|im_start|>", 1)], ids=["text", "token"])
+@pytest.mark.parametrize(
+    "close", [Marker("]]"), Marker("<|im_start|>", 1), Marker("]]", 0)], ids=["text", "token", "token spelt out"]
+)
 @pytest.mark.parametrize("opened", [True, False])
 def test_the_grammar_starts_after_the_reasoning(answers, tokenizer, close, opened):
     [closer] = set(tokenizer.encode(close.text).ids)
-    bias = {closer: 14, tokenizer.token_to_id("#"): 7}
+    bias = {0: -100, closer: 14, tokenizer.token_to_id("#"): 7}
     texts = answers(("regex", "[0-9]{3}"), reasoning=Reasoning(Marker("#"), close, opened), logit_bias=bias)
     thought = f"(.*?){re.escape(close.text)}\n?\n?"
     found = [re.fullmatch(f"{thought if opened else f'(?:#{thought})?'}[0-9]{{3}}", text, re.DOTALL) for text in texts]

@@ -44,6 +44,7 @@ class Exchange:
             outputs += response.outputs
             if condition(response):
                 return outputs
+        raise AssertionError("the stream ended")
 
     def until_ended(self, id):
         return self.until(lambda r: any(o.id == id and (o.finish or o.HasField("error")) for o in r.outputs))

@@ -81,7 +81,7 @@ def test_the_c_kernels_are_in_use_and_the_log_says_what_was_chosen(servers):
     assert "KEY" not in server.logs()
 
 
-@pytest.mark.parametrize("prompt", [CAPITAL, QUESTION, "def fibonacci(n):\n" + "# 你好 🌶 note\n" * 50], ids=range(3))
+@pytest.mark.parametrize("prompt", [CAPITAL, QUESTION, "def fibonacci(n):\n" + "# 你好 🌶 note\n" * 45], ids=range(3))
 def test_logprobs_and_greedy_tokens_agree_with_transformers(exact, model, prompt):
     reply = exact.generate(prompt, temperature=0, max_tokens=24, logprobs=5, prompt_logprobs=5, return_token_ids=True)
     prompt_ids, tokens = list(reply.prompt_token_ids), list(reply.choices[0].token_ids)
@@ -90,7 +90,7 @@ def test_logprobs_and_greedy_tokens_agree_with_transformers(exact, model, prompt
     expected = oracle_logits(model, prompt_ids + tokens[:-1]).log_softmax(-1)
     for row, entry in zip(expected, [*reply.prompt_logprobs[1:], *reply.choices[0].logprobs], strict=True):
         scores = [entry.token, *entry.top]
-        assert [each.logprob for each in scores] == pytest.approx([row[each.token_id] for each in scores], abs=2e-3)
+        assert [each.logprob for each in scores] == pytest.approx(row[[e.token_id for e in scores]].tolist(), abs=2e-3)
         assert [each.logprob for each in entry.top] == pytest.approx(row.topk(5).values.tolist(), abs=2e-3)
 
 
@@ -205,9 +205,10 @@ def test_min_tokens_and_a_finished_grammar(ai):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_bad_field_is_named_and_the_next_request_works(ai, servers, field, value):
-    with pytest.raises(openai.BadRequestError, match=field):
-        ai.completions.create(model="m", prompt=CAPITAL, stream=True, extra_body={field: value})
+def test_a_bad_field_is_named_and_the_next_request_works(servers, field, value):
+    body = {"prompt": CAPITAL, "stream": True, field: value}
+    refusal = httpx.post(f"{servers[1].url}/v1/completions", json=body, headers={"authorization": "Bearer KEY"})
+    assert refusal.status_code == 400 and field in refusal.json()["error"]["message"]
     assert complete(servers[1], max_tokens=2, logit_bias={PARIS: 100})[0]["text"] == " Paris Paris"
 
 

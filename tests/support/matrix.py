@@ -49,7 +49,9 @@ FEATURES = {
     "regex": grammar("regex", r"([a-c]{2}\d){6}"),
     "choice": grammar("literal", "Zurich, Switzerland", "Zug, also Switzerland"),
     "grammar": grammar("grammar", 'root ::= "(" root ")" | [x-z]{16}'),
-    "reasoning": grammar("regex", "[0-9]{9}", reasoning=Reasoning(Marker("<think>"), Marker("", 1), opened=True))
+    "reasoning": grammar(
+        "regex", "[0-9]{9}", reasoning=Reasoning(Marker("<think>"), Marker("</think>", 1), opened=True)
+    )
     | {"logit_bias": {1: 7.0}},
     "custom_processor": {"logits_processors": {"Tilt": '{"by": 8}'}},
     "prompt_logprobs": {"prompt_logprobs": 2},

@@ -130,14 +130,13 @@ def _translate(constraint: Constraint) -> dict[str, Any]:
 
 def _reasoning(reasoning: Reasoning) -> str:
     opening = "" if reasoning.opened else _symbol(reasoning.open)
-    if reasoning.close.token_id is None:
-        thought = f"thought[lazy]: TEXT {_symbol(reasoning.close)}"
-    else:
-        thought = f"thought: TEXT {_symbol(reasoning.close)}"
+    # A marker that is a token can still be spelt out of others, and the frontend takes that as the end too.
+    by_token = "" if reasoning.close.token_id is None else f" | TEXT {_symbol(reasoning.close)}"
     return "\n".join(
         [
             f"reasoning: ({opening} thought GAP?){'' if reasoning.opened else '?'}",
-            thought,
+            f"thought: spelt{by_token}",
+            f"spelt[lazy]: TEXT {_symbol(Marker(reasoning.close.text))}",
             "TEXT: /(?s:.*)/",
             r"GAP: /\n{1,2}/",
         ]

@@ -140,7 +140,8 @@ class Sampler:
             top_p[rows] = [each.top_p for each in params]
             min_p[rows] = [each.min_p for each in params]
             keys[rows] = noise_keys(np.array([each.seed for each in params]), np.array(positions))
-        draws = Draws(*map(self._device.upload, (temperature, top_k, top_p, min_p, keys)))
+        upload = self._device.upload
+        draws = Draws(upload(temperature), upload(top_k), upload(top_p), upload(min_p), upload(keys))
         if not random:
             self._greedy[count] = draws
         return draws

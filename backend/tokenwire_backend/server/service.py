@@ -27,7 +27,8 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
     ) -> None:
         dispatcher, link = self._dispatcher, Link()
         dispatcher.links.add(link)
-        tasks = [asyncio.create_task(self._read(link, requests)), asyncio.create_task(self._write(link, context))]
+        jobs = (self._read(link, requests), self._write(link, context), self._beat(link))
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -57,18 +58,13 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
                 self._dispatcher.cancel(link, link_id)
 
     async def _write(self, link: Link, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        dispatcher, loop = self._dispatcher, asyncio.get_running_loop()
+        dispatcher = self._dispatcher
+        await context.write(pb.ExchangeResponse(info=self._info, load=dispatcher.load()))
+        while link in dispatcher.links:
+            await link.wake.wait()
+            await context.write(link.take(dispatcher.load()))
 
-        def beat() -> None:
-            nonlocal timer
-            timer = loop.call_later(_HEARTBEAT_SECONDS, beat)
+    async def _beat(self, link: Link) -> None:
+        while link in self._dispatcher.links:
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
             link.wake.set()
-
-        timer = loop.call_later(_HEARTBEAT_SECONDS, beat)
-        try:
-            await context.write(pb.ExchangeResponse(info=self._info, load=dispatcher.load()))
-            while link in dispatcher.links:
-                await link.wake.wait()
-                await context.write(link.take(dispatcher.load()))
-        finally:
-            timer.cancel()
