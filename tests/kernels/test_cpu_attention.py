@@ -45,3 +45,21 @@ def test_a_broken_token_spoils_only_the_queries_that_see_it(isa, poison):
     (out,) = Pages(kernels, heads, torch.bfloat16, [rows]).step([(0, 0, 120)])
     assert torch.equal(out[:39], clean[:39]) and torch.equal(out[89:], clean[89:])
     assert out[39:89].isnan().all()
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(("block_size", "window", "threads"), [(16, 0, 1), (16, 0, 3), (4, 530, 2), (512, 290, 1)])
+def test_sequences_that_share_blocks_get_the_bits_that_each_gets_alone(isa, block_size, window, threads):
+    kernels = CpuKernels(threads, isa)
+    heads = make_heads(kernels, 6, 2, 32, window=window)
+    # The length, the tokens shared with the first sequence, and the queries in the step.
+    shapes = [(800, 0, 1), (770, 768, 2), (513, 512, 1), (790, 512, 4), (1100, 768, 1), (600, 0, 1), (514, 512, 2)]
+    shapes += [(785, 768, 3), (769, 768, 1), (300, 272, 1), (770, 496, 4), (800, 768, 20), (801, 768, 1)]
+    pages = Pages(kernels, heads, torch.bfloat16, [qkv_rows(heads, n, torch.float32) for n, *_ in shapes], block_size)
+    pages.write([(s, 0, length) for s, (length, *_) in enumerate(shapes)])
+    for row, (_, shared, _) in zip(pages.rows, shapes, strict=False):
+        pages.table[row, : shared // block_size] = pages.table[pages.rows[0], : shared // block_size].clone()
+    spans = [(s, length - queries, length) for s, (length, _, queries) in enumerate(shapes)]
+    alone = torch.cat([pages.step([span])[0] for span in spans])
+    assert alone.isfinite().all()
+    assert torch.equal(torch.cat(pages.step(spans)), alone)

@@ -1,238 +1,162 @@
-/* `attention`: cuts a batch into tasks, and takes each through its chunks. Prefill and decode are the same.
- *
- * A task is some queries of one sequence that read the same KV head, token after token and within a
- * token head after head. A task that is a large part of the whole is split by chunk, so that one long
- * context can use every thread; its partials are then merged in a second pass. */
+/* `attention`: takes each piece of a plan through its chunks. */
 
-enum { TASK_ROWS = 48 };
-enum { TASKS_BUFFER, PIECES_BUFFER, SPLIT_BUFFER, PARTIALS_BUFFER };
-
-struct task {
+/* Rows of a task that read the same keys in a chunk. With a shared prefix, they are of several sequences. */
+struct segment {
+    const struct attention_piece *piece;
+    int64_t chunk, first_row, end_row;
     const int32_t *blocks;
-    int64_t head, first_row, rows;
-    int64_t token, position; /* in the batch and in the sequence, of the sequence's first token in this step */
-    int64_t first_chunk, chunks;
-    int64_t partials; /* if split, where its [chunks][rows] start; otherwise -1 */
+    struct span span; /* what any of the rows sees */
 };
 
-struct attention_piece {
-    const struct task *task;
-    int64_t first_chunk, chunks;
-};
-
-struct attention {
-    const struct attention_op *op;
-    int64_t group; /* query heads for each KV head */
-    struct attention_piece *pieces;
-    int64_t piece_count;
-    const struct task **split;
-    void *partials;
-};
-
-INLINE int64_t position_of(const struct attention *job, const struct task *task, int64_t row) {
-    return task->position + (uint32_t)(task->first_row + row) / (uint32_t)job->group;
+static struct segment segment_at(const struct plan *plan, const struct attention_piece *piece, int64_t chunk, int64_t row) {
+    const int64_t end_row = piece->task->first_row + piece->task->rows;
+    const struct token *first = token_of(plan, row), *last = first, *limit = token_of(plan, end_row - 1);
+    while (last < limit && share_chunk(plan, last, last + 1, chunk)) last++;
+    return (struct segment){piece, chunk, row, least(end_row, (last + 1 - plan->tokens) * plan->group), first->blocks,
+                            {span_in(first, chunk).first, span_in(last, chunk).end}};
 }
 
-INLINE int64_t first_seen(const struct attention_op *op, int64_t position) {
-    return op->window ? most(0, position + 1 - op->window) : 0;
+/* It goes on into the next piece, which is likely to be this thread's too. After the last it is empty. */
+static struct segment next_segment(const struct plan *plan, const struct segment *segment) {
+    const struct attention_piece *piece = segment->piece;
+    const struct task *task = piece->task;
+    if (segment->end_row < task->first_row + task->rows) return segment_at(plan, piece, segment->chunk, segment->end_row);
+    if (segment->chunk + 1 < piece->end_chunk) return segment_at(plan, piece, segment->chunk + 1, task->first_row);
+    if (++piece == plan->pieces + plan->piece_count) return (struct segment){0};
+    return segment_at(plan, piece, piece->first_chunk, piece->task->first_row);
+}
+
+INLINE int64_t slot_of(const struct layer *layer, const struct segment *segment, int64_t offset) {
+    const int64_t position = segment->chunk * CHUNK + offset, shift = __builtin_ctzll(layer->block_size);
+    return ((int64_t)segment->blocks[position >> shift] << shift) + (position & (layer->block_size - 1));
+}
+
+INLINE int64_t page_of(const struct layer *layer, const struct segment *segment, int page) {
+    return page_offset(layer, slot_of(layer, segment, page * PANEL), segment->piece->task->head);
+}
+
+/* For blocks smaller than a page: copies the tokens into whole pages in `spare`. */
+static void gather_chunk(const struct layer *layer, const struct segment *segment, struct chunk *chunk, char *spare) {
+    char *values = spare + CHUNK_PAGES * page_bytes(layer);
+    *chunk = (struct chunk){.keys = spare, .values = values};
+    for (int offset = segment->span.first; offset < segment->span.end; offset++) {
+        int64_t page = chunk->pages[offset / PANEL] = offset / PANEL * page_bytes(layer);
+        WITH_FLOAT_TYPE(layer->type, copy_token, layer, slot_of(layer, segment, offset), segment->piece->task->head,
+                        spare + page, values + page, offset % PANEL);
+    }
+}
+
+/* Also lists what to fetch ahead: the values while at the keys, and the next keys while at the values. */
+static void find_chunk(const struct layer *layer, const struct segment *segment, const struct segment *next,
+                       struct chunk *chunk, const char *fetches[2 * CHUNK_PAGES]) {
+    const char **last = fetches;
+    chunk->keys = layer->keys;
+    chunk->values = layer->values;
+    for (int page = segment->span.first / PANEL; page * PANEL < segment->span.end; page++)
+        *last++ = layer->values + (chunk->pages[page] = page_of(layer, segment, page));
+    for (int page = next->span.first / PANEL; page * PANEL < next->span.end; page++)
+        *last++ = layer->keys + page_of(layer, next, page);
+    int64_t tiles = divide_up(segment->end_row - segment->first_row, TILE_ROWS);
+    chunk->ahead = (struct lookahead){.next = fetches, .last = last, .run_bytes = page_bytes(layer), .pace = divide_up(256, tiles)};
 }
 
 /* Where a row's head lies in a tensor whose tokens are `stride` floats apart. */
-INLINE int64_t head_offset(const struct attention *job, const struct task *task, int64_t row, int64_t stride) {
-    uint32_t index = task->first_row + row, group = job->group;
-    return (task->token + index / group) * stride + (task->head * group + index % group) * job->op->layer.head_dim;
-}
-
-INLINE int64_t slot_of(const struct layer *layer, const struct task *task, int64_t position) {
-    int shift = __builtin_ctzll(layer->block_size);
-    return ((int64_t)task->blocks[position >> shift] << shift) + (position & (layer->block_size - 1));
-}
-
-/* The part of chunk number `index` that any of a task's rows sees. */
-INLINE struct span span_of(const struct attention *job, const struct task *task, int64_t index) {
-    int64_t first = first_seen(job->op, position_of(job, task, 0)), end = position_of(job, task, task->rows - 1) + 1;
-    return (struct span){most(0, first - index * CHUNK), least(CHUNK, end - index * CHUNK)};
-}
-
-/* Blocks smaller than a page are gathered into whole pages in `spare`. */
-static void find_chunk(const struct attention *job, const struct task *task, int64_t index, struct chunk *chunk, char *spare) {
-    const struct layer *layer = &job->op->layer;
-    const struct span span = span_of(job, task, index);
-    const bool in_place = layer->block_size >= PANEL;
-    char *keys = in_place ? layer->keys : spare, *values = in_place ? layer->values : spare + CHUNK_PAGES * page_bytes(layer);
-    chunk->keys = keys;
-    chunk->values = values;
-    for (int page = span.first / PANEL; page * PANEL < span.end; page++) {
-        chunk->pages[page] = in_place ? page_offset(layer, slot_of(layer, task, index * CHUNK + page * PANEL), task->head)
-                                      : page * page_bytes(layer);
-    }
-    for (int position = span.first; !in_place && position < span.end; position++) {
-        int64_t page = chunk->pages[position / PANEL];
-        WITH_FLOAT_TYPE(layer->type, copy_token, layer, slot_of(layer, task, index * CHUNK + position), task->head,
-                        keys + page, values + page, position % PANEL);
-    }
-}
-
-/* Lists the pages of a chunk's keys or values, to be fetched ahead. */
-static const char **list_pages(const struct attention *job, const struct task *task, int64_t index, const char *base,
-                               const char **pages) {
-    const struct layer *layer = &job->op->layer;
-    const struct span span = span_of(job, task, index);
-    for (int page = span.first / PANEL; layer->block_size >= PANEL && page * PANEL < span.end; page++)
-        *pages++ = base + page_offset(layer, slot_of(layer, task, index * CHUNK + page * PANEL), task->head);
-    return pages;
+INLINE int64_t head_offset(const struct plan *plan, const struct task *task, uint32_t row, int64_t stride) {
+    return row / plan->group * stride + (task->head * plan->group + row % plan->group) * plan->op->layer.head_dim;
 }
 
 /* A thread's scratch. */
 struct attention_desk {
     float *scores, *queries;
     void *merged, *latest; /* partials of the task's rows, and of a tile's */
-    int64_t *offsets;
     char *spare;
+    int64_t *offsets;
     size_t bytes;
 };
 
 INLINE struct attention_desk lay_out_desk(const struct layer *layer, uintptr_t start) {
-    uintptr_t queries = start + CHUNK * TILE_ROWS * sizeof(float);
-    uintptr_t merged = queries + TASK_ROWS * layer->head_dim * sizeof(float);
+    uintptr_t queries = start + TILE_ROWS * CHUNK * sizeof(float);
+    uintptr_t merged = queries + TILE_ROWS * layer->head_dim * sizeof(float);
     uintptr_t latest = merged + TASK_ROWS * partial_bytes(layer), spare = latest + TILE_ROWS * partial_bytes(layer);
     uintptr_t offsets = spare + (layer->block_size < PANEL ? 2 * CHUNK_PAGES * page_bytes(layer) : 0);
-    return (struct attention_desk){(float *)start, (float *)queries, (void *)merged, (void *)latest, (int64_t *)offsets,
-                                   (char *)spare, offsets + layer->head_dim / PANEL * sizeof(int64_t) - start};
+    uintptr_t end = offsets + layer->head_dim / PANEL * sizeof(int64_t);
+    return (struct attention_desk){(float *)start, (float *)queries, (void *)merged, (void *)latest,
+                                   (char *)spare, (int64_t *)offsets, end - start};
 }
 
-static void attention_piece(const void *argument, int64_t number, struct desk *desk) {
-    const struct attention *job = argument;
-    const struct attention_op *op = job->op;
-    const struct layer *layer = &op->layer;
-    const struct attention_piece *piece = &job->pieces[number];
+static void attend_segment(const struct plan *plan, const struct segment *segment, struct chunk *chunk,
+                           const struct attention_desk *d) {
+    const struct layer *layer = &plan->op->layer;
+    const struct task *task = segment->piece->task;
+    const int64_t size = layer->head_dim, rows = segment->end_row - segment->first_row, tiles = divide_up(rows, TILE_ROWS);
+    const float scale = plan->op->scale;
+    for (int64_t t = 0, row = segment->first_row; t < tiles; t++) {
+        struct queries q = {d->queries, d->offsets, .rows = segment->first_row + cut(rows, tiles, t + 1) - row};
+        for (int64_t r = 0; r < q.rows; r++) {
+            const float *query = layer->qkv.data + head_offset(plan, task, row + r, layer->qkv.stride);
+            for (uint64_t i = 0; i < (uint64_t)size; i += LANES)
+                store(d->queries + (i / PANEL * q.rows + r) * PANEL + i % PANEL, load(query + i) * scale);
+            q.spans[r] = span_in(token_of(plan, row + r), segment->chunk);
+        }
+        const int64_t index = row - task->first_row;
+        if (task->partials >= 0) {
+            int64_t at = task->partials + (segment->chunk - task->first_chunk) * task->rows + index;
+            attend_chunk(plan->op, chunk, &q, d->scores, partial_at(layer, plan->partials, at));
+        } else {
+            attend_chunk(plan->op, chunk, &q, d->scores, d->latest);
+            for (int64_t r = 0; r < q.rows; r++)
+                merge(partial_at(layer, d->merged, index + r), partial_at(layer, d->latest, r), size);
+        }
+        row += q.rows;
+    }
+}
+
+INLINE float *out_of(const struct plan *plan, const struct task *task, int64_t index) {
+    const struct layer *layer = &plan->op->layer;
+    return plan->op->out + head_offset(plan, task, task->first_row + index, layer->heads * layer->head_dim);
+}
+
+static void attention_piece(const void *job, int64_t number, struct desk *desk) {
+    const struct plan *plan = job;
+    const struct layer *layer = &plan->op->layer;
+    const struct attention_piece *piece = &plan->pieces[number];
     const struct task *task = piece->task;
     const struct attention_desk d = lay_out_desk(layer, (uintptr_t)desk->scratch);
-    const int64_t size = layer->head_dim, tiles = divide_up(task->rows, TILE_ROWS);
-    const int64_t end_chunk = piece->first_chunk + piece->chunks;
-    const float scale = op->scale;
-
-    int64_t positions[TASK_ROWS];
+    const int64_t size = layer->head_dim, merged_rows = task->partials < 0 ? task->rows : 0;
     for (int64_t step = 0; step < size / PANEL; step++) d.offsets[step] = step * slab_bytes(layer->type);
-    for (int64_t t = 0; t < tiles; t++) {
-        int64_t first = cut(task->rows, tiles, t), rows = cut(task->rows, tiles, t + 1) - first;
-        for (int64_t r = 0; r < rows; r++) {
-            const float *query = layer->qkv.data + head_offset(job, task, first + r, layer->qkv.stride);
-            for (int64_t i = 0; i < size; i += LANES)
-                store(d.queries + first * size + (i / PANEL * rows + r) * PANEL + i % PANEL, load(query + i) * scale);
-            positions[first + r] = position_of(job, task, first + r);
-            clear_partial(partial_at(layer, d.merged, first + r), size);
-        }
-    }
+    for (int64_t r = 0; r < merged_rows; r++) clear_partial(partial_at(layer, d.merged, r), size);
 
-    for (int64_t index = piece->first_chunk; index < end_chunk; index++) {
+    struct segment segment = segment_at(plan, piece, piece->first_chunk, task->first_row);
+    while (segment.piece == piece) {
+        struct segment next = next_segment(plan, &segment);
         struct chunk chunk;
-        find_chunk(job, task, index, &chunk, d.spare);
-        /* Fetch half a chunk ahead: its values while at its keys, and the next keys while at its values. */
-        const char *pages[2 * CHUNK_PAGES], **last = list_pages(job, task, index, layer->values, pages);
-        if (index + 1 < end_chunk) {
-            last = list_pages(job, task, index + 1, layer->keys, last);
-        } else if (number + 1 < job->piece_count) {
-            last = list_pages(job, piece[1].task, piece[1].first_chunk, layer->keys, last);
+        const char *fetches[2 * CHUNK_PAGES];
+        if (layer->block_size < PANEL) {
+            gather_chunk(layer, &segment, &chunk, d.spare);
+        } else {
+            find_chunk(layer, &segment, &next, &chunk, fetches);
         }
-        chunk.ahead = (struct lookahead){.next = pages, .last = last, .run_bytes = page_bytes(layer), .pace = divide_up(256, tiles)};
-
-        for (int64_t t = 0; t < tiles; t++) {
-            int64_t first = cut(task->rows, tiles, t), start = index * CHUNK;
-            struct queries q = {d.queries + first * size, d.offsets, .rows = cut(task->rows, tiles, t + 1) - first};
-            for (int64_t r = 0; r < q.rows; r++) {
-                q.spans[r].first = most(0, least(CHUNK, first_seen(op, positions[first + r]) - start));
-                q.spans[r].end = most(0, least(CHUNK, positions[first + r] + 1 - start));
-            }
-            if (task->partials >= 0) {
-                int64_t at = task->partials + (index - task->first_chunk) * task->rows + first;
-                attend_chunk(op, &chunk, &q, d.scores, partial_at(layer, job->partials, at));
-                continue;
-            }
-            attend_chunk(op, &chunk, &q, d.scores, d.latest);
-            for (int64_t r = 0; r < q.rows; r++) merge(partial_at(layer, d.merged, first + r), partial_at(layer, d.latest, r), size);
-        }
+        attend_segment(plan, &segment, &chunk, &d);
+        segment = next;
     }
-    for (int64_t r = 0; task->partials < 0 && r < task->rows; r++)
-        write_result(op->out + head_offset(job, task, r, layer->heads * size), partial_at(layer, d.merged, r), size);
+    for (int64_t r = 0; r < merged_rows; r++) write_result(out_of(plan, task, r), partial_at(layer, d.merged, r), size);
 }
 
-static void merge_task(const void *argument, int64_t number, struct desk *desk) {
-    const struct attention *job = argument;
-    const struct layer *layer = &job->op->layer;
-    const struct task *task = job->split[number];
-    const int64_t size = layer->head_dim;
+static void merge_task(const void *job, int64_t number, struct desk *desk) {
+    const struct plan *plan = job;
+    const struct layer *layer = &plan->op->layer;
+    const struct task *task = plan->split[number];
     for (int64_t r = 0; r < task->rows; r++) {
-        clear_partial(desk->scratch, size);
-        for (int64_t chunk = 0; chunk < task->chunks; chunk++)
-            merge(desk->scratch, partial_at(layer, job->partials, task->partials + chunk * task->rows + r), size);
-        write_result(job->op->out + head_offset(job, task, r, layer->heads * size), desk->scratch, size);
+        clear_partial(desk->scratch, layer->head_dim);
+        for (int64_t at = r; at < work_of(task); at += task->rows)
+            merge(desk->scratch, partial_at(layer, plan->partials, task->partials + at), layer->head_dim);
+        write_result(out_of(plan, task, r), desk->scratch, layer->head_dim);
     }
-}
-
-static failure check_sequence(const struct attention_op *op, int64_t s) {
-    const int64_t start = op->query_starts[s], end = op->query_starts[s + 1], length = op->context_lens[s];
-    const int64_t block_size = op->layer.block_size, blocks = op->layer.slots / block_size;
-    if (start < 0 || end < start || end > op->layer.qkv.count) return "attention: query_starts do not fit the tokens";
-    if (start == end) return NULL;
-    if (length < end - start) return "attention: a context is shorter than its queries";
-    if (!within(op->table_rows[s], op->table_height) || length > op->table_width * block_size)
-        return "attention: a context is outside the block table";
-    const int32_t *row = op->block_table + op->table_rows[s] * op->table_width;
-    for (int64_t i = first_seen(op, length - (end - start)) / block_size; i * block_size < length; i++)
-        if (!within(row[i], blocks)) return "attention: a block is outside the cache";
-    return NULL;
-}
-
-/* Head by head, so that a thread finds a prefix that sequences share still in its cache. */
-static int64_t list_tasks(const struct attention *job, struct task *tasks) {
-    const struct attention_op *op = job->op;
-    struct task *task = tasks;
-    for (int64_t head = 0; head < op->layer.kv_heads; head++) {
-        for (int64_t s = 0; s < op->sequences; s++) {
-            int64_t token = op->query_starts[s], tokens = op->query_starts[s + 1] - token, rows = tokens * job->group;
-            for (int64_t row = 0; row < rows; row += TASK_ROWS, task++) {
-                *task = (struct task){op->block_table + op->table_rows[s] * op->table_width, head, row,
-                                      least(TASK_ROWS, rows - row), token, op->context_lens[s] - tokens, .partials = -1};
-                task->first_chunk = first_seen(op, position_of(job, task, 0)) / CHUNK;
-                task->chunks = position_of(job, task, task->rows - 1) / CHUNK + 1 - task->first_chunk;
-            }
-        }
-    }
-    return task - tasks;
 }
 
 static failure attention(struct pool *pool, const struct attention_op *op) {
-    const struct layer *layer = &op->layer;
-    for (int64_t s = 0; s < op->sequences; s++) {
-        failure failed = check_sequence(op, s);
-        if (failed) return failed;
-    }
-    struct attention job = {op, .group = layer->heads / layer->kv_heads};
-    int64_t count = layer->kv_heads * (op->sequences + layer->qkv.count * job.group / TASK_ROWS);
-    struct task *tasks = pool_buffer(pool, TASKS_BUFFER, count * sizeof *tasks);
-    if (!tasks) return OUT_OF_MEMORY;
-    count = list_tasks(&job, tasks);
-
-    int64_t work = 0, partials = 0, pieces = 0, split = 0, threads = pool_threads(pool);
-    for (struct task *task = tasks; task < tasks + count; task++) work += task->chunks * task->rows;
-    for (struct task *task = tasks; task < tasks + count; task++) {
-        if (threads > 1 && task->chunks > 1 && task->chunks * task->rows > work / (4 * threads)) {
-            task->partials = partials;
-            partials += task->chunks * task->rows;
-        }
-        pieces += task->partials < 0 ? 1 : task->chunks;
-    }
-    job.pieces = pool_buffer(pool, PIECES_BUFFER, pieces * sizeof *job.pieces);
-    job.split = pool_buffer(pool, SPLIT_BUFFER, count * sizeof *job.split);
-    job.partials = pool_buffer(pool, PARTIALS_BUFFER, partials * partial_bytes(layer));
-    if (!job.pieces || !job.split || !job.partials) return OUT_OF_MEMORY;
-    for (struct task *task = tasks; task < tasks + count; task++) {
-        int64_t chunks = task->partials < 0 ? task->chunks : 1;
-        for (int64_t chunk = 0; chunk < task->chunks; chunk += chunks)
-            job.pieces[job.piece_count++] = (struct attention_piece){task, task->first_chunk + chunk, chunks};
-        if (task->partials >= 0) job.split[split++] = task;
-    }
-    failure failed = share_out(pool, attention_piece, &job, pieces, lay_out_desk(layer, 0).bytes);
-    return failed ? failed : share_out(pool, merge_task, &job, split, partial_bytes(layer));
+    struct plan plan;
+    failure failed = make_plan(pool, op, &plan);
+    if (!failed) failed = share_out(pool, attention_piece, &plan, plan.piece_count, lay_out_desk(&op->layer, 0).bytes);
+    return failed ? failed : share_out(pool, merge_task, &plan, plan.split_count, partial_bytes(&op->layer));
 }

@@ -47,7 +47,7 @@ struct chunk {
     struct lookahead ahead;
 };
 
-/* The positions that a query sees, counted from the start of the chunk. Both rise from row to row. */
+/* The positions that a query sees. */
 struct span {
     int first, end;
 };
@@ -104,7 +104,7 @@ struct queries {
     const float *x;         /* [head_dim / PANEL][rows][PANEL], already scaled */
     const int64_t *offsets; /* of the slabs in a page */
     int64_t rows;
-    struct span spans[TILE_ROWS];
+    struct span spans[TILE_ROWS]; /* from the start of the chunk; neither end falls from one row to the next */
 };
 
 /* Writes a partial for each row. `scores` is scratch, and becomes [CHUNK_PAGES][rows][PANEL]. */

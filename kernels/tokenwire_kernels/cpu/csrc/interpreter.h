@@ -10,6 +10,7 @@
 #include "norm.h"
 #include "cache.h"
 #include "chunk.h"
+#include "tasks.h"
 #include "attention.h"
 
 #include "logits.h"
