@@ -122,7 +122,7 @@ def test_a_stream_answers_what_came_before_a_message_that_is_not_protobuf(server
         method = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
         call = method(iter([request("a").SerializeToString(), b"\xff"]))
         assert is_final(oip.ModelStreamInferResponse.FromString(next(call)))
-        assert (call.code(), "not valid protobuf" in call.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)
+        assert (call.code(), "protobuf" in call.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)
 
 
 def raw_request(data, **tensor):

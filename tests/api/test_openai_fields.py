@@ -265,6 +265,7 @@ def test_a_bad_field_gets_a_400_that_names_it(http, backend, path, fields, param
         (b'{"seed": ' + b"9" * 5000 + b"}", "out of range"),
         (b'{"prompt": "\\ud83d"}', "surrogate"),
         (b'{"\\udc00": 1}', "surrogate"),
+        (b'{"prompt": "\\ud83c\\udf36",}', "trailing comma"),
         (b'{"tools": ' + b"[" * 100_000, "nested too deeply"),
         (b"[]", "must be a JSON object"),
     ],

@@ -40,7 +40,7 @@ class Pod:
         names = "".join(f"{address} {name}\n" for name, address in (hosts or {}).items())
         (self._folder / "hosts").write_text(f"{Path('/etc/hosts').read_text()}\n{names}")
         self._mounts = {mount["mountPath"]: None for mount in self.container["volumeMounts"]} | (volumes or {})
-        given = {each["name"]: each["value"] for each in self.container.get("env", []) if "value" in each}
+        given = {each["name"]: each["value"] for each in self.container.get("env") or [] if "value" in each}
         inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         self._env = inherited | self._image.env | {"TOKENWIRE_THREADS": "1"} | given | (env or {})
 

@@ -22,7 +22,7 @@ from tests.support.processes import wait_until
 from tests.support.tiny import tiny_checkpoint
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "temperature": 0}
-LONG = {"prompt": "Once", "max_tokens": 40, "ignore_eos": True, "stream": True}
+LONG = {"prompt": "Once", "ignore_eos": True, "stream": True}
 
 
 def chat(url, body=HI, path="/v1/chat/completions"):
@@ -31,9 +31,9 @@ def chat(url, body=HI, path="/v1/chat/completions"):
     return response.json()
 
 
-def stream_through_stop(http, *pods):
+def stream_through_stop(http, *pods, tokens=40):
     """Tells the pods to stop in the middle of a reply, which must still end well."""
-    with http.stream("POST", "/v1/completions", json=LONG) as response:
+    with http.stream("POST", "/v1/completions", json=LONG | {"max_tokens": tokens}) as response:
         lines = filter(None, response.iter_lines())
         next(lines)
         for pod in pods:
@@ -134,7 +134,7 @@ def test_a_leader_and_a_worker_serve_one_model_and_drain_together(tmp_path):
     ):
         leader.wait_ready()
         frontend.wait_ready()
-        stream_through_stop(http, worker, leader)
+        stream_through_stop(http, worker, leader, tokens=500)
         # torchrun exits with 1 after any signal, so only the time that it takes can be checked.
         leader.wait(), worker.wait()
 

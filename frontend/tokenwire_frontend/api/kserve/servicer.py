@@ -6,9 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
-from tokenwire import transport
 from tokenwire.errors import RequestError
 from tokenwire.kserve import inference_pb2 as oip
 from tokenwire.kserve import inference_pb2_grpc as oip_grpc
@@ -117,14 +115,9 @@ class _Servicer(oip_grpc.GRPCInferenceServiceServicer):
                 await context.write(message)
 
         async with asyncio.TaskGroup() as group:
-            try:
-                async for request in requests:
-                    await room.acquire()
-                    group.create_task(self._answer(request, context, write)).add_done_callback(lambda _: room.release())
-                return
-            except DecodeError as error:
-                refusal = RequestError(f"a request is not valid protobuf: {error}")
-        await transport.abort(context, refusal)  # once those before it have their answers
+            async for request in requests:
+                await room.acquire()
+                group.create_task(self._answer(request, context, write)).add_done_callback(lambda _: room.release())
 
     async def _answer(
         self,

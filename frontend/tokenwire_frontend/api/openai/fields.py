@@ -36,28 +36,23 @@ LIST = Kind(list, "a list")
 ANYTHING = Kind(Any, "anything")
 
 _BODY = "the request's body"
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# msgspec reports a lone surrogate as truncated input, which would send people the wrong way.
+_HALF_PAIR = re.compile(rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u..))")
 
 
 def parse_json(source: bytes | str | Mapping[str, Any], field: str = "") -> Any:
     """Decodes JSON text. A mapping takes the same way, so that it can hold no NaN or half character either."""
     subject = field or _BODY
+    text = b""
     try:
-        return msgspec.json.decode(source if isinstance(source, bytes | str) else json.dumps(source))
+        source = source if isinstance(source, bytes | str) else json.dumps(source)
+        text = source if isinstance(source, bytes) else source.encode()
+        return msgspec.json.decode(text)
     except RecursionError:
         raise RequestError(f"{subject} is nested too deeply", field=field) from None
     except (ValueError, TypeError) as error:
-        reason = "a string holds half of a surrogate pair" if _has_half_character(source) else str(error)
+        reason = "a string holds half of a surrogate pair" if _HALF_PAIR.search(text) else str(error)
         raise RequestError(f"{subject} is not valid JSON: {reason}", field=field) from None
-
-
-def _has_half_character(source: Any) -> bool:
-    """msgspec reports a lone surrogate as truncated input, which would send people the wrong way."""
-    try:
-        value = json.loads(source) if isinstance(source, bytes | str) else source
-        return _SURROGATE.search(json.dumps(value, ensure_ascii=False)) is not None
-    except (ValueError, TypeError, RecursionError):
-        return False
 
 
 def json_text(value: Any, field: str) -> str:
