@@ -109,9 +109,9 @@ class _Connection:
         elif code is ErrorCode.OVERLOADED and "larger than max" in message:
             code = ErrorCode.TOO_LARGE  # gRPC uses one status for both, and only one is worth a retry
         elif status is grpc.StatusCode.UNIMPLEMENTED:
-            message = f"{self._address} is not a tokenwire frontend: a backend, perhaps, or another service"
+            return build.NoAnswer(f"{self._address} is not a tokenwire frontend: a backend, perhaps", code=code)
         elif code is ErrorCode.UNAVAILABLE:
-            message = f"no answer from {self._address}: {message}"
+            return build.NoAnswer(f"no answer from {self._address}: {message}", code=code)
         return RequestError(message, field=trailers.get("tokenwire-field", ""), code=code)
 
 

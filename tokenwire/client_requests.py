@@ -16,6 +16,10 @@ Messages: TypeAlias = Sequence[Json | pb.Message]
 Prompt: TypeAlias = str | Sequence[int] | Messages | pb.GenerateRequest
 
 
+class NoAnswer(RequestError):
+    """A request reached no frontend, as opposed to one that has no backend."""
+
+
 class ChatOptions(TypedDict, total=False):
     """The fields of `tokenwire.v1.Chat`, and the model. None means unset."""
 

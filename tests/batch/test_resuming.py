@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.commands import command, read_lines, run_process, write_lines
 from tests.support.fake_backend import FakeBackend, byte_files
-from tests.support.processes import frontend, wait_until
+from tests.support.processes import free_port, frontend, wait_until
 from tokenwire.backend.v1 import engine_pb2 as link
 
 VERSION_1 = Path(__file__).parent / "version_1"
@@ -277,6 +277,19 @@ def test_restarts_of_either_server_are_waited_out(job):
                 with frontend(second, "--grpc-port", server.grpc_port):
                     assert run.wait() == 1
     assert job.output.read_bytes() == whole
+
+
+def test_a_run_may_start_before_its_backend(job):
+    port = free_port()
+    with (
+        frontend("--backend", f"127.0.0.1:{port}", "--failover-timeout", 0, ready=False) as server,
+        subprocess.Popen(command(*job.words("--server", server.address)), stderr=subprocess.PIPE, text=True) as run,
+    ):
+        waiting = run.stderr.readline()
+        with FakeBackend(port=port):
+            assert run.wait() == 1
+    assert "for up to 900 s" in waiting
+    assert job.saved() == 120
 
 
 @pytest.mark.parametrize(

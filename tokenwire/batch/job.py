@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from tokenwire.batch.check import Plan
 from tokenwire.batch.options import BatchOptions
@@ -16,9 +17,12 @@ from tokenwire.batch.state import model_identity
 from tokenwire.batch.summary import count_of, say
 from tokenwire.client import AsyncClient, Client
 from tokenwire.client_options import ConnectionOptions
+from tokenwire.client_requests import NoAnswer
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.terminal import printable
 from tokenwire.v1 import inference_pb2 as pb
+
+Answer = TypeVar("Answer")
 
 _CONNECTIONS = 8
 # An address that has never answered is more likely wrong than restarting, and a private server does not restart.
@@ -49,36 +53,40 @@ class RunningModel:
         self.settings: dict[str, Any] = {}
         self._connection = connection
         self._client = connection.connect(Client)
-        self._max_wait = _SHORT_WAIT if max_wait is None else max_wait
+        self._max_wait = max_wait
+        self._has_answered = False
 
     def info(self) -> pb.GetModelInfoResponse:
-        give_up, told = time.monotonic() + self._max_wait, False
+        return self._patiently(lambda: self._client.model_info(timeout=INFO_TIMEOUT), refusals_are_fatal=True)
+
+    def check(self, request: Request) -> pb.RenderResponse | None:
+        if isinstance(request, pb.EmbedRequest):
+            return None
+        return self._patiently(lambda: self._client.render(request), refusals_are_fatal=False)
+
+    def _patiently(self, call: Callable[[], Answer], *, refusals_are_fatal: bool) -> Answer:
+        began, told = time.monotonic(), None
         while True:
             try:
-                return self._client.model_info(timeout=INFO_TIMEOUT)
+                answer = call()
+                self._has_answered = True
+                return answer
             except RequestError as error:
                 if error.code is ErrorCode.UNAUTHENTICATED:
                     raise SetupError(f"{error}\nGive the server's key with --api-key.") from None
-                if error.code not in PASSING or time.monotonic() >= give_up:
+                if error.code not in PASSING and not refusals_are_fatal:
+                    raise
+                wrong_address = isinstance(error, NoAnswer) or error.code is ErrorCode.DEADLINE
+                self._has_answered |= not wrong_address
+                default = _LONG_WAIT if self._has_answered else _SHORT_WAIT
+                limit = default if self._max_wait is None else self._max_wait
+                if error.code not in PASSING or time.monotonic() - began >= limit:
                     advice = "Check that --server is the gRPC address of a running server, or raise --max-wait."
                     raise SetupError(f"{error}\n{advice}") from None
-                if not told:
-                    told = True
-                    say(f"Waiting for {self._connection.server}, for up to {self._max_wait:g} s")
+                if told != limit:
+                    told = limit
+                    say(f"Waiting for the server, for up to {limit:g} s: {error}")
             time.sleep(0.25)
-
-    def check(self, request: Request) -> pb.RenderResponse | None:
-        while isinstance(request, pb.GenerateRequest):
-            try:
-                return self._client.render(request)
-            except RequestError as error:
-                if error.code not in (*PASSING, ErrorCode.UNAUTHENTICATED):
-                    raise
-                if error.code is ErrorCode.OVERLOADED:
-                    break  # the run itself will tell
-                self.info()
-                time.sleep(0.25)
-        return None
 
     def serving(self) -> AbstractContextManager[ConnectionOptions]:
         return nullcontext(self._connection)
