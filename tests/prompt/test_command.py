@@ -57,7 +57,9 @@ def test_render_gives_the_servers_ids_and_makes_the_invisible_visible(run, folde
         assert json.loads(run("render", folder, *given, "--json")[1])["token_ids"] == expected.token_ids
         assert run("render", folder, *given, "--raw") == (0, expected.prompt)
 
-    (tmp_path / "rows.jsonl").write_text("\n\n".join(json.dumps({"messages": [user(word)]}) for word in "ab"))
+    (tmp_path / "rows.jsonl").write_text(
+        "\n\n".join(json.dumps({"messages": [user(word), assistant("c") | {"weight": 0}]}) for word in "ab")
+    )
     assert len(run("render", folder, "--messages", tmp_path / "rows.jsonl", "--json")[1].splitlines()) == 2
     assert run("render", folder, "--messages", json.dumps(TURNS), "--continue-final-message", "--raw")[1].endswith(
         "Hello"

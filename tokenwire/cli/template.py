@@ -238,6 +238,9 @@ def _read_chats(args: argparse.Namespace) -> dict[str, pb.Chat]:
     chats = {}
     for name, body in bodies.items():
         fields = body if isinstance(body, dict) else {"messages": body}
+        for message in fields["messages"] if isinstance(fields.get("messages"), list) else ():
+            if isinstance(message, dict):
+                message.pop("weight", None)  # in training data, it only says which turns count in the loss
         try:
             chat = chats[name] = read_chat(Fields(fields | {k: v for k, v in overrides.items() if v is not None}))
         except (RequestError, UnicodeError, RecursionError) as error:
