@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -143,7 +144,8 @@ def grpc_server(
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 100),
         ("grpc.http2.max_ping_strikes", 0),
-        # By default gRPC cancels calls at random once 1,000 arrive at once. Our own bounds refuse them by name.
+        # By default gRPC cancels calls when 1,000 arrive at once, or after 30 s. Our own bounds refuse them by name.
+        ("grpc.server_max_unrequested_time_in_server", 3600),
         ("grpc.server.max_pending_requests", 1 << 16),
         ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
     ]
@@ -174,9 +176,12 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError
 
 
 class _HttpProtocol(HttpToolsProtocol):
-    """Bounds a request's line and headers, which uvicorn would collect without end."""
+    """Mends two habits of uvicorn. It would collect a request's headers without end. And it would drop the body of a
+    request that offers an upgrade, as Java's HTTP client does with every first request.
+    """
 
     _head_bytes: int | None = None
+    _offers_upgrade = False
 
     def on_message_begin(self) -> None:
         self._head_bytes = 0
@@ -184,16 +189,41 @@ class _HttpProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        super().on_headers_complete()
+        self._offers_upgrade = self.parser.should_upgrade()
+        if not self._offers_upgrade:
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self._offers_upgrade:
+            super().on_message_complete()
 
     def data_received(self, data: bytes) -> None:
+        super().data_received(b"")  # Stops the timer for idle connections.
         # The piece in which a head begins is not counted, since most of it may be the last request's body.
         continues = self._head_bytes is not None
-        super().data_received(data)
+        try:
+            self._feed(data)
+        except httptools.HttpParserError:
+            self.send_400_response("This is not a valid HTTP/1.1 request. gRPC has a port of its own.")
+            return
         if continues and self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.send_400_response(f"The request's headers are over the limit of {_MAX_HEAD_BYTES} bytes.")
+
+    def _feed(self, data: bytes) -> None:
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # The parser stops at the offer, so a new one reads the request again without it.
+                kept = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+                if len(kept) == len(self.headers):
+                    raise httptools.HttpParserError from None
+                line = b"%s %s HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+                data = b"".join([line, *kept, b"\r\n", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
 
 
 class HttpServer:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -116,6 +117,16 @@ async def test_over_a_thousand_requests_wait_and_the_rest_are_refused(pair):
         assert {*await posts, *(text_of([call.result()]) for call in calls)} == {fake_text(2)}
 
 
+def test_a_burst_fills_the_queue_exactly(pair):
+    backend, server = pair
+    backend.frozen, backend.max_waiting = True, 7 - backend.info.max_num_seqs
+    client = stub(server)
+    calls = [client.Generate.future(ask(max_tokens=2)) for _ in range(70)]
+    wait_until(lambda: sum(call.done() for call in calls) >= 63)
+    backend.frozen = False
+    assert Counter(call.code() for call in calls) == {Status.OK: 7, Status.RESOURCE_EXHAUSTED: 63}
+
+
 def test_a_full_backend_passes_a_request_on_and_the_frontend_has_its_own_bound(start, fleet):
     full, roomy = start(FakeBackend(max_num_seqs=0, max_waiting=0), FakeBackend())
     server = fleet([full, roomy], "--max-concurrent-requests", 3)
@@ -184,6 +195,20 @@ def test_size_limits(pair):
         connection.sendall(b"GET /health HTTP/1.1\r\nx: ")
         for _ in range(1000):
             connection.sendall(b"x" * (64 << 10))
+
+
+def test_an_offer_to_upgrade_is_declined_and_the_body_kept(pair):
+    _, server = pair
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
+    body = json.dumps({"prompt": "Hi", "max_tokens": 3, "seed": 1}).encode()
+    with httpx.Client(base_url=server.url, headers=offer, timeout=120) as client:
+        for content in (body, iter([body[:5], body[5:]]), body):
+            assert client.post("/v1/completions", content=content).json()["choices"][0]["text"] == fake_text(3)
+        assert client.get("/health").status_code == 200
+    for nonsense in (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x16\x03\x01"):
+        with connect(server) as connection:
+            connection.sendall(nonsense)
+            assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 def test_small_requests_go_on_while_large_ones_are_prepared(pair):

@@ -83,6 +83,7 @@ class Job(Generic[W]):
         self._link: Link | None = None
         self._ids: dict[int, int] = {}
         self._unadmitted = 0
+        self._alone = False
         self._was_admitted = False
         self.has_output = False
         self._last_token: dict[int, float] = {}
@@ -208,7 +209,9 @@ class Job(Generic[W]):
                     continue
                 self._submit(link)
                 await self._left.wait()
-                if self._reason in ("full", "drained") and self._unadmitted:
+                if self._reason == "full" and not self._alone:
+                    self._alone = True
+                elif self._reason in ("full", "drained") and self._unadmitted:
                     refused.add(link)
                 elif not self.ended:
                     self._release_quarantine()
@@ -260,7 +263,7 @@ class Job(Generic[W]):
         for submit in submits.values():
             submit.request_id, submit.traceparent = self._call.request_id, self._call.span.traceparent
         self._left.clear()
-        self._link, self._ids, self._unadmitted = link, link.submit(self, submits), len(submits)
+        self._link, self._ids, self._unadmitted = link, link.submit(self, submits, alone=self._alone), len(submits)
         link.keys[self.plan.key] += 1
 
     async def _after_leaving(self, link: Link) -> None:

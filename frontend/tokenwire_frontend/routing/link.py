@@ -27,6 +27,7 @@ Stream = grpc.aio.StreamStreamCall[engine_pb2.ExchangeRequest, engine_pb2.Exchan
 _TICK = 0.5
 # Backends speak at least once a second.
 _QUIET_TICKS = 5
+_SUBMITS_IN_A_MESSAGE = 64
 
 
 class Rider(Protocol):
@@ -69,6 +70,7 @@ class Link:
         self._silent_ticks = 0
         self._listening = False
         self._outbox: deque[engine_pb2.ExchangeRequest] = deque()
+        self._room_in_message = 0
         self._has_mail = asyncio.Event()
         self._task = asyncio.create_task(self._keep_open())
 
@@ -94,13 +96,21 @@ class Link:
         """Sequences there. Ours are counted here, since a burst is routed before any report can show it."""
         return self._others + len(self._sequences)
 
-    def submit(self, rider: Rider, submits: dict[int, engine_pb2.Submit]) -> dict[int, int]:
-        """Takes submits by the rider's own index, and returns their ids by the same."""
+    def submit(self, rider: Rider, submits: dict[int, engine_pb2.Submit], *, alone: bool) -> dict[int, int]:
+        """Takes submits by the rider's own index, and returns their ids by the same.
+
+        In a burst, requests share messages. A backend admits a message whole or not at all, so only a request
+        that was sent `alone` knows from a refusal that there is no room for it.
+        """
         for index, submit in submits.items():
             submit.id = next(self._ids)
             self._sequences[submit.id] = rider, index
             self._unadmitted.add(submit.id)
-        self._outbox.append(engine_pb2.ExchangeRequest(submits=submits.values()))
+        if alone or not self._outbox or len(submits) > self._room_in_message:
+            self._outbox.append(engine_pb2.ExchangeRequest())
+            self._room_in_message = 0 if alone else _SUBMITS_IN_A_MESSAGE
+        self._outbox[-1].submits.extend(submits.values())
+        self._room_in_message -= len(submits)
         self._has_mail.set()
         return {index: submit.id for index, submit in submits.items()}
 
