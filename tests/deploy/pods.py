@@ -50,13 +50,15 @@ class Pod:
         )
         words = [re.sub(r"\$\((\w+)\)", lambda name: self._env[name[1]], word) for word in words]
         with open(self._folder / "log", "w") as log:
-            self._sandbox = self._start(words, stdout=log, stderr=log)
+            self._sandbox = self._start(words, stdout=log, stderr=log, process_group=0)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._sandbox.kill()
+        # The whole group: just after its start, bubblewrap's child does not yet die with its parent.
+        if self._sandbox.poll() is None:
+            os.killpg(self._sandbox.pid, signal.SIGKILL)
         self._sandbox.wait()
 
     def logs(self):
