@@ -171,3 +171,8 @@ def test_no_rows_is_no_work(cpu):
     cpu.norm(torch.empty(0, 32), torch.empty(0, 32), layer.norm)
     cpu.linear(torch.empty(0, 64), torch.empty(0, 32), layer.qkv, adapters=none)
     assert cpu.sample(torch.empty(0, 9), make_draws(cpu, 0)).shape == (0,)
+
+
+def test_a_cache_too_large_to_address_is_a_memory_error(cpu):
+    with pytest.raises(MemoryError, match="could not allocate"):
+        cpu.new_cache(2**48, 16, make_heads(cpu, 1, 1, 16), torch.float32)

@@ -105,7 +105,9 @@ class CpuKernels(Kernels):
         require(dtype in _FLOATS, f"a cache cannot hold {dtype}")
         require(block_size > 0 and block_size.bit_count() == 1, f"the block size {block_size} is no power of two")
         shape = cache_shape(num_blocks * block_size, heads)
-        return PagedCache(untouched(shape, dtype), untouched(shape, dtype), block_size, num_blocks * block_size)
+        # Not on huge pages: every layer would fault one in on the same step, and attention reads no faster.
+        keys, values = (untouched(shape, dtype, huge=False) for _ in range(2))
+        return PagedCache(keys, values, block_size, num_blocks * block_size)
 
     def embed(self, out: Tensor, table: Matrix, ids: Tensor, scale: float = 1.0) -> None:
         require(not (table.gated or table.experts), "an embedding table is one plain matrix")

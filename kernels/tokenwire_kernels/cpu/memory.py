@@ -31,7 +31,7 @@ class Arena:
         return taken.view(dtype).view(shape)
 
 
-def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def untouched(shape: tuple[int, ...], dtype: torch.dtype, *, huge: bool = True) -> Tensor:
     """A tensor that takes memory only as it is written."""
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE:
@@ -41,6 +41,6 @@ def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     except OSError as error:
         raise MemoryError(f"could not allocate {size:,} bytes: {error.strerror}") from None
     with contextlib.suppress(AttributeError, OSError):
-        region.madvise(mmap.MADV_HUGEPAGE)
+        region.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     start = -torch.frombuffer(region, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
     return torch.frombuffer(region, dtype=dtype, offset=start, count=math.prod(shape)).view(shape)

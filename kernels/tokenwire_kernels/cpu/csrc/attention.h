@@ -8,19 +8,22 @@ struct segment {
     struct span span; /* what any of the rows sees */
 };
 
-static struct segment segment_at(const struct plan *plan, const struct attention_piece *piece, int64_t chunk, int64_t row) {
+static struct segment segment_at(const struct plan *plan, const struct attention_piece *piece, int64_t chunk,
+                                 int64_t row) {
     const int64_t end_row = piece->task->first_row + piece->task->rows;
     const struct token *first = token_of(plan, row), *last = first, *limit = token_of(plan, end_row - 1);
     while (last < limit && share_chunk(plan, last, last + 1, chunk)) last++;
-    return (struct segment){piece, chunk, row, least(end_row, (last + 1 - plan->tokens) * plan->group), first->blocks,
-                            {span_in(first, chunk).first, span_in(last, chunk).end}};
+    return (struct segment){piece,         chunk,
+                            row,           least(end_row, (last + 1 - plan->tokens) * plan->group),
+                            first->blocks, {span_in(first, chunk).first, span_in(last, chunk).end}};
 }
 
 /* It goes on into the next piece, which is likely to be this thread's too. After the last it is empty. */
 static struct segment next_segment(const struct plan *plan, const struct segment *segment) {
     const struct attention_piece *piece = segment->piece;
     const struct task *task = piece->task;
-    if (segment->end_row < task->first_row + task->rows) return segment_at(plan, piece, segment->chunk, segment->end_row);
+    if (segment->end_row < task->first_row + task->rows)
+        return segment_at(plan, piece, segment->chunk, segment->end_row);
     if (segment->chunk + 1 < piece->end_chunk) return segment_at(plan, piece, segment->chunk + 1, task->first_row);
     if (++piece == plan->pieces + plan->piece_count) return (struct segment){0};
     return segment_at(plan, piece, piece->first_chunk, piece->task->first_row);
@@ -57,7 +60,8 @@ static void find_chunk(const struct layer *layer, const struct segment *segment,
     for (int page = next->span.first / PANEL; page * PANEL < next->span.end; page++)
         *last++ = layer->keys + page_of(layer, next, page);
     int64_t tiles = divide_up(segment->end_row - segment->first_row, TILE_ROWS);
-    chunk->ahead = (struct lookahead){.next = fetches, .last = last, .run_bytes = page_bytes(layer), .pace = divide_up(256, tiles)};
+    chunk->ahead = (struct lookahead){
+        .next = fetches, .last = last, .run_bytes = page_bytes(layer), .pace = divide_up(256, tiles)};
 }
 
 /* Where a row's head lies in a tensor whose tokens are `stride` floats apart. */
@@ -80,15 +84,16 @@ INLINE struct attention_desk lay_out_desk(const struct layer *layer, uintptr_t s
     uintptr_t latest = merged + TASK_ROWS * partial_bytes(layer), spare = latest + TILE_ROWS * partial_bytes(layer);
     uintptr_t offsets = spare + (layer->block_size < PANEL ? 2 * CHUNK_PAGES * page_bytes(layer) : 0);
     uintptr_t end = offsets + layer->head_dim / PANEL * sizeof(int64_t);
-    return (struct attention_desk){(float *)start, (float *)queries, (void *)merged, (void *)latest,
-                                   (char *)spare, (int64_t *)offsets, end - start};
+    return (struct attention_desk){(float *)start, (float *)queries,   (void *)merged, (void *)latest,
+                                   (char *)spare,  (int64_t *)offsets, end - start};
 }
 
 static void attend_segment(const struct plan *plan, const struct segment *segment, struct chunk *chunk,
                            const struct attention_desk *d) {
     const struct layer *layer = &plan->op->layer;
     const struct task *task = segment->piece->task;
-    const int64_t size = layer->head_dim, rows = segment->end_row - segment->first_row, tiles = divide_up(rows, TILE_ROWS);
+    const int64_t size = layer->head_dim, rows = segment->end_row - segment->first_row,
+                  tiles = divide_up(rows, TILE_ROWS);
     const float scale = plan->op->scale;
     for (int64_t t = 0, row = segment->first_row; t < tiles; t++) {
         struct queries q = {d->queries, d->offsets, .rows = segment->first_row + cut(rows, tiles, t + 1) - row};

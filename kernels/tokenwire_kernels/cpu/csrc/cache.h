@@ -12,7 +12,8 @@ INLINE int64_t page_offset(const struct layer *layer, int64_t slot, int64_t head
 
 /* In bytes from the start of a page, for dimension `step * PANEL + i` of its token number `token`. */
 INLINE int64_t place_in_page(enum type type, bool key, int token, int64_t step, int i) {
-    return step * slab_bytes(type) + (key ? slab_index(type, i, token) : slab_index(type, token, i)) * element_bytes(type);
+    return step * slab_bytes(type) +
+           (key ? slab_index(type, i, token) : slab_index(type, token, i)) * element_bytes(type);
 }
 
 INLINE void narrow(enum type type, char *to, float x) {
@@ -29,7 +30,7 @@ INLINE void write_token(enum type type, const struct layer *layer, int64_t slot,
                         const float *value) {
     char *keys = layer->keys + page_offset(layer, slot, head), *values = layer->values + page_offset(layer, slot, head);
     for (int64_t step = 0, steps = layer->head_dim / PANEL; step < steps; step++) {
-        UNROLL for (int i = 0; i < PANEL; i++) {
+        FOR_UNROLLED (int i = 0; i < PANEL; i++) {
             narrow(type, keys + place_in_page(type, true, slot % PANEL, step, i), key[step * PANEL + i]);
             narrow(type, values + place_in_page(type, false, slot % PANEL, step, i), value[step * PANEL + i]);
         }

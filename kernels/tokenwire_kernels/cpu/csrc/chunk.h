@@ -13,7 +13,9 @@ struct partial {
     float values[]; /* [head_dim] */
 };
 
-INLINE int64_t partial_bytes(const struct layer *layer) { return sizeof(struct partial) + layer->head_dim * sizeof(float); }
+INLINE int64_t partial_bytes(const struct layer *layer) {
+    return sizeof(struct partial) + layer->head_dim * sizeof(float);
+}
 
 INLINE struct partial *partial_at(const struct layer *layer, void *partials, int64_t index) {
     return (struct partial *)((char *)partials + index * partial_bytes(layer));
@@ -21,7 +23,7 @@ INLINE struct partial *partial_at(const struct layer *layer, void *partials, int
 
 INLINE void clear_partial(struct partial *partial, int64_t size) {
     partial->top = -FLT_MAX;
-    UNROLL for (int part = 0; part < PARTS; part++) partial->weights[part] = splat(0);
+    FOR_UNROLLED (int part = 0; part < PARTS; part++) partial->weights[part] = splat(0);
     for (int64_t i = 0; i < size; i += LANES) store(partial->values + i, splat(0));
 }
 
@@ -30,7 +32,7 @@ static void merge(struct partial *into, const struct partial *next, int64_t size
     float top = next->top > into->top ? next->top : into->top;
     vec old = exp_of(splat(into->top - top)), new = exp_of(splat(next->top - top));
     into->top = top;
-    UNROLL for (int part = 0; part < PARTS; part++)
+    FOR_UNROLLED (int part = 0; part < PARTS; part++)
         into->weights[part] = madd(into->weights[part], old, next->weights[part] * new);
     for (int64_t i = 0; i < size; i += LANES)
         store(into->values + i, madd(load(into->values + i), old, load(next->values + i) * new));
@@ -53,7 +55,7 @@ struct span {
 };
 
 INLINE void hide_unseen(float *scores, int page, struct span span) {
-    UNROLL for (int i = 0; i < PANEL; i += LANES) {
+    FOR_UNROLLED (int i = 0; i < PANEL; i += LANES) {
         ivec position = lane_numbers() + (page * PANEL + i);
         store(scores + i, choose((position >= span.first) & (position < span.end), load(scores + i), splat(-INFINITY)));
     }
@@ -64,26 +66,26 @@ INLINE void weigh(float *scores, int64_t stride, struct span span, float cap, st
     const int first_page = span.first / PANEL, last_page = (span.end - 1) / PANEL;
     float *first = scores + first_page * stride, *last = scores + last_page * stride;
     for (float *at = first; cap && at <= last; at += stride) {
-        UNROLL for (int i = 0; i < PANEL; i += LANES) store(at + i, soft_capped(load(at + i), cap));
+        FOR_UNROLLED (int i = 0; i < PANEL; i += LANES) store(at + i, soft_capped(load(at + i), cap));
     }
     if (span.first % PANEL) hide_unseen(first, first_page, span);
     if (span.end % PANEL) hide_unseen(last, last_page, span);
 
     vec tops[PARTS], sums[PARTS] = {0};
-    UNROLL for (int part = 0; part < PARTS; part++) tops[part] = splat(-FLT_MAX);
+    FOR_UNROLLED (int part = 0; part < PARTS; part++) tops[part] = splat(-FLT_MAX);
     for (float *at = first; at <= last; at += stride) {
-        UNROLL for (int part = 0; part < PARTS; part++) tops[part] = larger(load(at + part * LANES), tops[part]);
+        FOR_UNROLLED (int part = 0; part < PARTS; part++) tops[part] = larger(load(at + part * LANES), tops[part]);
     }
-    UNROLL for (int part = 1; part < PARTS; part++) tops[0] = larger(tops[part], tops[0]);
+    FOR_UNROLLED (int part = 1; part < PARTS; part++) tops[0] = larger(tops[part], tops[0]);
     const float top = partial->top = largest(tops[0]);
     for (float *at = first; at <= last; at += stride) {
-        UNROLL for (int part = 0; part < PARTS; part++) {
+        FOR_UNROLLED (int part = 0; part < PARTS; part++) {
             vec weights = exp_of(load(at + part * LANES) - top);
             store(at + part * LANES, weights);
             sums[part] += weights;
         }
     }
-    UNROLL for (int part = 0; part < PARTS; part++) partial->weights[part] = sums[part];
+    FOR_UNROLLED (int part = 0; part < PARTS; part++) partial->weights[part] = sums[part];
 }
 
 /* Adds the values at positions `first` to `end` to one row's sums: the arithmetic of a tile, a token at a time. */
@@ -94,7 +96,7 @@ INLINE void add_values(enum type type, const struct chunk *chunk, const float *w
         const char *slab = chunk->values + chunk->pages[page];
         vec weight = splat(weights[page * stride + k]);
         for (float *at = sums; at < sums + size; slab += slab_bytes(type)) {
-            UNROLL for (int part = 0; part < PARTS; part++, at += LANES)
+            FOR_UNROLLED (int part = 0; part < PARTS; part++, at += LANES)
                 store(at, madd(weight, widen(type, slab, k, part), load(at)));
         }
     }
@@ -117,7 +119,8 @@ static void attend_chunk(const struct attention_op *op, struct chunk *chunk, con
     for (int64_t r = 0; r < rows; r++) clear_partial(partial_at(layer, partials, r), size);
     if (spans[0].first >= last->end) return;
 
-    struct product product = {q->x, .offsets = q->offsets, .steps = steps, .y_row = PANEL, .y_panel = stride, .ahead = &chunk->ahead};
+    struct product product = {q->x,           .offsets = q->offsets, .steps = steps,
+                              .y_row = PANEL, .y_panel = stride,     .ahead = &chunk->ahead};
     for (int page = spans[0].first / PANEL, end = divide_up(last->end, PANEL); page < end; page += 2) {
         int panels = least(2, end - page);
         product.panels[0] = chunk->keys + chunk->pages[page];

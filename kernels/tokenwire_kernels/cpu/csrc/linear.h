@@ -55,7 +55,8 @@ static failure linear(struct pool *pool, const struct linear_op *op) {
         struct grouping g;
         failure failed = group(pool, &g, op->adapters, rows, 1, op->lora_a.count);
         if (failed) return failed;
-        struct matmul low = {&op->lora_a, op->x, g.sources, .out = {.count = rows, .size = steps_of(&op->lora_b) * PANEL}};
+        struct matmul low = {&op->lora_a, op->x, g.sources,
+                             .out = {.count = rows, .size = steps_of(&op->lora_b) * PANEL}};
         if ((failed = grouped_matmul(pool, &g, INNER_BUFFER, &low))) return failed;
         lora = (struct lora){&op->lora_b, low.out.data, op->adapters, g.entries};
         if (g.band_count) job.lora = &lora;
@@ -120,7 +121,8 @@ static failure experts(struct pool *pool, const struct experts_op *op) {
     failure failed = share_out(pool, route_row, &mixture, rows, stack * (sizeof(float) + sizeof(bool)));
     if (failed || (failed = group(pool, &g, mixture.choices, count, op->top_k, stack))) return failed;
 
-    struct matmul up = {&op->gate_up, op->x, g.sources, {.count = count, .size = op->down.depth}, .activation = op->activation};
+    struct matmul up = {
+        &op->gate_up, op->x, g.sources, {.count = count, .size = op->down.depth}, .activation = op->activation};
     if ((failed = grouped_matmul(pool, &g, INNER_BUFFER, &up))) return failed;
     struct matmul down = {&op->down, up.out.data, .out = {.count = count, .size = op->out.size}};
     if ((failed = grouped_matmul(pool, &g, RESULTS_BUFFER, &down))) return failed;

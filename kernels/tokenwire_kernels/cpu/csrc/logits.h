@@ -35,7 +35,7 @@ static float top_logit(const float *logits, int64_t size) {
     vec tops[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
     ivec broken = {0};
     for (int64_t i = 0; i < size; i += 4 * LANES) {
-        UNROLL for (int j = 0; j < 4; j++) {
+        FOR_UNROLLED (int j = 0; j < 4; j++) {
             vec x = load_at(logits, i + j * LANES, size, -INFINITY);
             tops[j] = larger(x, tops[j]);
             broken |= x != x;
@@ -54,7 +54,7 @@ static void log_softmax_row(const void *job, int64_t row, struct desk *desk) {
     for (int64_t block = 0; block < size; block += 16 * PANEL) {
         vec sums[PARTS] = {0};
         for (int64_t i = block; i < least(size, block + 16 * PANEL); i += PANEL) {
-            UNROLL for (int part = 0; part < PARTS; part++)
+            FOR_UNROLLED (int part = 0; part < PARTS; part++)
                 sums[part] += exp_of(load_at(logits, i + part * LANES, size, -INFINITY) - top);
         }
         sum += total(sums);

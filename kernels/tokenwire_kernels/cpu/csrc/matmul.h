@@ -4,10 +4,10 @@
  * band into the order that the tiles read it in, and keeps that copy for its next piece. */
 
 enum {
-    BAND_ROWS = 96,   /* enough arithmetic on each weight to hide the fetching of it */
-    BLOCK_STEPS = 16, /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
-    MAX_STRIPS = 4,   /* in a piece */
-    FETCH_AHEAD = 8192,
+    BAND_ROWS = 96,     /* enough arithmetic on each weight to hide the fetching of it */
+    BLOCK_STEPS = 16,   /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
+    MAX_STRIPS = 4,     /* in a piece */
+    FETCH_AHEAD = 8192, /* bytes */
 };
 
 struct band {
@@ -16,7 +16,7 @@ struct band {
 
 struct lora {
     const struct matrix *b;
-    const float *low; /* a @ x: [entries][rank rounded up to PANEL] */
+    const float *low;                  /* a @ x: [entries][rank rounded up to PANEL] */
     const int32_t *adapters, *entries; /* by row */
 };
 
@@ -56,14 +56,15 @@ static void copy_band(const struct matmul *job, const struct band *band, float *
             from[r] = job->x + (job->sources ? job->sources[row] : row) * depth;
         for (int64_t k = 0; k < steps * PANEL; k += PANEL) {
             for (int64_t r = 0; r < rows; r++, to += PANEL) {
-                UNROLL for (int i = 0; i < PANEL; i += LANES) store(to + i, load_at(from[r], k + i, depth, 0));
+                FOR_UNROLLED (int i = 0; i < PANEL; i += LANES) store(to + i, load_at(from[r], k + i, depth, 0));
             }
         }
     }
 }
 
 #define FOUR(step, size) (step) * (size), (step + 1) * (size), (step + 2) * (size), (step + 3) * (size)
-#define OFFSETS(size) {FOUR(0, size), FOUR(4, size), FOUR(8, size), FOUR(12, size)}
+#define OFFSETS(size)                                                                                                  \
+    { FOUR(0, size), FOUR(4, size), FOUR(8, size), FOUR(12, size) }
 static const int64_t STEP_OFFSETS[][BLOCK_STEPS] = {
     [FLOAT32] = OFFSETS(4 * STRIP * PANEL),
     [BFLOAT16] = OFFSETS(2 * STRIP * PANEL),
@@ -160,6 +161,7 @@ static void matmul_piece(const void *argument, int64_t piece, struct desk *desk)
     const int64_t first = piece % job->band_pieces * job->piece_strips, base = band->matrix * strips_of(m) + first;
     const int64_t strips = least(job->piece_strips, strips_of(m) - first), steps = steps_of(m);
     const bool one_tile = band->rows <= TILE_ROWS;
+    /* As fp32, a whole block would crowd the tiles' inputs out of L1. */
     const int64_t block = !one_tile && (m->type == INT8 || m->type == FLOAT32) ? BLOCK_STEPS / 2 : BLOCK_STEPS;
     struct matmul_desk *d = desk->scratch;
     if (desk->memo != band - job->bands) copy_band(job, band, d->x);
@@ -168,19 +170,19 @@ static void matmul_piece(const void *argument, int64_t piece, struct desk *desk)
     float *y = d->y;
     for (int64_t step = 0; step < steps; step += block) {
         for (int64_t s = 0; s < strips; s++) {
-            uintptr_t next = (uintptr_t)weights_at(m, base + s, step);
-            if (job->piece_strips == 1) { /* the weights are read from end to end */
-                next += one_tile ? FETCH_AHEAD : block * 2 * slab_bytes(m->type);
-            } else if (s + 1 < strips) {
-                next = (uintptr_t)weights_at(m, base + s + 1, step);
-            } else {
-                next = (uintptr_t)(step + block < steps ? weights_at(m, base, step + block) : weights_at(m, base + strips, 0));
-            }
-            multiply_block(m, base + s, step, least(block, steps - step), band->rows, d, y + s * band->rows * STRIP, next);
+            const char *next = s + 1 < strips         ? weights_at(m, base + s + 1, step)
+                               : step + block < steps ? weights_at(m, base, step + block)
+                                                      : weights_at(m, base + strips, 0);
+            /* With one strip to a piece, the weights are simply read from end to end. */
+            uintptr_t lead = one_tile ? FETCH_AHEAD : block * 2 * slab_bytes(m->type);
+            uintptr_t fetch = job->piece_strips > 1 ? (uintptr_t)next : (uintptr_t)weights_at(m, base, step) + lead;
+            multiply_block(m, base + s, step, least(block, steps - step), band->rows, d, y + s * band->rows * STRIP,
+                           fetch);
         }
     }
     for (int64_t s = 0; s < strips; s++, y += band->rows * STRIP) {
-        for (int64_t r = 0; job->lora && r < band->rows; r++) add_lora(job->lora, band->first + r, first + s, y + r * STRIP);
+        for (int64_t r = 0; job->lora && r < band->rows; r++)
+            add_lora(job->lora, band->first + r, first + s, y + r * STRIP);
         finish_strip(job, band, first + s, y);
     }
 }

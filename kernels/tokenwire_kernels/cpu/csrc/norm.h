@@ -11,18 +11,19 @@ static void normalize(float *out, const float *x, int64_t size, const struct nor
     if (norm->center) {
         vec sums[PARTS] = {0};
         for (int64_t i = 0; i < size; i += PANEL) {
-            UNROLL for (int part = 0; part < PARTS; part++) sums[part] += load_at(x, i + part * LANES, size, 0);
+            FOR_UNROLLED (int part = 0; part < PARTS; part++) sums[part] += load_at(x, i + part * LANES, size, 0);
         }
         mean = total(sums) / size;
     }
     vec squares[PARTS] = {0};
     for (int64_t i = 0; i < size; i += PANEL) {
-        UNROLL for (int part = 0; part < PARTS; part++) {
+        FOR_UNROLLED (int part = 0; part < PARTS; part++) {
             vec centered = load_at(x, i + part * LANES, size, mean) - mean;
             squares[part] = madd(centered, centered, squares[part]);
         }
     }
-    const float factor = 1 / sqrtf(total(squares) / size + (float)norm->eps), *weight = norm->weight, *bias = norm->bias;
+    const float factor = 1 / sqrtf(total(squares) / size + (float)norm->eps), *weight = norm->weight,
+                *bias = norm->bias;
     for (int64_t i = 0; i < size; i += LANES) {
         vec value = (load_at(x, i, size, 0) - mean) * factor * load_at(weight, i, size, 0);
         store_at(out, i, size, bias ? value + load_at(bias, i, size, 0) : value);
@@ -53,7 +54,8 @@ static failure gather(struct pool *pool, const struct gather_op *op) {
     (void)pool;
     for (int64_t row = 0; row < op->out.count; row++) {
         if (!within(op->rows[row], op->x.count)) return "gather: a row does not exist";
-        memmove(op->out.data + row * op->out.stride, op->x.data + op->rows[row] * op->x.stride, op->x.size * sizeof(float));
+        memmove(op->out.data + row * op->out.stride, op->x.data + op->rows[row] * op->x.stride,
+                op->x.size * sizeof(float));
     }
     return NULL;
 }

@@ -52,7 +52,7 @@ INLINE void copy_slab(enum type type, char *slab, const char *from, const struct
     const int64_t size = element_bytes(type), across = op->column_stride * size, down = op->depth_stride * size;
     if (columns < PANEL || depth < PANEL) memset(slab, 0, slab_bytes(type));
     for (int column = 0; column < least(columns, PANEL); column++, from += across) {
-        UNROLL for (int k = 0; k < PANEL; k++) {
+        FOR_UNROLLED (int k = 0; k < PANEL; k++) {
             if (k < depth) memcpy(slab + slab_index(type, k, column) * size, from + k * down, size);
         }
     }

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -108,7 +109,9 @@ static void event_post(struct event *event) {
     }
 }
 
-static void event_wait(struct event *event, unsigned seen) {
+/* A worker yields as it spins: if it shares a core, the best time to lose it is while it holds no piece.
+ * The caller does not, since nothing goes on without it. */
+static void event_wait(struct event *event, unsigned seen, bool yield) {
     for (int64_t deadline = 0;;) {
         for (int spin = 0; spin < 64; spin++) {
             if (event->count != seen) return;
@@ -116,6 +119,7 @@ static void event_wait(struct event *event, unsigned seen) {
         }
         if (!deadline) deadline = now_ns() + SPIN_NS;
         if (now_ns() > deadline) break;
+        if (yield) sched_yield();
     }
     pthread_mutex_lock(&event->mutex);
     for (event->has_sleepers = true; event->count == seen; event->has_sleepers = true)
@@ -166,7 +170,7 @@ static void *serve(void *argument) {
         unsigned seen = pool->started.count;
         if (pool->stopping) return NULL;
         if (work(pool, self)) event_post(&pool->finished);
-        event_wait(&pool->started, seen);
+        event_wait(&pool->started, seen, true);
     }
 }
 
@@ -190,7 +194,7 @@ bool pool_run(struct pool *pool, piece_fn *run, const void *job, int64_t pieces,
         atomic_store_explicit(&pool->workers[index].share, end << 32 | first, memory_order_release);
     }
     event_post(&pool->started);
-    if (!work(pool, &pool->workers[0])) event_wait(&pool->finished, seen);
+    if (!work(pool, &pool->workers[0])) event_wait(&pool->finished, seen, false);
     return true;
 }
 

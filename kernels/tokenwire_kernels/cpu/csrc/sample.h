@@ -17,7 +17,7 @@ static void drop_below(struct candidates *c, float floor) {
     int64_t kept = 0;
     for (int64_t run = 0; run < c->runs; run++) {
         vec top = splat(-INFINITY);
-        UNROLL for (int i = 0; i < PANEL; i += LANES) {
+        FOR_UNROLLED (int i = 0; i < PANEL; i += LANES) {
             vec z = load(c->z + run * PANEL + i);
             store(c->z + kept * PANEL + i, z);
             top = larger(z, top);
@@ -34,7 +34,7 @@ INLINE double weight_from(const struct candidates *c, const float *weights, floa
     for (int64_t block = 0, size = c->runs * PANEL; block < size; block += 64 * PANEL) {
         vec sums[PARTS] = {0};
         for (int64_t i = block; i < least(size, block + 64 * PANEL); i += PANEL) {
-            UNROLL for (int part = 0; part < PARTS; part++) {
+            FOR_UNROLLED (int part = 0; part < PARTS; part++) {
                 int64_t at = i + part * LANES;
                 sums[part] += choose(load(c->z + at) >= floor, weights ? load(weights + at) : splat(1), splat(0));
             }

@@ -75,11 +75,13 @@ static int64_t list_tasks(const struct plan *plan, struct task *tasks) {
     const struct attention_op *op = plan->op;
     int64_t count = 0;
     for (int64_t s = 0; s < op->sequences; s++) {
-        const int64_t start = op->query_starts[s] * (int64_t)plan->group, end = op->query_starts[s + 1] * (int64_t)plan->group;
+        const int64_t start = op->query_starts[s] * (int64_t)plan->group,
+                      end = op->query_starts[s + 1] * (int64_t)plan->group;
         for (int64_t row = start; row < end; row += TASK_ROWS) {
             const int64_t rows = least(TASK_ROWS, end - row);
             const struct token *token = token_of(plan, row);
-            int64_t first = token->sees.first / CHUNK, last = divide_up(token_of(plan, row + rows - 1)->sees.end, CHUNK);
+            int64_t first = token->sees.first / CHUNK,
+                    last = divide_up(token_of(plan, row + rows - 1)->sees.end, CHUNK);
             struct task *previous = count ? &tasks[count - 1] : NULL;
             if (previous && previous->rows + rows <= TASK_ROWS &&
                 share_chunk(plan, token - 1, token, divide_up(token->sees.first, CHUNK))) {

@@ -40,24 +40,39 @@ INLINE vec add_product(vec sum, vec a, vec b) {
 #endif
 }
 
-INLINE vec weights_of(enum type type, const char *slab, const float *scales, int k, int v) {
-    vec weights = widen(type, slab, k, v % PARTS);
-    return type == INT8 ? weights * load(scales + v * LANES) : weights;
+/* Adds the terms at depth k, which is 0 or 1 from where the pointers stand. */
+INLINE void add_terms(enum type type, int rows, int width, vec sums[][2 * PARTS], const float *x, const char *left,
+                      const char *right, const float *scales, float *kept, bool keep, int k) {
+    /* Whichever of the two factors has fewer vectors stays in registers. */
+    const int rows_by_column = rows < width ? rows : 0;
+    vec weights[2 * PARTS];
+    FOR_UNROLLED (int v = 0; v < width; v++) {
+        weights[v] = widen(type, v < PARTS ? left : right, k, v % PARTS);
+        if (type == INT8) weights[v] *= load(scales + v * LANES);
+        if (keep) store(kept + (v / PARTS * PANEL + k) * PANEL + v % PARTS * LANES, weights[v]);
+        FOR_UNROLLED (int r = 0; r < rows_by_column; r++)
+            sums[r][v] = add_product(sums[r][v], splat(x[r * PANEL + k]), weights[v]);
+    }
+    FOR_UNROLLED (int r = rows_by_column; r < rows; r++) {
+        vec input = splat(x[r * PANEL + k]);
+        FOR_UNROLLED (int v = 0; v < width; v++) sums[r][v] = add_product(sums[r][v], input, weights[v]);
+    }
 }
 
+/* Its first four arguments must be constants. With `keep` it fills `p->widened`. */
 INLINE void tile(enum type type, int rows, int panels, bool keep, const struct product *p, int first_panel) {
     const int width = panels * PARTS, pair_bytes = 2 * PANEL * element_bytes(type);
     const int64_t y_row = p->y_row, y_panel = p->y_panel;
     float *y = p->y + first_panel * y_panel;
     vec sums[TILE_ROWS][2 * PARTS];
     if (p->resume) {
-        UNROLL for (int r = 0; r < rows; r++) {
-            UNROLL for (int v = 0; v < width; v++)
+        FOR_UNROLLED (int r = 0; r < rows; r++) {
+            FOR_UNROLLED (int v = 0; v < width; v++)
                 sums[r][v] = load(y + r * y_row + v / PARTS * y_panel + v % PARTS * LANES);
         }
     } else {
-        UNROLL for (int r = 0; r < rows; r++) {
-            UNROLL for (int v = 0; v < width; v++) sums[r][v] = splat(0);
+        FOR_UNROLLED (int r = 0; r < rows; r++) {
+            FOR_UNROLLED (int v = 0; v < width; v++) sums[r][v] = splat(0);
         }
     }
 
@@ -75,25 +90,14 @@ INLINE void tile(enum type type, int rows, int panels, bool keep, const struct p
             ahead->end = more ? fetch + ahead->run_bytes : UINTPTR_MAX;
             if (!more) ahead->pace = fetch_stride = 0;
         }
-        _Pragma("GCC unroll 1") for (const float *end = x + PANEL; x < end; x += 2) {
-            UNROLL for (int line = 0; line < panels * pair_bytes; line += 64)
+        FOR_ROLLED (const float *end = x + PANEL; x < end; x += 2) {
+            FOR_UNROLLED (int line = 0; line < panels * pair_bytes; line += 64)
                 __builtin_prefetch((const void *)(fetch + line), 0, 2);
             fetch += fetch_stride;
-            UNROLL for (int k = 0; k < 2; k++) {
+            FOR_UNROLLED (int k = 0; k < 2; k++) {
                 FORGET(left);
                 if (panels > 1) FORGET(right);
-                vec weights[2 * PARTS];
-                UNROLL for (int v = 0; v < width; v++) {
-                    weights[v] = weights_of(type, v < PARTS ? left : right, scales, k, v);
-                    if (keep) store(kept + (v / PARTS * PANEL + k) * PANEL + v % PARTS * LANES, weights[v]);
-                    UNROLL for (int r = 0; r < rows * (rows < width); r++)
-                        sums[r][v] = add_product(sums[r][v], splat(x[r * PANEL + k]), weights[v]);
-                }
-                /* Whichever of the two factors has fewer vectors stays in registers. */
-                UNROLL for (int r = 0; r < rows * (rows >= width); r++) {
-                    vec input = splat(x[r * PANEL + k]);
-                    UNROLL for (int v = 0; v < width; v++) sums[r][v] = add_product(sums[r][v], input, weights[v]);
-                }
+                add_terms(type, rows, width, sums, x, left, right, scales, kept, keep, k);
             }
             if (keep) kept += 2 * PANEL;
             left += pair_bytes;
@@ -102,8 +106,9 @@ INLINE void tile(enum type type, int rows, int panels, bool keep, const struct p
     }
     ahead->at = fetch;
 
-    UNROLL for (int r = 0; r < rows; r++) {
-        UNROLL for (int v = 0; v < width; v++) store(y + r * y_row + v / PARTS * y_panel + v % PARTS * LANES, sums[r][v]);
+    FOR_UNROLLED (int r = 0; r < rows; r++) {
+        FOR_UNROLLED (int v = 0; v < width; v++)
+            store(y + r * y_row + v / PARTS * y_panel + v % PARTS * LANES, sums[r][v]);
     }
 }
 

@@ -1,14 +1,17 @@
-/* The vector layer. Each isa_*.c defines LANES, ACCUMULATORS (registers to spare for a tile's sums)
- * and the functions declared here, and then includes the kernels, which are written once.
+/* The vector layer. Each isa_*.c defines RUN (its entry point), LANES, ACCUMULATORS (registers to
+ * spare for a tile's sums) and the functions declared here. It then includes the kernels, which are
+ * written once.
  *
  * The compiler fuses nothing (-ffp-contract=off), and a sum across lanes always has PANEL partial
  * sums added in one order. So the bits of a result do not depend on LANES. */
 
 #define INLINE static inline __attribute__((always_inline))
 #if defined(__clang__)
-#define UNROLL _Pragma("clang loop unroll(full)")
+#define FOR_UNROLLED(...) _Pragma("clang loop unroll(full)") for (__VA_ARGS__)
+#define FOR_ROLLED(...) _Pragma("clang loop unroll(disable)") for (__VA_ARGS__)
 #else
-#define UNROLL _Pragma("GCC unroll 16")
+#define FOR_UNROLLED(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
+#define FOR_ROLLED(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
 #endif
 
 enum { PARTS = PANEL / LANES }; /* vectors across a panel */
@@ -73,7 +76,7 @@ INLINE void store_at(float *x, int64_t at, int64_t size, vec value) {
 INLINE float total(const vec parts[PARTS]) {
     float sums[PANEL];
     memcpy(sums, parts, sizeof sums);
-    UNROLL for (int i = 0; i < 8; i++) sums[i] += sums[i + 8];
-    UNROLL for (int i = 0; i < 4; i++) sums[i] += sums[i + 4];
+    FOR_UNROLLED (int i = 0; i < 8; i++) sums[i] += sums[i + 8];
+    FOR_UNROLLED (int i = 0; i < 4; i++) sums[i] += sums[i + 4];
     return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
