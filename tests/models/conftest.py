@@ -2,6 +2,7 @@ import functools
 import json
 import shutil
 
+import numpy
 import pytest
 
 from tests.kernels.conftest import build
@@ -16,6 +17,12 @@ def kernels(request):
 @pytest.fixture(scope="module")
 def cpu_kernels():
     return build("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _quiet():
+    with numpy.errstate(all="ignore"):  # Triton's interpreter computes masked lanes too
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from tests.support.tiny import tiny_adapter
 from tokenwire.client import Client
 
 PROMPT = some_tokens(40)
-LONG = {"max_tokens": 300, "ignore_eos": True, "return_token_ids": True}
+LONG = {"max_tokens": 450, "ignore_eos": True, "return_token_ids": True}
 
 
 def split(size):

@@ -82,6 +82,7 @@ def test_adapters_never_share_cached_prefixes(servers, client):
             assert_greedy(oracle, prompt, reply.choices[0].token_ids)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 def test_openai_clients_list_and_choose_adapters(servers):
     api, prompt = openai_client(servers.chat), some_tokens(9)
     assert {model.id for model in api.models.list()} == {"base", "sql", "poet"}
