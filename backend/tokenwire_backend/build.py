@@ -144,7 +144,8 @@ def build_rank(
     context = options.max_model_len or spec.max_positions
     dtype = _dtype(options, spec, device)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", group.size))  # ranks on this machine
-    choice = KernelChoice(options, device, spec, options.threads or max(1, usable_cores() // neighbours))
+    threads = options.threads or max(1, usable_cores() // neighbours)
+    choice = KernelChoice(options, device, spec, threads)
     budget = Budget(device, options, sharers=neighbours if device.kind == "cpu" else 1)
     budget.reserve_weights(models.weight_bytes(spec, dtype, options.quantization == "int8", group.size))
 
@@ -152,9 +153,14 @@ def build_rank(
     capacity = Capacity(
         max_tokens, min(options.max_num_seqs, max_tokens), context, options.block_size, options.num_speculative_tokens
     )
+    # Torch's threads convert weights and run the reference. Anywhere else they would only take cores from others.
+    torch.set_num_threads(1 if choice.kernels.name == "cpu" else threads)
     decoder = load(choice.kernels, dtype, max_tokens, context)
+    if choice.kernels.name == "triton":
+        torch.set_num_threads(1)
     choice.check_ops(decoder, dtype, lora_rank)
     runner = Runner(decoder, choice.kernels, device, group, capacity, eager=options.enforce_eager)
+    group.before_close = runner.drop_graphs  # NCCL would wait for the collectives in them
     sampler = Sampler(choice.kernels, device, spec.vocab_size)
 
     token_bytes = sum(2 * heads.num_kv_heads * heads.head_dim * dtype.itemsize for heads in decoder.heads)
@@ -246,7 +252,7 @@ def capture_graphs(runner: Runner, choice: KernelChoice, num_blocks: int) -> Non
     problem: str | None = None
     try:
         runner.capture_graphs()
-    except RuntimeError as error:
+    except Exception as error:
         if runner.group.size > 1:
             raise  # the other ranks are somewhere else in their collectives
         problem = f"capture failed: {error}"

@@ -86,6 +86,8 @@ class CudaDevice(Device):
 
     def bind(self) -> None:
         torch.cuda.set_device(self.torch)
+        # Each thread has a cuBLAS handle of its own, which the first request should not wait for.
+        torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
 
     def supports(self, dtype: torch.dtype) -> bool:
         return dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
@@ -108,10 +110,13 @@ class CudaDevice(Device):
         return wait
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread queries events, which the default mode would count as breaking the capture.
-        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
-            step()
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            # NCCL's watchdog thread queries events, which the default mode would count as breaking the capture.
+            with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+                step()
+        finally:
+            torch.cuda.set_stream(stream)  # a capture that fails leaves the thread on its side stream
         return graph.replay
 
     def memory(self) -> Memory:

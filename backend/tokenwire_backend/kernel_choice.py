@@ -23,8 +23,6 @@ class KernelChoice:
         self.capturable = False  # whether every op can be captured in a CUDA graph
         self.description = "the slow reference kernels"
         self.kernels = self._choose(spec, threads)
-        # The C kernels have threads of their own, and torch's would only fight them for the cores.
-        torch.set_num_threads(threads if self.kernels.name == "reference" and device.kind == "cpu" else 1)
         if options.deterministic and not self.kernels.batch_invariant:
             raise SetupError("--deterministic needs the cpu or triton kernels: the reference depends on the batch")
 
@@ -95,10 +93,15 @@ class KernelChoice:
     def _triton(self) -> Kernels:
         try:
             from tokenwire_kernels.triton import TritonKernels
-        except ImportError as error:
-            raise _Unusable(f"Triton cannot be imported ({error})") from None
+
+            kernels = TritonKernels(self._device.torch, self._options.deterministic)
+        except Exception as error:  # its driver compiles a C file on first use, which fails in many ways
+            raise _Unusable(
+                f"Triton cannot start ({type(error).__name__}: {error}); it needs a C compiler, Python's headers "
+                "and a writable TRITON_CACHE_DIR"
+            ) from None
         self.description = "the triton kernels" + " (deterministic)" * self._options.deterministic
-        return TritonKernels(self._device.torch, self._options.deterministic)
+        return kernels
 
 
 class _Unusable(Exception):

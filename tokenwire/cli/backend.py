@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import os
 import shutil
+import signal
 import sys
 
 from tokenwire import children, logs, tracing
@@ -25,6 +26,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _run(options: BackendOptions) -> int:
     logs.configure(options, "backend")
+    # While it loads there is nothing to drain. As a container's first process it would otherwise ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     gc.disable()  # importing torch makes a million objects that all live on, and collecting them is wasted time
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":  # torchrun runs this on every rank
         from tokenwire_backend.build import follow

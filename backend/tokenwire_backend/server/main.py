@@ -90,7 +90,6 @@ async def _serve(backend: Backend, options: BackendOptions, tls: transport.Tls |
     await server.stop(0.2)
     await http.stop()
     if dispatcher.thread.stop(timeout=2.0) and not crashed:
-        backend.rank.runner.drop_graphs()  # NCCL would wait for the collectives in them
         backend.rank.runner.group.close()
     return int(crashed)
 
