@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 from tokenwire.errors import RequestError, SetupError
+from tokenwire_frontend.prompt.limits import MAX_TOKENIZE_TOKENS
 
 # Each request is one text on one thread. A pool of Rust threads would only take cores from the backend.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -57,9 +58,8 @@ def _return_freed_memory() -> None:
 
 
 def too_long(count: int | str, limit: int, field: str) -> RequestError:
-    return RequestError(
-        f"{field} has {count} tokens, and the maximum context length is {limit} tokens: shorten it", field=field
-    )
+    what = "limit" if limit == MAX_TOKENIZE_TOKENS else "maximum context length"
+    return RequestError(f"{field} has {count} tokens, and the {what} is {limit} tokens: shorten it", field=field)
 
 
 def check_token_ids(token_ids: Sequence[int], vocab_size: int, field: str) -> None:
