@@ -12,6 +12,7 @@ from tokenwire_kernels.ops import Activation, Batch, Draws, Heads, Kernels, KVCa
 from tokenwire_kernels.quantize import dequantize, quantize
 
 _LOW_32 = 0xFFFFFFFF
+_QUERIES_AT_ONCE = 64  # all the scores of a long prompt would take gigabytes
 
 
 class ReferenceKernels(Kernels):
@@ -127,11 +128,15 @@ class ReferenceKernels(Kernels):
             blocks, offsets = batch.block_table[row, seen // cache.block_size].long(), seen % cache.block_size
             keys = cache.keys[blocks, :, offsets].float().repeat_interleave(group, 1)  # [length, heads, D]
             values = cache.values[blocks, :, offsets].float().repeat_interleave(group, 1)
-            scores = torch.einsum("qhd,khd->hqk", queries[start:stop].float(), keys) * heads.scale
-            distance = seen[length - (stop - start) :, None] - seen  # [queries, length]
-            hidden = (distance < 0) | (distance >= (heads.window or length))
-            weights = _cap(scores, heads.soft_cap).masked_fill(hidden, -torch.inf).softmax(-1)
-            out[start:stop] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+            for first in range(start, stop, _QUERIES_AT_ONCE):
+                some = slice(first, min(first + _QUERIES_AT_ONCE, stop))
+                scores = torch.einsum("qhd,khd->hqk", queries[some].float(), keys) * heads.scale
+                distance = (
+                    seen[length - stop + some.start : length - stop + some.stop, None] - seen
+                )  # [queries, length]
+                hidden = (distance < 0) | (distance >= (heads.window or length))
+                weights = _cap(scores, heads.soft_cap).masked_fill(hidden, -torch.inf).softmax(-1)
+                out[some] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         picked = logits[rows, ids]

@@ -33,7 +33,7 @@ def check_ops(
     int8: bool = False,
     lora_rank: int = 0,
 ) -> dict[str, str]:
-    """Says why each op that failed did so. An op that raises has failed."""
+    """Says why each op that failed did so. An op that raises has failed, unless memory ran out."""
     checks = _Checks(kernels, dtype, hidden_size, block_size, int8)
     kinds = {(h.num_heads, h.num_kv_heads, h.head_dim, h.window, h.soft_cap, h.rope is None): h for h in heads}
     plan: list[tuple[str, Callable[[], object]]] = [
@@ -53,6 +53,8 @@ def check_ops(
     for op, check in plan:
         try:
             check()
+        except torch.OutOfMemoryError:
+            raise
         except _Mismatch as mismatch:
             failures[op] = str(mismatch)
         except Exception as error:
@@ -156,14 +158,14 @@ class _Checks:
     def adjust(self, size: int) -> None:
         rows, ids = self._ints([0, 2, 2]), self._ints([size - 1, 0, size // 2])
         penalty, offset = self._floats([2, 0.5, 1]), self._floats([3, 0, -torch.inf])
-        self._agree("3 logits", lambda k, x: k.adjust(x, rows, ids, penalty, offset), self._logits(3, size))
+        self._agree("3 logits", lambda k, x: k.adjust(x, rows, ids, penalty, offset), self._logits(3, size), exact=True)
 
     def mask(self, size: int) -> None:
         bits = torch.randint(-(2**31), 2**31, (2, -(-size // 32)), generator=self.generator).int().to(self.device)
-        self._agree("2 rows", lambda k, x: k.mask(x, self._ints([2, 0]), bits), self._logits(3, size))
+        self._agree("2 rows", lambda k, x: k.mask(x, self._ints([2, 0]), bits), self._logits(3, size), exact=True)
 
     def log_softmax(self, size: int) -> None:
-        self._agree("3 rows", lambda k, x: x.copy_(k.log_softmax(x)), self._logits(3, size))
+        self._agree("3 rows", lambda k, x: x.copy_(k.log_softmax(x)), self._logits(3, size), exact=True)
 
     def sample(self, size: int) -> None:
         # Temperature, top-k, top-p and min-p. They are hot, so that a token that should be dropped would often win.
@@ -177,15 +179,18 @@ class _Checks:
         if actual != expected:
             raise _Mismatch(f"it drew the tokens {actual}, and the reference {expected}")
 
-    def _agree(self, what: str, op: Callable[..., object], *written: Tensor) -> Tensor:
-        """Calls `op` with each kernel set and its own copies of the tensors that it writes. Returns the first."""
+    def _agree(self, what: str, op: Callable[..., object], *written: Tensor, exact: bool = False) -> Tensor:
+        """Calls `op` with each kernel set and its own copies of the tensors that it writes. Returns the first.
+
+        An `exact` op never rounds to the model's type.
+        """
         ours, theirs = ([tensor.clone() for tensor in written] for _ in range(2))
         op(self.kernels, *ours)
         op(self.reference, *theirs)
         for actual, expected in zip(ours, theirs, strict=True):
             scale = expected.float().nan_to_num(neginf=0).abs().amax(-1, keepdim=True).clamp(min=1e-9)
             errors = ((actual.float() - expected.float()).abs() / scale).masked_fill(actual == expected, 0)
-            if not (error := errors.max().item()) <= _TOLERANCE[self.dtype]:
+            if not (error := errors.max().item()) <= _TOLERANCE[actual.dtype if exact else self.dtype]:
                 raise _Mismatch(f"on {what} it is off by {error:.2g} of a row's largest value")
         return ours[0]
 

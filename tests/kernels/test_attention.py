@@ -142,3 +142,17 @@ def test_a_sequence_of_nans_harms_no_other(any_mode):
     outs = Pages(any_mode, heads, torch.float32, sequences).step([(0, 0, 5), (1, 0, 6), (2, 0, 7)])
     for s in (0, 2):
         assert_near(outs[s], oracle(sequences[s], heads, 0), torch.float32)
+
+
+def test_cache_offsets_past_32_bits(kernels):
+    """Only the blocks in use are ever touched, so the 8 GiB of cache take no memory on a CPU."""
+    heads = make_heads(kernels, 2, 2, 32)
+    rows = qkv_rows(heads, 20, torch.float16)
+    pages = Pages(kernels, heads, torch.float16, [rows])
+    first = 2**31 // (2 * 16 * 32)
+    try:
+        pages.cache = kernels.new_cache(first + 8, 16, heads, torch.float16)
+    except RuntimeError:
+        pytest.skip("8 GiB cannot be reserved here")
+    pages.table += first
+    assert_near(pages.step([(0, 0, 20)])[0], oracle(rows, heads, 0), torch.float16)

@@ -72,6 +72,14 @@ def test_an_op_that_raises_has_failed():
     assert failures == {"attention": "it raised RuntimeError: out of resource: shared memory"}
 
 
+def test_running_out_of_memory_is_no_fault_of_an_op():
+    def fault(*_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        check(plant(ReferenceKernels(torch.device("cpu")), "attention", fault))
+
+
 def test_a_false_claim_of_batch_invariance_fails():
     def fault(op, out, *args, **keywords):
         op(out, *args, **keywords)

@@ -106,9 +106,9 @@ def product(
             if scales is None:
                 total = dot(w, v, total)
             else:
-                scale = tl.load(
-                    scales + column * ((depth + STEP - 1) // STEP) + base // STEP, real & (base < stop), 0.0
-                )
+                # A step past the end adds zeros, whatever its scale.
+                group = tl.minimum(base, stop - 1) // STEP
+                scale = tl.load(scales + column * ((depth + STEP - 1) // STEP) + group, real, 0.0)
                 total = tl.fma(dot(_widen(w, v.dtype), v, zeros), scale[:, None], total)
     return total
 

@@ -1,0 +1,99 @@
+"""The launches that serving makes compile for an A100, an L4 and an H100, and fit them. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.timeout(3000)
+
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+KERNELS = {
+    *("_take", "_normalize", "_rope_and_cache", "_attend", "_merge"),
+    *("_matmul", "_finish", "_shrink", "_add_slices", "_route", "_list_pairs", "_grouped_matmul", "_combine"),
+    *("_adjust", "_mask", "_log_softmax", "_greedy_chunks", "_limits", "_noisy_chunks", "_pick"),
+}
+# Each target compiles every kernel and every matmul tile. The head sizes are shared out to save time, with both
+# large ones on the smallest card; `python -m tests.support.gpu_compile compile ARCH DTYPE` compiles them all.
+COMMON = ["matmul", "int8", "experts", "lora", "cap", "rows", "sampling"]
+TARGETS = {
+    (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128"],
+    (80, "float16"): [*COMMON, "attention-80", "bias"],
+    (89, "bfloat16"): [*COMMON, "attention-256", "exact-attention-256", "int8-experts"],
+    (89, "float16"): [*COMMON, "attention-128", "exact-attention-96"],
+    (90, "bfloat16"): [*COMMON, "attention-96", "exact-attention-128"],
+    (90, "float16"): [*COMMON, "attention-64", "exact-attention-64"],
+}
+FP32 = (89, "float32")
+
+
+def run(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.gpu_compile", *map(str, arguments)]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    jobs = TARGETS | {FP32: ["attention-128", "lora"]}
+    with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
+        return dict(zip(jobs, pool.map(lambda target: run("compile", *target, *jobs[target]), jobs), strict=True))
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_every_kernel_compiles_and_fits(compiled, target):
+    assert {kernel["name"] for kernel in compiled[target]} == KERNELS
+    for kernel in compiled[target]:
+        assert kernel["shared"] <= SHARED_MEMORY[target[0]], kernel
+        assert kernel["registers"] * kernel["warps"] * 32 <= 65536, kernel
+        assert kernel["spilled"] <= 256, kernel  # bytes a thread
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_dots_use_tensor_cores_and_wide_pipelined_loads(compiled, target):
+    kind = {"bfloat16": "f32.bf16.bf16", "float16": "f32.f16.f16"}[target[1]]
+    for kernel in compiled[target]:
+        if kernel["name"] in ("_attend", "_matmul", "_grouped_matmul", "_shrink"):
+            assert kernel["mma"] and all(kind in instruction for instruction in kernel["mma"]), kernel
+            assert kernel["wide_async_copies"], kernel
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("case", ["matmul", "int8", "experts"])
+def test_every_tile_of_a_matmul_sums_with_the_same_instruction(compiled, target, case):
+    tiles = [kernel for kernel in compiled[target] if kernel["case"] == case and kernel["mma"]]
+    assert len(tiles) > 1
+    ways = {(each.split(".")[0], "k16" in each, *tile["operand_widths"]) for tile in tiles for each in tile["mma"]}
+    assert len(ways) == 1, ways
+
+
+def test_deterministic_prefill_and_decode_are_one_compiled_kernel(compiled):
+    for target, cases in TARGETS.items():
+        for case in (case for case in cases if "attention" in case):
+            found = [kernel for kernel in compiled[target] if (kernel["case"], kernel["name"]) == (case, "_attend")]
+            assert len(found) == (1 if case.startswith("exact") else 2)
+
+
+def test_the_noise_uses_an_exact_logarithm(compiled):
+    """The hardware's own is off by as much as the logarithm of a number near 1."""
+    for target in TARGETS:
+        assert [each["approximate_log"] for each in compiled[target] if each["name"] == "_noisy_chunks"] == [False]
+
+
+def test_fp32_fits_and_is_not_cut_to_tf32(compiled):
+    assert {"_attend", "_shrink", "_finish"} <= {kernel["name"] for kernel in compiled[FP32]}
+    for kernel in compiled[FP32]:
+        assert not kernel["mma"] and kernel["shared"] <= SHARED_MEMORY[89], kernel
+
+
+def test_nothing_compiles_after_a_warm_up():
+    [result] = run("variants", 90, "bfloat16")
+    assert result["warmed"] >= len(KERNELS)
+    assert result["missed"] == []

@@ -1,0 +1,206 @@
+"""Records the launches that TritonKernels makes for a given card, and compiles them with no GPU.
+
+    python -m tests.support.gpu_compile compile 90 bfloat16 [CASE ...]   one JSON line a compiled kernel
+    python -m tests.support.gpu_compile variants 90 bfloat16             the kernels that a warm-up misses
+
+It runs without TRITON_INTERPRET, and so in a process of its own. The ops get tensors with no storage at
+real models' shapes, so the signatures, specialisations and options are the ones that serving would use.
+"""
+
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from tokenwire_kernels.ops import Batch, Draws, Heads, Lora, Matrix, Norm
+from tokenwire_kernels.triton import TritonKernels
+
+PROCESSORS = {80: 108, 89: 58, 90: 132}  # A100, L4, H100
+META = torch.device("meta")
+OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
+
+
+class Recorder:
+    def __init__(self, arch):
+        self.target, self.launches, self.case = GPUTarget("cuda", arch, 32), {}, ""
+        utils = SimpleNamespace(get_device_properties=lambda index: {"multiprocessor_count": PROCESSORS[arch]})
+        driver = SimpleNamespace(
+            utils=utils,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: self.target,
+        )
+        triton.runtime.driver.set_active(driver)
+        triton.knobs.runtime.jit_cache_hook = self.note
+
+    def note(self, *, key, fn, compile, **_):
+        self.launches.setdefault((fn.name, key), (self.case, fn.jit_function, compile))
+        return True  # neither compile nor launch
+
+    def compile(self, case, function, launch):
+        source = ASTSource(function, launch["signature"], launch["constants"], launch["configs"][0])
+        kernel = triton.compile(source, target=self.target, options={name: launch[name] for name in OPTIONS})
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        ptx = kernel.asm["ptx"]
+        constants = {function.arg_names[path[0]]: value for path, value in launch["constants"].items()}
+        return {
+            "case": case,
+            "name": function.__name__,
+            "constants": {name: value for name, value in constants.items() if name.isupper()},
+            "warps": launch["num_warps"],
+            "shared": kernel.metadata.shared,
+            "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+            "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+            "mma": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S+", ptx))),
+            "operand_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
+            "wide_async_copies": bool(re.search(r"cp\.async\.cg.*(0x10|, 16)\b", ptx)),
+            "approximate_log": "lg2.approx" in ptx,
+            "hash": kernel.hash,
+        }
+
+
+class Model:
+    """Calls ops as a decoder and a sampler would."""
+
+    def __init__(self, dtype, deterministic=False):
+        self.dtype, self.kernels = dtype, TritonKernels(META, deterministic)
+
+    def new(self, *shape, dtype=None):
+        return torch.empty(shape, dtype=dtype or self.dtype, device=META)
+
+    def column(self, size, dtype=torch.int32):
+        """A slice of some packed buffer, aligned or not."""
+        return self.new(size + 4, dtype=dtype)[random.randrange(4) :][:size]
+
+    def norm_of(self, size, center=False):
+        weight = self.new(size, dtype=torch.float32)
+        return Norm(weight, 1e-5, weight if center else None, center)
+
+    def matrix(self, *shape, int8=False, gated=False, bias=False, rank=0):
+        *experts, columns, depth = shape
+        return Matrix(
+            columns,
+            depth,
+            gated,
+            self.new(*shape, dtype=torch.int8 if int8 else None),
+            self.new(*shape[:-1], -(-depth // 64), dtype=torch.float32) if int8 else None,
+            self.new(columns, dtype=torch.float32) if bias else None,
+            Lora(self.new(4, rank, depth), self.new(4, columns, rank)) if rank else None,
+            sum(experts),
+        )
+
+    def rows(self, tokens, size, center=False, int8=False):
+        x = self.new(tokens, size)
+        self.kernels.embed(x, self.matrix(128256, size, int8=int8), self.column(tokens))
+        self.kernels.norm(x, x, self.norm_of(size, center), x)
+
+    def linear(self, tokens, columns, depth, activation=None, cap=0.0, **features):
+        matrix = self.matrix(columns, depth, **features)
+        out = self.new(tokens, columns // (1 + matrix.gated), dtype=torch.float32 if cap else None)
+        x, adapters = self.new(tokens, depth), self.column(tokens)
+        self.kernels.linear(out, x, matrix, activation=activation, adapters=adapters, soft_cap=cap)
+
+    def experts(self, tokens, count, top_k, size, inner, int8=False):
+        x, routes = self.new(tokens, size), self.new(tokens, count, dtype=torch.float32)
+        up, down = (
+            self.matrix(count, 2 * inner, size, int8=int8, gated=True),
+            self.matrix(count, size, inner, int8=int8),
+        )
+        self.kernels.experts(x, x, routes, up, down, top_k=top_k, normalize=True, activation="silu")
+
+    def attention(self, lengths, num_heads, num_kv_heads, head_dim, rotary=None, norms=False, **settings):
+        tokens, count, column = sum(lengths), len(lengths), self.column
+        rope = self.new(32768, rotary or head_dim, dtype=torch.float32)
+        norm = self.norm_of(head_dim) if norms else None
+        heads = Heads(num_heads, num_kv_heads, head_dim, 0.1, rope=rope, q_norm=norm, k_norm=norm, **settings)
+        per_token, per_sequence = (column(tokens) for _ in range(4)), (column(count + n) for n in (1, 0, 0))
+        batch = Batch(*per_token, *per_sequence, self.new(256, 2048, dtype=torch.int32), column(count), max(lengths))
+        qkv = self.new(tokens, (num_heads + 2 * num_kv_heads) * head_dim)
+        cache = self.kernels.new_cache(200_000, 16, heads, self.dtype)
+        self.kernels.rope_and_cache(qkv, cache, batch, heads)
+        self.kernels.attention(self.new(tokens, num_heads * head_dim), qkv, cache, batch, heads)
+
+    def sampling(self, rows, size):
+        logits, column = self.new(rows + 1, size + 1, dtype=torch.float32)[rows % 2 :][:rows, :size], self.column
+        floats = column(rows, torch.float32)
+        self.kernels.adjust(logits, column(rows), column(rows), floats, floats)
+        self.kernels.mask(logits, column(rows), self.new(rows, -(-size // 32), dtype=torch.int32))
+        self.kernels.log_softmax(logits)
+        self.kernels.sample(logits, Draws(floats, column(rows), floats, floats, column(rows, torch.int64)))
+
+
+def cases(dtype):
+    plain, exact, mixed = Model(dtype), Model(dtype, deterministic=True), [2000] + [1] * 30
+    shapes = {
+        "64": ((14, 2, 64), {}),
+        "80": ((32, 32, 80, 32), {}),
+        "96": ((32, 32, 96), {"window": 2047}),
+        "128": ((32, 8, 128), {"norms": True}),
+        "256": ((16, 8, 256), {"soft_cap": 50.0, "window": 4096}),
+    }
+    for name, (shape, settings) in shapes.items():
+        yield f"attention-{name}", lambda s=shape, k=settings: plain.attention(mixed, *s, **k)
+        yield f"exact-attention-{name}", lambda s=shape, k=settings: exact.attention([2000, 1], *s, **k)
+    yield "matmul", lambda: [exact.linear(tokens, 4096, 4096) for tokens in (1, 32, 64, 4096)]
+    yield "int8", lambda: [plain.linear(tokens, 4096, 14336, int8=True) for tokens in (1, 32, 64, 4096)]
+    yield "experts", lambda: [plain.experts(tokens, 128, 8, 2048, 768) for tokens in (1, 4096)]
+    yield "int8-experts", lambda: [plain.experts(tokens, 8, 2, 4096, 14336, int8=True) for tokens in (1, 4096)]
+    yield "lora", lambda: plain.linear(8, 28672, 4096, "silu", gated=True, rank=32)
+    yield "bias", lambda: plain.linear(8, 3072, 768, "gelu_tanh", bias=True)
+    yield "cap", lambda: plain.linear(8, 256000, 3584, cap=30.0)
+    yield "rows", lambda: [plain.rows(8, 8192), plain.rows(8, 768, center=True, int8=True)]
+    yield "sampling", lambda: plain.sampling(8, 128256)
+
+
+def missed_by_warm_up(recorder, dtype):
+    """Warms up with one sequence at each power of two, then runs random steps and names each new variant."""
+
+    def step(lengths):
+        tokens = sum(lengths)
+        for model in (Model(dtype), Model(dtype, deterministic=True)):
+            model.rows(tokens, 4096)
+            model.attention(lengths, 32, 8, 128)
+            model.linear(tokens, 6144, 4096, bias=True, rank=48)
+            model.linear(tokens, 1024, 4096, "silu", gated=True, int8=True)
+            model.linear(len(lengths), 50257, 768, cap=30.0)
+            model.experts(tokens, 128, 8, 2048, 768)
+            model.sampling(len(lengths), 50257)
+
+    for power in range(13):
+        step([2**power])
+        step([1] * min(2**power, 256))
+    recorder.case = "serving"
+    for _ in range(150):
+        decodes = [random.choice([1, 1, 1, 4]) for _ in range(int(2 ** random.uniform(0, 7.9)))]
+        step(decodes + [int(2 ** random.uniform(0, 11.5))] * random.randrange(2))
+    return {"warmed": sum(not case for case, *_ in recorder.launches.values())} | {
+        "missed": [name for (name, _), (case, *_) in recorder.launches.items() if case]
+    }
+
+
+def main(mode, arch, dtype, *wanted):
+    random.seed(0)
+    recorder, dtype = Recorder(int(arch)), getattr(torch, dtype)
+    if mode == "variants":
+        print(json.dumps(missed_by_warm_up(recorder, dtype)))
+        return
+    for recorder.case, run in cases(dtype):
+        if not wanted or recorder.case in wanted:
+            run()
+    for launch in recorder.launches.values():
+        print(json.dumps(recorder.compile(*launch)), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
