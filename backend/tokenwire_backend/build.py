@@ -160,7 +160,7 @@ def build_rank(
         torch.set_num_threads(1)
     choice.check_ops(decoder, dtype, lora_rank)
     runner = Runner(decoder, choice.kernels, device, group, capacity, eager=options.enforce_eager)
-    group.before_close = runner.drop_graphs  # NCCL would wait for the collectives in them
+    group.before_close = runner.drop_graphs
     sampler = Sampler(choice.kernels, device, spec.vocab_size)
 
     token_bytes = sum(2 * heads.num_kv_heads * heads.head_dim * dtype.itemsize for heads in decoder.heads)

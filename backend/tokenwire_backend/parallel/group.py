@@ -31,6 +31,8 @@ class Group:
     rank = 0
     size = 1
     local_rank = 0
+    before_close: Callable[[], None] | None = None
+    """Must free the CUDA graphs that hold collectives, or NCCL waits for them for ever."""
 
     def share(self, message: object) -> None:
         """On rank 0: sends plain data other than None to the other ranks."""
@@ -57,7 +59,7 @@ class Group:
         return tensor[None]
 
     def close(self) -> None:
-        """On rank 0, ends the other ranks. Free CUDA graphs that hold collectives first: NCCL waits for them."""
+        """On rank 0, ends the other ranks."""
 
 
 class DistributedGroup(Group):
@@ -125,6 +127,8 @@ class DistributedGroup(Group):
         if self.rank == 0:
             with contextlib.suppress(RuntimeError):  # a rank that was busy is ended by its lifeline instead
                 self._send(None)
+        if self.before_close:
+            self.before_close()
         distributed.destroy_process_group()
         self._lifeline.reap()
 
