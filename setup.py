@@ -31,5 +31,6 @@ setup(
             optional=True,
         )
     ],
+    include_package_data=False,  # MANIFEST.in is for the sdist: a wheel has no use for C sources
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 
-import tokenwire_kernels.cpu
 from tokenwire_kernels.cpu import CpuKernels
 
-SOURCES = Path(tokenwire_kernels.cpu.__file__).with_name("csrc")
+SOURCES = Path(__file__).parents[2] / "kernels/tokenwire_kernels/cpu/csrc"
 
 
 def build(folder, isa, compiler):
