@@ -1,6 +1,6 @@
 """What one frontend process costs, over a backend that costs next to nothing.
 
-    python -m benchmarks.frontend [--streams 256] [--tokens 500] [--step-ms 5]
+    python -m benchmarks.frontend [--streams 256] [--tokens 2000] [--step-ms 5]
 
 The client and the fake backend share the machine with it, so the figures by CPU time are the steadier ones.
 """
@@ -112,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
     parser.add_argument("--streams", type=int, default=256)
-    parser.add_argument("--tokens", type=int, default=500, help="in each stream")
+    parser.add_argument("--tokens", type=int, default=2000, help="in each stream: enough that all overlap")
     parser.add_argument("--step-ms", type=float, default=5, help="the backend gives each stream a token this often")
     parser.add_argument("--requests", type=int, default=500, help="for the time to the first token")
     parser.add_argument("--idle-seconds", type=float, default=10)

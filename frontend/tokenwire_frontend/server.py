@@ -26,7 +26,7 @@ from tokenwire import children, logs, tracing, transport
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_frontend.api import kserve
 from tokenwire_frontend.api.app import build_app
-from tokenwire_frontend.api.grpc import SERVICE_NAME, Gate, InferenceServicer
+from tokenwire_frontend.api.grpc import SERVICE_NAME, Gate, InferenceServicer, Symbols
 from tokenwire_frontend.api.keys import Keys
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.routing.fleet import Fleet
@@ -142,7 +142,8 @@ class _Worker:
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(self._service), server)
         names = [SERVICE_NAME, *kserve.add_to_server(self._service, server)]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        symbols: Any = Symbols()
+        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server, symbols)
         return server, names
 
     def _start_other_workers(self) -> None:

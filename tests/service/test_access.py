@@ -9,6 +9,8 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from tests.support import ROOT
 from tests.support.calls import ask, failure, fake_text, stub, text_of
@@ -108,6 +110,10 @@ def test_reflection_describes_every_service(pair):
     services = database.get_services()
     assert {"tokenwire.v1.InferenceService", "grpc.health.v1.Health"} <= set(services)
     assert all(database.FindFileContainingSymbol(service).service for service in services)
+    symbols = ("InferenceService.Generate", "Sampling.seed", "Nothing")
+    questions = (ServerReflectionRequest(file_containing_symbol=f"tokenwire.v1.{symbol}") for symbol in symbols)
+    answers = ServerReflectionStub(grpc.insecure_channel(pair[1].address)).ServerReflectionInfo(questions)
+    assert [answer.HasField("file_descriptor_response") for answer in answers] == [True, True, False]
 
 
 def test_request_ids_and_no_text_in_logs_by_default(pair):

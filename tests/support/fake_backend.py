@@ -175,7 +175,7 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         threading.Thread(target=self._listen, args=(stream, requests), daemon=True).start()
         while response := stream.outbox.get():
             # Like the real one, it sends several steps together after a slow write.
-            while not (stream.outbox.empty() or response.HasField("info") or response.ByteSize() > 1 << 20):
+            for _ in range(0 if response.HasField("info") else min(stream.outbox.qsize(), 64)):
                 if (more := stream.outbox.get()) is None:
                     return
                 response.admitted.extend(more.admitted)

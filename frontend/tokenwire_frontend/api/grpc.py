@@ -21,6 +21,7 @@ from tokenwire_frontend.service import Service
 Context = grpc.aio.ServicerContext[Any, Any]
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
+_POOL: Any = pb.DESCRIPTOR.pool
 _NOT_PROTOBUF = "the request is not this method's protobuf message, or has a string that is not UTF-8"
 _OPEN_METHODS = (
     "/grpc.health.",
@@ -89,6 +90,19 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             return self._service.model_info()
         except RequestError as error:
             await transport.abort(context, error)
+
+
+class Symbols:
+    """The default descriptor pool, for reflection. That one cannot find a method or a field, and grpcurl asks."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_POOL, name)
+
+    def FindFileContainingSymbol(self, symbol: str) -> Any:
+        try:
+            return _POOL.FindFileContainingSymbol(symbol)
+        except KeyError:
+            return _POOL.FindFileContainingSymbol(symbol.rpartition(".")[0])
 
 
 class Gate(grpc.aio.ServerInterceptor):

@@ -156,6 +156,10 @@ class Link:
             *transport.channel_options(),
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 100 if self.address.startswith("unix:") else 500),
+            # A read takes a turn of the event loop however small it is. With this small a window, a backend
+            # that gets ahead must wait, and then sends its steps together; otherwise they would queue up here.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", 8192),
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
             # Otherwise a new channel would be given the old one's dead connection.
