@@ -11,6 +11,7 @@ from tokenwire_backend.logits_processor import LogitsProcessor
 from tokenwire_backend.models import Pooling
 from tokenwire_backend.request import Request, SamplingParams
 from tokenwire_backend.sampling.custom import Custom
+from tokenwire_backend.sampling.draws import pack_draw
 from tokenwire_backend.sampling.grammar import GrammarCompiler
 from tokenwire_backend.sampling.processors import BadWords, LogitBias, MinTokens, Penalties, Processor
 from tokenwire_backend.sequence import Sequence
@@ -62,6 +63,7 @@ class Intake:
             return sequence
         if params.prompt_logprobs is not None:
             sequence.unread = range(prompt_len - 1)
+        sequence.draw = pack_draw(params)
         sequence.processors = self._processors(request, sequence.stop_ids)
         for processor in sequence.processors:
             for token in request.output:

@@ -124,10 +124,13 @@ class Scheduler:
             if length >= sequence.max_len:
                 return None
         start = sequence.computed
-        stop = sequence.computed = min(length, start + budget)
-        chunk = Chunk(sequence, start, stop, stop == length < sequence.max_len)
+        stop = start + budget
         if stop < length:
             self._stats.partial_chunks += 1
+        else:
+            stop = length
+        sequence.computed = stop
+        chunk = Chunk(sequence, start, stop, stop == length < sequence.max_len)
         if unread := sequence.unread:
             chunk.reads = range(unread.start, min(stop, unread.stop))
             sequence.unread = unread[len(chunk.reads) :]

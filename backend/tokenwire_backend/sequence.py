@@ -24,6 +24,7 @@ class Sequence:
         self.prompt_len = len(request.prompt)
         self.max_len = max_len  # it ends when `tokens` is this long
         self.processors: list[Processor] = []
+        self.draw = b""  # its sampling settings, packed
         self.ended = False
 
         # Its place in the queue.

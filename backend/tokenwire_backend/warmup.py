@@ -10,6 +10,7 @@ import torch
 
 from tokenwire_backend.request import Request, SamplingParams
 from tokenwire_backend.runner import Runner
+from tokenwire_backend.sampling.draws import pack_draw
 from tokenwire_backend.sampling.processors import Edits, OutputProcessor, Penalties
 from tokenwire_backend.sampling.sampler import Sampler
 from tokenwire_backend.scheduler import Chunk
@@ -60,6 +61,7 @@ def _step(runner: Runner, sampler: Sampler, tokens: int, rows: int, num_blocks: 
     runner.run(step, eager=True)
     logits = runner.project(0, len(step.output_rows))
     sequence = Sequence(Request(0, [0], _EVERY_FEATURE), max_len=2, stop_ids=frozenset())
+    sequence.draw = pack_draw(_EVERY_FEATURE)
     sequence.processors = [Penalties(_EVERY_FEATURE, [0]), _AllowAll(logits.shape[1])]
     sampler.sample(logits, [Chunk(sequence, 0, 1, samples=True)] * len(logits)).wait()
 

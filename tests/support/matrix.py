@@ -34,7 +34,7 @@ def grammar(kind, *texts, reasoning=None):
 
 FEATURES = {
     "greedy": {"temperature": 0},
-    "temperature": {"temperature": 1.3},
+    "temperature": {"temperature": 2.5},
     "top_k": {"top_k": 3},
     "top_p": {"top_p": 0.5},
     "min_p": {"min_p": 0.4},

@@ -18,7 +18,7 @@ from tokenwire_backend.models import Pooling
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import Group
 from tokenwire_backend.runner import Capacity, Runner
-from tokenwire_backend.sampling.sampler import noise_keys
+from tokenwire_backend.sampling.draws import noise_keys
 from tokenwire_kernels.ops import Draws
 from tokenwire_kernels.reference import ReferenceKernels
 

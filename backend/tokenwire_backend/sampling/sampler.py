@@ -10,17 +10,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenwire_backend.device import Device, Download
-from tokenwire_backend.request import Logprobs, SamplingParams
+from tokenwire_backend.request import Logprobs
+from tokenwire_backend.sampling.draws import DrawBuilder
 from tokenwire_backend.sampling.logprobs import Scores
 from tokenwire_backend.sampling.processors import Adjustment, Edits
 from tokenwire_backend.scheduler import Chunk
-from tokenwire_kernels.ops import Draws, Kernels
+from tokenwire_kernels.ops import Kernels
 
-MIN_TEMPERATURE = 1e-5  # anything lower is greedy in all but name, and would overflow
 _NO_TOKEN = (
     "no token can be chosen: the logits hold NaN or infinity, or the grammar, bad_words, min_tokens "
     "and logits processors together ban every token"
@@ -58,7 +57,7 @@ class Sampler:
         self._kernels = kernels
         self._device = device
         self._vocab_size = vocab_size
-        self._greedy: dict[int, Draws] = {}  # by number of rows
+        self._draws = DrawBuilder(device)
 
     def sample(self, logits: Tensor, chunks: list[Chunk]) -> Samples:
         """`logits` has a row for each chunk and for each of its drafts. They are edited in place."""
@@ -66,26 +65,15 @@ class Sampler:
             none = torch.empty(0, dtype=torch.int32, device=logits.device)
             return Samples(none, self._device.download(none), [], {})
         edits = Edits()
-        random: list[tuple[int, int, SamplingParams]] = []  # row, position, parameters
         scored: defaultdict[int, list[int]] = defaultdict(list)  # by top count, on which the order of ties depends
-        first = 0
+        row = 0
         for chunk in chunks:
-            sequence, rows = chunk.sequence, range(first, first + 1 + len(chunk.drafts))
-            first, params = rows.stop, sequence.params
-            if sequence.ended:
-                continue
-            if params.temperature >= MIN_TEMPERATURE:
-                for row in rows:
-                    random.append((row, len(sequence.tokens) + row - rows.start, params))
-            if params.logprobs is not None:
-                scored[params.logprobs] += rows
-            for processor in sequence.processors:
-                processor.emit(edits, rows.start)
-                if chunk.drafts:
-                    for row, draft in zip(rows[1:], chunk.drafts, strict=True):
-                        processor.advance(draft)
-                        processor.emit(edits, row)
-                    processor.rewind(len(chunk.drafts))
+            sequence = chunk.sequence
+            if sequence.params.logprobs is not None:
+                scored[sequence.params.logprobs] += range(row, row + 1 + len(chunk.drafts))
+            if sequence.processors and not sequence.ended:
+                _gather_edits(edits, chunk, row)
+            row += 1 + len(chunk.drafts)
 
         scores = []
         for top, some in scored.items():
@@ -94,7 +82,7 @@ class Sampler:
         if logits.shape[1] > self._vocab_size:
             logits = logits[:, : self._vocab_size]
         self._apply(edits, logits)
-        tokens = self._kernels.sample(logits, self._draws(len(logits), random))
+        tokens = self._kernels.sample(logits, self._draws.build(chunks, len(logits)))
         fetches = [(some, each.of(tokens.index_select(0, index), self._device)) for some, index, each in scores]
         return Samples(tokens, self._device.download(tokens), fetches, edits.failures)
 
@@ -126,35 +114,12 @@ class Sampler:
         )
         self._kernels.adjust(logits, *map(self._device.upload, columns))
 
-    def _draws(self, count: int, random: list[tuple[int, int, SamplingParams]]) -> Draws:
-        if not random and count in self._greedy:
-            return self._greedy[count]
-        temperature, min_p = np.zeros(count, dtype=np.float32), np.zeros(count, dtype=np.float32)
-        top_k, top_p = np.zeros(count, dtype=np.int32), np.ones(count, dtype=np.float32)
-        keys = np.zeros(count, dtype=np.int64)
-        if random:
-            row_list, positions, params = zip(*random, strict=True)
-            rows = np.array(row_list)
-            temperature[rows] = [each.temperature for each in params]
-            top_k[rows] = [each.top_k for each in params]
-            top_p[rows] = [each.top_p for each in params]
-            min_p[rows] = [each.min_p for each in params]
-            keys[rows] = noise_keys(np.array([each.seed for each in params]), np.array(positions))
-        upload = self._device.upload
-        draws = Draws(upload(temperature), upload(top_k), upload(top_p), upload(min_p), upload(keys))
-        if not random:
-            self._greedy[count] = draws
-        return draws
 
-
-def noise_keys(seeds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The seed is mixed before the position is added, so seeds 1 and 2 are not one stream shifted by a token."""
-    return _mix(_mix(seeds.astype(np.uint64)) + positions.astype(np.uint64)).astype(np.int64)
-
-
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """One round of SplitMix64."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+def _gather_edits(edits: Edits, chunk: Chunk, first_row: int) -> None:
+    for processor in chunk.sequence.processors:
+        processor.emit(edits, first_row)
+        if chunk.drafts:
+            for row, draft in enumerate(chunk.drafts, first_row + 1):
+                processor.advance(draft)
+                processor.emit(edits, row)
+            processor.rewind(len(chunk.drafts))

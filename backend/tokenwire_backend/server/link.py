@@ -33,11 +33,12 @@ class Link:
         self.wake.set()
 
     def send(self, link_id: int, output: Output) -> None:
+        if not self._outputs:
+            self.wake.set()
         for piece in wire.pieces(output) if output.prompt_logprobs else (output,):
             weight = wire.weight(piece)
             self._outputs.append((link_id, piece, weight))
             self._weight += weight
-        self.wake.set()
 
     def take(self, load: pb.Load) -> pb.ExchangeResponse:
         """The next message. It holds several steps' news if the last write was slow."""

@@ -90,11 +90,18 @@ def pieces(output: Output) -> Iterator[Output]:
 
 def weight(output: Output) -> int:
     """Roughly how many numbers it holds."""
-    total = 4 + len(output.token_ids) + len(output.embedding or ())
-    for entries in (output.logprobs, output.prompt_logprobs):
-        if entries:
-            total += len(entries) * (2 + 2 * len(entries[0].top_token_ids))
+    total = 4 + len(output.token_ids)
+    if output.embedding:
+        total += len(output.embedding)
+    if output.logprobs:
+        total += _weight_of(output.logprobs)
+    if output.prompt_logprobs:
+        total += _weight_of(output.prompt_logprobs)
     return total
+
+
+def _weight_of(entries: list[Logprobs]) -> int:
+    return len(entries) * (2 + 2 * len(entries[0].top_token_ids))
 
 
 def refusal(error: RequestError) -> Output:
