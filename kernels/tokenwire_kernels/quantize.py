@@ -16,7 +16,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     step = max(1, 2**22 // size)  # in pieces, or a large matrix would need several fp32 copies at once
     for start in range(0, len(rows), step):
         piece = slice(start, start + step)
-        groups = functional.pad(rows[piece].float(), (0, -size % GROUP)).unflatten(-1, (-1, GROUP))
+        groups = torch.unflatten(functional.pad(rows[piece].float(), (0, -size % GROUP)), -1, (-1, GROUP))
         scale = (groups.abs().amax(-1) / 127).clamp(min=torch.finfo(torch.float32).tiny)
         values.view(-1, size)[piece] = (groups / scale[..., None]).round().flatten(-2)[:, :size]
         scales.flatten(0, -2)[piece] = scale

@@ -45,7 +45,7 @@ class DrawBuilder:
     def _upload(self, settings: NDArray[np.void], keys: NDArray[np.int64]) -> Draws:
         columns = [keys, settings["temperature"], settings["top_k"], settings["top_p"], settings["min_p"]]
         words = self._device.upload(np.concatenate([column.view(np.int32) for column in columns]))  # one copy
-        key_words, temperature, top_k, top_p, min_p = words.split([2 * len(keys), *[len(keys)] * 4])
+        key_words, temperature, top_k, top_p, min_p = torch.split(words, [2 * len(keys), *[len(keys)] * 4])
         floats = torch.float32
         return Draws(
             temperature.view(floats), top_k, top_p.view(floats), min_p.view(floats), key_words.view(torch.int64)
