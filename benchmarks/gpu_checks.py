@@ -38,7 +38,8 @@ SMOKE_KERNELS: dict[str, dict[str, Any]] = {"tiny": _TINY}
 
 FAMILIES = {
     "llama": config("llama", 2, 256, 512, (8, 2, 64), 1000),
-    "gemma2": config("gemma2", 2, 256, 512, (4, 2, 128), 1000) | {"sliding_window": 50},
+    # With a tied head, random weights repeat the last token whatever the context.
+    "gemma2": config("gemma2", 2, 256, 512, (4, 2, 128), 1000) | {"sliding_window": 50, "tie_word_embeddings": False},
     "mixtral": config("mixtral", 2, 256, 256, (8, 2, 64), 1000),
 }
 
@@ -46,7 +47,7 @@ FAMILIES = {
 def check_kernels(name: str, smoke: bool) -> None:
     from tokenwire_kernels.triton import TritonKernels
 
-    settings = {"dtype": torch.bfloat16, "block_size": 16} | (KERNELS | SMOKE_KERNELS)[name]
+    settings: dict[str, Any] = {"dtype": torch.bfloat16, "block_size": 16} | (KERNELS | SMOKE_KERNELS)[name]
     device, norms = open_device(smoke).torch, settings.pop("norms", False)
 
     def heads(queries: int, keys: int, size: int, window: int = 0, cap: float = 0.0) -> Heads:

@@ -7,6 +7,7 @@ most of their columns, to stay quick and small. Where kernels claim to be batch-
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -36,19 +37,20 @@ def check_ops(
     """Says why each op that failed did so. An op that raises has failed, unless memory ran out."""
     checks = _Checks(kernels, dtype, hidden_size, block_size, int8)
     kinds = {(h.num_heads, h.num_kv_heads, h.head_dim, h.window, h.soft_cap, h.rope is None): h for h in heads}
-    plan: list[tuple[str, Callable[[], object]]] = [
+    plan: list[tuple[str, Callable[[], None]]] = [
         ("embed", checks.embed),
         ("gather", checks.gather),
         ("norm", checks.norm),
         ("linear", lambda: checks.linear(intermediate_size, lora_rank)),
-        ("experts", lambda: experts and checks.experts(experts, experts_per_token)),
-        ("rope_and_cache", lambda: [checks.rope_and_cache(kind) for kind in kinds.values()]),
-        ("attention", lambda: [checks.attention(kind) for kind in kinds.values()]),
+        *(("rope_and_cache", partial(checks.rope_and_cache, kind)) for kind in kinds.values()),
+        *(("attention", partial(checks.attention, kind)) for kind in kinds.values()),
         ("adjust", lambda: checks.adjust(vocab_size)),
         ("mask", lambda: checks.mask(vocab_size)),
         ("log_softmax", lambda: checks.log_softmax(vocab_size)),
         ("sample", lambda: checks.sample(vocab_size)),
     ]
+    if experts:
+        plan.append(("experts", lambda: checks.experts(experts, experts_per_token)))
     failures = {}
     for op, check in plan:
         try:
@@ -208,7 +210,7 @@ class _Checks:
         """Sequences of (cached, new) tokens in scattered blocks, NaN elsewhere, and a padding token and sequence."""
         size, ends = self.block_size, [old + new for old, new in lengths]
         needs = [-(-end // size) for end in ends]
-        spare, *blocks = torch.randperm(1 + sum(needs), generator=self.generator).split([1, *needs])
+        spare, *blocks = torch.randperm(1 + sum(needs), generator=self.generator).split_with_sizes([1, *needs])
         table = torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True, padding_value=int(spare))
         cache = self.kernels.new_cache(1 + sum(needs), size, heads, self.dtype)
         for part in (cache.keys, cache.values):
