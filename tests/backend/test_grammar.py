@@ -73,12 +73,42 @@ def test_whitespace_cannot_run_on(answers, tokenizer):
         ([("grammar", 'start: "(" PET ")"\nPET: "cat" | "dog"')], r"\((cat|dog)\)"),
         ([("grammar", 'root ::= "SELECT " column\ncolumn ::= "a" | "b"')], "SELECT [ab]"),
         ([("json_schema", '{"type": "boolean"}'), ("grammar", 'start: <[1]> "!"')], r"true|false|<\|im_start\|>!"),
+        ([("literal", "a\x7f"), ("literal", "b\0")], "a\x7f|b\0"),
+        ([("grammar", '?start: "SELECT " column\n?column: "a" | "b"')], "SELECT [ab]"),
+        # Quadratic work on these lines would not end.
+        ([("grammar", "\n" * 500_000 + '// none\nstart: "a" | "b"')], "[ab]"),
+        ([("grammar", "\n" * 500_000 + '# none\nroot ::= "a" | "b"')], "[ab]"),
     ],
-    ids=["regex", "choice", "empty choice", "many choices", "lark", "gbnf", "alternatives"],
+    ids=[
+        *("regex", "choice", "empty choice", "many choices", "lark", "gbnf", "alternatives"),
+        *("control characters", "lark with inlined rules", "lark after blank lines", "gbnf after blank lines"),
+    ],
 )
 def test_each_kind_of_constraint(answers, any_of, pattern):
     texts = answers(*any_of)
     assert all(re.fullmatch(pattern, text) for text in texts) and len(set(texts)) > 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("literal", '"a<|im_end|>b"'),
+        ("regex", r'"a<\|im_end\|>b"'),
+        ("json_schema", '{"const": "a<|im_end|>b"}'),
+        ("grammar", r'start: "\"a<|im_end|>b\""'),
+    ],
+)
+def test_the_text_of_a_special_token_is_spelt_out(answers, tokenizer, kind, text):
+    assert tokenizer.token_to_id("<|im_end|>") == EOS
+    assert set(answers((kind, text), count=3)) == {'"a<|im_end|>b"'}
+
+
+@pytest.mark.parametrize("attribute", ['stop="."', "max_tokens=30"])
+def test_a_grammar_that_cannot_be_undone_works_with_speculation(engine, tokenizer, attribute):
+    grammar = Grammar((Constraint("grammar", f"start: text\ntext[{attribute}]: /.*/"),))
+    token = tokenizer.token_to_id("a")
+    [result] = run(engine, request(0, [token] * 8, 12, grammar=grammar, logit_bias={token: 100}))
+    assert (result.tokens, result.end) == ([token] * 12, "length")
 
 
 @pytest.mark.parametrize("settings", [{"min_tokens": 64}, {"ignore_eos": True}], ids=str)
@@ -116,6 +146,8 @@ def test_the_grammar_starts_after_the_reasoning(answers, tokenizer, close, opene
         ("regex", "(a", "unclosed group"),
         ("grammar", "start: missing", "missing"),
         ("grammar", "{}", "Lark or GBNF"),
+        ("grammar", "root ::= missing", "GBNF.*missing"),
+        ("grammar", "start: start", "no text satisfies it"),
         ("grammar", "start: <[99999]>", "99999"),
     ],
 )

@@ -4,6 +4,7 @@ A matcher that is given an invalid token fails for good, so drafts are trimmed b
 """
 
 import json
+import re
 import threading
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 
 # Enough for compact or indented JSON. With no bound, small models write whitespace until they run out of tokens.
 _JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,20}"
+# llguidance's own test takes Lark's `?start:` for GBNF, and holds the GIL for a time that is quadratic in blank lines.
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+_NO_ROLLBACK = re.compile(r"\b(?:stop|max_tokens)\s*=")  # Lark attributes that a matcher cannot undo
+_BRACKETED = re.compile(r"<[^<>\s]{1,64}>|\[[\w/]{1,64}\]")  # as special tokens are written
 
 
 class GrammarCompiler:
@@ -28,6 +33,7 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._eos_token_ids = sorted(eos_token_ids)
         self._tokenizer: LLTokenizer | None = None
+        self._special_texts: frozenset[str] = frozenset()
         self._lock = threading.Lock()
 
     def load(self) -> "LLTokenizer":
@@ -42,26 +48,35 @@ class GrammarCompiler:
                     self._tokenizer = LLTokenizer(self._tokenizer_json, eos_token=self._eos_token_ids)
                 except ValueError as error:
                     raise RequestError(f"structured output cannot use this model's tokenizer: {error}") from None
+                added = json.loads(self._tokenizer_json)["added_tokens"]
+                self._special_texts = frozenset(token["content"] for token in added if token["special"])
                 self._tokenizer_json = ""
             return self._tokenizer
 
     def compile(self, grammar: Grammar, no_eos_before: int) -> "GrammarMask":
         from llguidance import LLMatcher, LLParserLimits
 
+        tokenizer = self.load()
+        # Text that a grammar forces is tokenized as a prompt would be, so a special token's would become that token.
+        named = {text for each in grammar.any_of for text in _BRACKETED.findall(each.text.replace("\\", ""))}
         try:
-            text = _combine(grammar)
+            text = _combine(grammar, forcing=named.isdisjoint(self._special_texts))
         except (ValueError, RecursionError) as error:
             raise _unenforceable(grammar, str(error)) from None
-        matcher = LLMatcher(self.load(), text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()  # the first is the slowest, and can show that the grammar is too complex
         if matcher.is_error():
             raise _unenforceable(grammar, matcher.get_error())
-        return GrammarMask(matcher, self._vocab_size, self._eos_token_ids, no_eos_before)
+        takes_drafts = not any(each.kind == "grammar" and _NO_ROLLBACK.search(each.text) for each in grammar.any_of)
+        return GrammarMask(matcher, self._vocab_size, self._eos_token_ids, no_eos_before, takes_drafts)
 
 
 class GrammarMask(Processor):
-    def __init__(self, matcher: "LLMatcher", vocab_size: int, eos_token_ids: list[int], no_eos_before: int) -> None:
+    def __init__(
+        self, matcher: "LLMatcher", vocab_size: int, eos_token_ids: list[int], no_eos_before: int, takes_drafts: bool
+    ) -> None:
         self._matcher = matcher
+        self._takes_drafts = takes_drafts
         self._words = -(-vocab_size // 32)
         self._eos_token_ids = eos_token_ids
         self._no_eos_before = no_eos_before
@@ -76,7 +91,7 @@ class GrammarMask(Processor):
         self._length -= count
 
     def trim(self, drafts: list[int]) -> list[int]:
-        return drafts[: self._matcher.validate_tokens(drafts)] if drafts else drafts
+        return drafts[: self._matcher.validate_tokens(drafts)] if drafts and self._takes_drafts else []
 
     def emit(self, edits: Edits, row: int) -> None:
         bits = self._matcher.compute_bitmask().ljust(4 * self._words, b"\0")
@@ -93,30 +108,32 @@ class GrammarMask(Processor):
         return others if others.any() else mask
 
 
-def _combine(grammar: Grammar) -> str:
+def _combine(grammar: Grammar, *, forcing: bool) -> str:
     """One llguidance grammar: the reasoning, if any, and then one of the answers."""
     if not grammar.any_of:
         raise ValueError("it allows no answer")
     # Literals make one lexeme, since thousands of choices would be too many alternatives for the parser.
-    literals = [json.dumps(each.text, ensure_ascii=False) for each in grammar.any_of if each.kind == "literal"]
+    literals = [_quoted(each.text) for each in grammar.any_of if each.kind == "literal"]
     parts = [_translate(each) for each in grammar.any_of if each.kind != "literal"]
     if literals:
         parts.append({"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(literals)}"})
-    if len(parts) == 1 and grammar.reasoning is None:
+    if len(parts) == 1 and grammar.reasoning is None and forcing:
         return json.dumps({"grammars": parts})
     answer = " | ".join(f"@answer{index}" for index in range(len(parts)))
     rules = f"start: reasoning ({answer})\n{_reasoning(grammar.reasoning)}" if grammar.reasoning else f"start: {answer}"
+    if not forcing:
+        rules = f'%llguidance {{"no_forcing": true}}\n{rules}'
     named = [{**part, "name": f"answer{index}"} for index, part in enumerate(parts)]
     return json.dumps({"grammars": [{"lark_grammar": rules}, *named]})
 
 
 def _translate(constraint: Constraint) -> dict[str, Any]:
-    from llguidance import LLMatcher, grammar_from
+    from llguidance import LLMatcher
 
-    if constraint.kind == "grammar" and constraint.text.lstrip().startswith("{"):
-        raise ValueError("a grammar is written in Lark or GBNF, and this looks like JSON")
-    if constraint.kind != "json_schema":
-        text = grammar_from("regex" if constraint.kind == "regex" else "grammar", constraint.text)
+    if constraint.kind == "grammar":
+        return {"lark_grammar": _as_lark(constraint.text)}
+    if constraint.kind == "regex":
+        text = LLMatcher.grammar_from_regex(constraint.text)
     elif isinstance(schema := json.loads(constraint.text), dict) or schema is True:
         schema_text = "{}" if schema is True else constraint.text
         text = LLMatcher.grammar_from_json_schema(schema_text, defaults={"whitespace_pattern": _JSON_WHITESPACE})
@@ -126,6 +143,19 @@ def _translate(constraint: Constraint) -> dict[str, Any]:
         return {"lark_grammar": text}
     part: dict[str, Any] = json.loads(text)["grammars"][0]
     return part
+
+
+def _as_lark(text: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if text.lstrip().startswith("{"):
+        raise ValueError("a grammar is written in Lark or GBNF, and this looks like JSON")
+    if not _GBNF_RULE.search(text):
+        return text
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # it raises plain ones
+        raise ValueError(f"it is not valid GBNF: {error}") from None
 
 
 def _reasoning(reasoning: Reasoning) -> str:
@@ -144,7 +174,11 @@ def _reasoning(reasoning: Reasoning) -> str:
 
 
 def _symbol(marker: Marker) -> str:
-    return json.dumps(marker.text, ensure_ascii=False) if marker.token_id is None else f"<[{marker.token_id}]>"
+    return _quoted(marker.text) if marker.token_id is None else f"<[{marker.token_id}]>"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark's lexer takes no bare DEL
 
 
 def _unenforceable(grammar: Grammar, reason: str) -> RequestError:
@@ -155,4 +189,6 @@ def _unenforceable(grammar: Grammar, reason: str) -> RequestError:
 
 
 def _summary(reason: str) -> str:
+    if reason.startswith("NoExtensionBias"):
+        return "no text satisfies it"
     return " ".join(reason.split())[:1000]
