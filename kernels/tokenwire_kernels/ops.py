@@ -26,7 +26,10 @@ Activation = Literal["silu", "gelu_tanh"]
 
 @dataclass(frozen=True)
 class Lora:
-    """Every adapter's update to one matrix, padded with zeros to one rank: y += b[i] @ (a[i] @ x)."""
+    """Every adapter's update to one matrix, padded with zeros to one rank: y += b[i] @ (a[i] @ x).
+
+    A stack of experts has an update for each adapter and expert, at i = adapter * experts + expert.
+    """
 
     a: Tensor  # [adapters, rank, in]
     b: Tensor  # [adapters, out, rank], with the adapter's scale folded in
@@ -181,11 +184,12 @@ class Kernels(ABC):
         top_k: int,
         normalize: bool,
         activation: Activation,
+        adapters: Tensor | None = None,
     ) -> None:
         """A mixture of experts: each row's `top_k` gated MLPs, weighted by softmax(router_logits).
 
         `router_logits` is [T, experts] fp32, and ties go to the lower expert. With `normalize`, the
-        chosen weights are scaled to sum to 1.
+        chosen weights are scaled to sum to 1. Either stack may have LoRA updates, chosen by each row's adapter.
         """
 
     @abstractmethod

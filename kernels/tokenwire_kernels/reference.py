@@ -75,11 +75,7 @@ class ReferenceKernels(Kernels):
         adapters: Tensor | None = None,
         soft_cap: float = 0.0,
     ) -> None:
-        x = x.float()
-        y = functional.linear(x, _widen(matrix, slice(None)), matrix.bias)
-        if matrix.lora is not None and adapters is not None:
-            for index, (a, b) in enumerate(zip(matrix.lora.a, matrix.lora.b, strict=True)):
-                y = torch.where((adapters == index)[:, None], y + x @ a.float().T @ b.float().T, y)
+        y = _project(x.float(), matrix, adapters)
         out.copy_(_cap(_activate(y, activation, matrix.gated), soft_cap))
 
     def experts(
@@ -93,6 +89,7 @@ class ReferenceKernels(Kernels):
         top_k: int,
         normalize: bool,
         activation: Activation,
+        adapters: Tensor | None = None,
     ) -> None:
         chosen = router_logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]  # [T, top_k]
         weights = router_logits.softmax(-1).gather(1, chosen)
@@ -102,8 +99,9 @@ class ReferenceKernels(Kernels):
         for expert in range(gate_up.experts):
             rows, ranks = torch.where(chosen == expert)
             if len(rows):
-                inner = _activate(x[rows].float() @ _widen(gate_up, expert).T, activation, gated=True)
-                total[rows] += weights[rows, ranks, None] * (inner @ _widen(down, expert).T)
+                theirs = None if adapters is None else adapters[rows]
+                inner = _activate(_project(x[rows].float(), gate_up, theirs, expert), activation, gated=True)
+                total[rows] += weights[rows, ranks, None] * _project(inner, down, theirs, expert)
         out.copy_(total)
 
     def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
@@ -191,6 +189,15 @@ def _mix(x: Tensor) -> Tensor:
 def _widen(matrix: Matrix, index: Tensor | slice | int) -> Tensor:
     weight = matrix.weight[index]
     return weight.float() if matrix.scale is None else dequantize(weight, matrix.scale[index])
+
+
+def _project(x: Tensor, matrix: Matrix, adapters: Tensor | None, expert: int = 0) -> Tensor:
+    y = functional.linear(x, _widen(matrix, expert if matrix.experts else slice(None)), matrix.bias)
+    if matrix.lora is not None and adapters is not None:
+        own = slice(expert, None, matrix.experts or 1)
+        for index, (a, b) in enumerate(zip(matrix.lora.a[own], matrix.lora.b[own], strict=True)):
+            y = torch.where((adapters == index)[:, None], y + x @ a.float().T @ b.float().T, y)
+    return y
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -42,8 +42,14 @@ def check_ops(
         ("gather", checks.gather),
         ("norm", checks.norm),
         ("linear", lambda: checks.linear(intermediate_size, lora_rank)),
+<<<<<<< HEAD
         *(("rope_and_cache", partial(checks.rope_and_cache, kind)) for kind in kinds.values()),
         *(("attention", partial(checks.attention, kind)) for kind in kinds.values()),
+=======
+        ("experts", lambda: experts and checks.experts(experts, experts_per_token, lora_rank)),
+        ("rope_and_cache", lambda: [checks.rope_and_cache(kind) for kind in kinds.values()]),
+        ("attention", lambda: [checks.attention(kind) for kind in kinds.values()]),
+>>>>>>> eef8ceb (wip)
         ("adjust", lambda: checks.adjust(vocab_size)),
         ("mask", lambda: checks.mask(vocab_size)),
         ("log_softmax", lambda: checks.log_softmax(vocab_size)),
@@ -117,13 +123,14 @@ class _Checks:
             "logits", lambda k, out: k.linear(out, x[:3], head, soft_cap=5.0), self._blank(3, head.out_features).float()
         )
 
-    def experts(self, count: int, top_k: int) -> None:
-        gate_up, down = self._matrix(count, 128, self.size, gated=True), self._matrix(count, self.size, 64)
+    def experts(self, count: int, top_k: int, rank: int) -> None:
+        gate_up = self._matrix(count, 128, self.size, gated=True, rank=rank)
+        down, adapters = self._matrix(count, self.size, 64, rank=rank), self._ints([0, -1, 1] * self.most_rows)
         x, logits = self._random(self.most_rows, self.size), self._random(self.most_rows, count).float()
 
         def mix(kernels: Kernels, out: Tensor) -> None:
-            inputs = x[: len(out)], logits[: len(out)]
-            kernels.experts(out, *inputs, gate_up, down, top_k=top_k, normalize=True, activation="silu")
+            inputs = x[: len(out)], logits[: len(out)], gate_up, down
+            kernels.experts(out, *inputs, top_k=top_k, normalize=True, activation="silu", adapters=adapters[: len(out)])
 
         self._at_each_size("a mixture", mix, self.size)
 
@@ -242,7 +249,8 @@ class _Checks:
         def weights(*shape: int) -> Tensor:
             return torch.randn(shape, generator=self.generator).mul_(shape[-1] ** -0.5).to(self.dtype)
 
-        lora = Lora(weights(2, rank, shape[-1]), weights(2, shape[-2], rank)) if rank else None
+        updates = 2 * shape[0] if len(shape) == 3 else 2
+        lora = Lora(weights(updates, rank, shape[-1]), weights(updates, shape[-2], rank)) if rank else None
         offsets = weights(shape[-2], 1)[:, 0] if bias else None
         return self.kernels.pack(weights(*shape), bias=offsets, gated=gated, lora=lora, int8=self.int8)
 

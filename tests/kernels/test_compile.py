@@ -20,7 +20,7 @@ KERNELS = {
 }
 # Each target compiles every kernel and every matmul tile. The head sizes are shared out to save time, with both
 # large ones on the smallest card; `python -m tests.support.gpu_compile compile ARCH DTYPE` compiles them all.
-COMMON = ["matmul", "int8", "experts", "lora", "cap", "rows", "sampling"]
+COMMON = ["matmul", "int8", "experts", "lora", "lora-experts", "cap", "rows", "sampling"]
 TARGETS = {
     (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128"],
     (80, "float16"): [*COMMON, "attention-80", "bias"],
@@ -66,7 +66,7 @@ def test_dots_use_tensor_cores_and_wide_pipelined_loads(compiled, target):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
-@pytest.mark.parametrize("case", ["matmul", "int8", "experts"])
+@pytest.mark.parametrize("case", ["matmul", "int8", "experts", "lora-experts"])
 def test_every_tile_of_a_matmul_sums_with_the_same_instruction(compiled, target, case):
     tiles = [kernel for kernel in compiled[target] if kernel["case"] == case and kernel["mma"]]
     assert len(tiles) > 1

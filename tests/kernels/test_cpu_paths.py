@@ -43,6 +43,17 @@ def matrices(kernels):
         out = torch.empty(200, 70)
         kernels.experts(out, noise(200, 70), noise(200, 5), up, down, top_k=3, normalize=int8, activation="silu")
         yield f"experts {int8}", out
+        up = kernels.pack(
+            noise(5, 42, 70, scale=0.1),
+            gated=True,
+            lora=Lora(noise(10, 19, 70), noise(10, 42, 19, scale=0.01)),
+            int8=int8,
+        )
+        down = kernels.pack(noise(5, 70, 21), lora=Lora(noise(10, 3, 21, scale=0.1), noise(10, 70, 3)))
+        out, adapters = torch.empty(200, 70), torch.randint(-1, 2, (200,), dtype=torch.int32)
+        inputs = noise(200, 70), noise(200, 5), up, down
+        kernels.experts(out, *inputs, top_k=3, normalize=True, activation="silu", adapters=adapters)
+        yield f"experts with adapters {int8}", out
 
 
 def rows(kernels):

@@ -121,6 +121,20 @@ def test_an_index_out_of_range_is_an_error_at_replay(cpu, field, value, message)
         replay()
 
 
+@pytest.mark.parametrize("adapter", [2, 2**31 - 1])
+def test_an_adapter_that_experts_lack_is_an_error_at_replay(cpu, adapter):
+    up, down = (
+        cpu.pack(noise(3, 16, 8), gated=True),
+        cpu.pack(noise(3, 8, 8), lora=Lora(noise(6, 2, 8), noise(6, 8, 2))),
+    )
+    tensors, adapters = (torch.empty(2, 8), noise(2, 8), noise(2, 3), up, down), ints(cpu, [-(2**31), 1])
+    replay = cpu.record(lambda: cpu.experts(*tensors, top_k=2, normalize=True, activation="silu", adapters=adapters))
+    replay()
+    adapters[1] = adapter
+    with pytest.raises(IndexError, match="adapter does not exist"):
+        replay()
+
+
 def test_an_index_outside_the_logits_is_an_error(cpu):
     logits, one = noise(2, 40), torch.ones(1)
     for row, token in (2, 0), (0, 40), (0, -1):
@@ -150,6 +164,7 @@ def test_a_wrong_tensor_is_an_error_when_the_op_is_built(cpu):
         ("residual must be", lambda: cpu.norm(x, x, layer.norm, out)),
         ("bias must be", lambda: cpu.pack(noise(8, 8), bias=noise(7))),
         ("do not fit", lambda: cpu.pack(noise(8, 8), lora=Lora(noise(1, 2, 8), noise(1, 8, 3)))),
+        ("every expert", lambda: cpu.pack(noise(2, 8, 8), lora=Lora(noise(3, 2, 8), noise(3, 8, 2)))),
         ("cannot pack torch.float64", lambda: cpu.pack(noise(8, 8).double())),
         ("even number", lambda: cpu.pack(noise(7, 8), gated=True)),
         ("top_k", lambda: cpu.experts(x, x, noise(4, 2), stack, stack, top_k=3, normalize=True, activation="silu")),

@@ -37,16 +37,27 @@ def test_linear(invariant, dtype, int8, rank):
     check_rows(compute, 290, (slice(0, 1), slice(5, 8), slice(3, 36), slice(100, 200)))
 
 
-def test_experts(invariant):
+@pytest.mark.parametrize("rank", [0, 5])
+def test_experts(invariant, rank):
     x, logits = noise(150, 136).to(invariant.device), noise(150, 4).to(invariant.device)
-    matrices = invariant.pack(noise(4, 48, 136), gated=True), invariant.pack(noise(4, 136, 24))
+    adapters = ints(invariant, torch.randint(-1, 2, (150,)).tolist())
 
-    def compute(rows):
-        out = torch.empty_like(x[rows])
-        invariant.experts(out, x[rows], logits[rows], *matrices, top_k=3, normalize=True, activation="silu")
+    def stack(columns, depth, gated):
+        lora = Lora(noise(8, rank, depth), noise(8, columns, rank)) if rank else None
+        return invariant.pack(noise(4, columns, depth), gated=gated, lora=lora)
+
+    matrices = stack(48, 136, gated=True), stack(136, 24, gated=False)
+
+    def compute(rows, adapted=True):
+        out, chosen = torch.empty_like(x[rows]), adapters[rows] if adapted else None
+        invariant.experts(
+            out, x[rows], logits[rows], *matrices, top_k=3, normalize=True, activation="silu", adapters=chosen
+        )
         return out
 
     check_rows(compute, 150)
+    same = (compute(slice(0, 16)) == compute(slice(0, 16), adapted=False)).all(-1)
+    assert torch.equal(same, (adapters[:16] < 0) | (rank == 0))
 
 
 @pytest.mark.parametrize("center", [False, True])

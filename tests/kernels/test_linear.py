@@ -109,11 +109,25 @@ def test_a_bad_row_or_adapter_harms_no_other(any_mode):
     assert_near(out[:3], x[:3] @ weight.T, torch.float32)
 
 
-def check_experts(kernels, dtype, logits, top_k, *, normalize=True, int8=False, activation="silu", size=72, inner=40):
+def check_experts(
+    kernels, dtype, logits, top_k, *, normalize=True, int8=False, activation="silu", size=72, inner=40, ranks=(0, 0)
+):
     rows, count = logits.shape
     x = noise(rows, size, dtype=kernels.activation_dtype(dtype))
     gate_up, down = weights(count, 2 * inner, size, dtype=dtype), weights(count, size, inner, dtype=dtype)
     first, second = stored(gate_up, int8), stored(down, int8)
+    # The third adapter is broken, and no row has it.
+    adapters, loras = torch.randint(-1, 2, (rows,)).tolist() if any(ranks) else [-1] * rows, [None, None]
+    for index, (rank, (_, columns, depth)) in enumerate(zip(ranks, (gate_up.shape, down.shape), strict=True)):
+        if rank:
+            a, b = weights(3 * count, rank, depth, dtype=dtype), weights(3 * count, columns, rank, dtype=dtype)
+            a[2 * count :] = b[2 * count :] = torch.nan
+            loras[index] = Lora(a, b)
+
+    def adapted(stack, lora, adapter, expert):
+        at = adapter * count + expert
+        return stack[expert] + (lora.b[at].double() @ lora.a[at].double() if lora and adapter >= 0 else 0)
+
     live = logits.isfinite().all(-1)
     x[~live] = torch.nan
     expected = torch.zeros(rows, size, dtype=torch.float64)
@@ -121,14 +135,18 @@ def check_experts(kernels, dtype, logits, top_k, *, normalize=True, int8=False, 
         shares = logits[row].double().softmax(0)
         chosen = sorted(range(count), key=lambda expert: -logits[row, expert].item())[:top_k]
         for expert in chosen:
-            gate, up = (first[expert] @ x[row].double()).chunk(2)
+            gate, up = (adapted(first, loras[0], adapters[row], expert) @ x[row].double()).chunk(2)
             share = shares[expert] / (shares[chosen].sum() if normalize else 1)
-            expected[row] += share * (second[expert] @ (ACTIVATIONS[activation](gate) * up))
+            expected[row] += share * (
+                adapted(second, loras[1], adapters[row], expert) @ (ACTIVATIONS[activation](gate) * up)
+            )
 
     out = poisoned(kernels, rows + 1, size, dtype=x.dtype)
-    matrices = kernels.pack(gate_up, gated=True, int8=int8), kernels.pack(down, int8=int8)
-    inputs = x.to(kernels.device), logits.to(kernels.device)
-    kernels.experts(out[:rows], *inputs, *matrices, top_k=top_k, normalize=normalize, activation=activation)
+    matrices = kernels.pack(gate_up, gated=True, lora=loras[0], int8=int8), kernels.pack(down, lora=loras[1], int8=int8)
+    inputs = x.to(kernels.device), logits.to(kernels.device), *matrices
+    kernels.experts(
+        out[:rows], *inputs, top_k=top_k, normalize=normalize, activation=activation, adapters=ints(kernels, adapters)
+    )
     assert_near(out[:rows].cpu()[live], expected[live], x.dtype)
     assert out[rows].isnan().all()
 
@@ -140,6 +158,20 @@ def check_experts(kernels, dtype, logits, top_k, *, normalize=True, int8=False, 
 )
 def test_experts(kernels, dtype, rows, count, top_k, settings):
     check_experts(kernels, dtype, noise(rows, count), top_k, **settings)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "ranks", "int8"),
+    [
+        (torch.float32, 21, (6, 3), False),
+        (torch.float32, 170, (0, 70), True),
+        (torch.bfloat16, 9, (32, 16), True),
+        (torch.float16, 70, (1, 0), False),
+    ],
+    ids=str,
+)
+def test_experts_with_mixed_adapters(kernels, dtype, rows, ranks, int8):
+    check_experts(kernels, dtype, noise(rows, 3), 2, ranks=ranks, int8=int8)
 
 
 def test_many_experts(kernels):
@@ -160,3 +192,4 @@ def test_padding_rows_with_wild_router_logits_harm_no_other(kernels):
     logits = noise(6, 4)
     logits[1], logits[3], logits[4], logits[5, 2] = torch.nan, -torch.inf, torch.inf, torch.nan
     check_experts(kernels, torch.float32, logits, 2)
+    check_experts(kernels, torch.float32, logits, 2, ranks=(2, 2))

@@ -38,6 +38,7 @@ FAULTS = [
     ("linear", lambda op, out, x, matrix, **rest: op(out, x.half().float(), matrix, **rest)),  # as tf32 would
     ("linear", lambda op, out, *a, **k: (op(out, *a, **k), out[64:, -1].zero_())),  # only in large batches
     ("experts", lambda op, *a, **k: op(*a, **k | {"normalize": False})),
+    ("experts", lambda op, *a, **k: op(*a[:-1], changed(a[-1], lora=None), **k)),
     ("rope_and_cache", lambda op, q, cache, batch, h: op(q, cache, changed(batch, slots=batch.slots.abs()), h)),
     ("rope_and_cache", lambda op, q, cache, batch, h: op(q, cache, batch, changed(h, k_norm=None))),
     ("attention", lambda op, *a: op(*a[:-1], changed(a[-1], window=101))),

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_tokens
-from tests.support.tiny import FAMILIES, tiny_adapter, tiny_checkpoint
+from tests.support.tiny import FAMILIES, tiny_adapter, tiny_adapter_by_expert, tiny_checkpoint
 from tokenwire.errors import SetupError
 from tokenwire_backend.models import read_adapters, read_spec
 
@@ -48,8 +48,78 @@ def test_every_family_takes_an_adapter(checkpoint, tmp_path, family, cpu_kernels
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_an_adapter_may_update_a_router(checkpoint, tmp_path, family, cpu_kernels):
-    lora = tiny_adapter(tmp_path, checkpoint(family), target_modules=[], target_parameters=["mlp.gate.weight"])
-    assert_mix_agrees(checkpoint(family), [lora], cpu_kernels)
+    settings = {"target_modules": [], "target_parameters": ["mlp.gate.weight"], "alpha_pattern": {"gate.weight": 20}}
+    assert_mix_agrees(checkpoint(family), [tiny_adapter(tmp_path, checkpoint(family), **settings)], cpu_kernels)
+
+
+def stacked(folder, base, seed, *parameters, **settings):
+    targets = [f"experts.{parameter}" for parameter in parameters]
+    return tiny_adapter(folder, base, seed, target_modules=[], target_parameters=targets, **settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "parts"),
+    [("mixtral", ["w1", "w2", "w3", "gate"]), ("qwen3_moe", ["gate_proj", "up_proj", "down_proj", "q_proj"])],
+)
+def test_adapters_on_experts_in_both_forms_share_a_batch(checkpoint, tmp_path, family, parts, kernels):
+    base = checkpoint(family)
+    loras = [
+        tiny_adapter(tmp_path / "a", base, target_modules=["v_proj"]),
+        stacked(tmp_path / "b", base, 1, "gate_up_proj", "down_proj"),
+        tiny_adapter_by_expert(tmp_path / "c", base, parts),
+    ]
+    assert_mix_agrees(base, loras, kernels)
+
+
+@pytest.mark.parametrize("inner", [32, 64])  # where one stack or the other is square
+def test_either_stack_of_experts_may_be_updated_alone_and_by_patterns(tmp_path, inner, cpu_kernels):
+    base = tiny_checkpoint(tmp_path / "base", "mixtral", intermediate_size=inner)
+    patterns = {"rank_pattern": {r"0\.mlp\.experts\.down_proj": 17}, "alpha_pattern": {"gate_up_proj": 3}}
+    loras = [
+        stacked(tmp_path / "a", base, 1, "gate_up_proj", use_rslora=True),
+        stacked(tmp_path / "b", base, 2, "down_proj", r=1, lora_alpha=2),
+        stacked(tmp_path / "c", base, 3, "down_proj", "gate_up_proj", **patterns),
+    ]
+    assert_mix_agrees(base, loras, cpu_kernels)
+
+
+def test_some_modules_of_some_experts_are_updated_as_they_were_trained(checkpoint, copy, tmp_path, cpu_kernels):
+    """peft cannot load such an adapter on stacked experts, so the oracle has the products added to its weights."""
+    base, merged = checkpoint("mixtral"), copy("mixtral")
+    lora = tiny_adapter_by_expert(tmp_path / "lora", base, ["w3", "w2"], experts=[1, 2], r=4, use_rslora=True)
+    weights, factors = load_file(base / "model.safetensors"), load_file(lora / "adapter_model.safetensors")
+    for name, a in factors.items():
+        if "lora_A" in name:
+            target = name.removeprefix("base_model.model.").replace(".lora_A", "")
+            weights[target] = weights[target] + 6 / 4**0.5 * factors[name.replace("lora_A", "lora_B")] @ a
+    save_file(weights, merged / "model.safetensors", {"format": "pt"})
+    ours = Stepper(base, cpu_kernels, loras=[lora]).step([(0, TOKENS)], adapters=[0])
+    assert_close(ours, oracle_logits(oracle_model(merged), TOKENS), atol=2e-4, rtol=0)
+
+
+def test_an_adapter_on_experts_changes_no_bit_of_other_requests(checkpoint, tmp_path, cpu_kernels):
+    base = checkpoint("mixtral")
+    loras = [tiny_adapter(tmp_path / "a", base, target_modules=["q_proj"]), tiny_adapter(tmp_path / "b", base)]
+    apart = Stepper(base, cpu_kernels, loras=loras[:1]).step([(0, TOKENS)] * 2, None, [-1, 0])
+    beside = Stepper(base, cpu_kernels, loras=loras).step([(0, TOKENS)] * 3, None, [-1, 0, 1])
+    assert torch.equal(beside[: len(apart)], apart)
+
+
+@pytest.mark.parametrize("other", [{"num_local_experts": 2}, {"intermediate_size": 32}, {"num_hidden_layers": 1}])
+def test_an_adapter_for_other_experts_is_refused(checkpoint, tmp_path, other):
+    base, spec = checkpoint("mixtral"), read_spec(tiny_checkpoint(tmp_path / "other", "mixtral", **other))
+    for lora in stacked(tmp_path / "a", base, 0, "down_proj"), tiny_adapter_by_expert(tmp_path / "b", base, ["w2"]):
+        with pytest.raises(SetupError, match=r"experts\..*trained on this model"):
+            read_adapters([f"a={lora}"], spec)
+
+
+def test_an_expert_updated_in_both_forms_is_refused(checkpoint, tmp_path):
+    base, name = checkpoint("mixtral"), "adapter_model.safetensors"
+    old, new = tiny_adapter_by_expert(tmp_path / "a", base, ["w2"], r=4), stacked(tmp_path / "b", base, 0, "down_proj")
+    save_file(load_file(old / name) | load_file(new / name), tmp_path / name)
+    (tmp_path / name).replace(new / name)
+    with pytest.raises(SetupError, match="two updates"):
+        read_adapters([f"a={new}"], read_spec(base))
 
 
 def test_rank_and_alpha_patterns_apply_to_their_modules(checkpoint, tmp_path, cpu_kernels):
@@ -84,7 +154,6 @@ def test_loading_an_adapter_leaves_the_base_model_bit_for_bit(checkpoint, adapte
         ("llama", {"alora_invocation_tokens": [5, 6]}, "alora_invocation_tokens"),
         ("llama", {"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ("qwen2", {"bias": "all"}, "bias"),
-        ("mixtral", {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}, "experts"),
     ],
 )
 def test_what_is_more_than_plain_lora_is_refused_by_name(checkpoint, tmp_path, family, settings, named):

@@ -20,6 +20,7 @@ CASES = [
     "gpt2 + lora",
     "mixtral + lora",
     "qwen3_moe + int8",
+    "qwen3_moe + lora + int8",
     "llama + lora + int8",
 ]
 
@@ -71,7 +72,7 @@ def test_a_split_model_is_batch_invariant(ranks, cases):
 
 
 def test_a_captured_step_replays_with_its_collectives_on_triton(ranks):
-    assert_close(ranks[0]["replayed"], ranks[0]["llama + lora + int8"]["alone"][:2], atol=2e-4, rtol=0)
+    assert_close(ranks[0]["replayed"], ranks[0]["qwen3_moe + lora + int8"]["alone"][:2], atol=2e-4, rtol=0)
 
 
 def test_two_key_value_heads_are_split_over_two_ranks_and_replicated_over_four(ranks):

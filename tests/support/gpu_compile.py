@@ -89,6 +89,7 @@ class Model:
 
     def matrix(self, *shape, int8=False, gated=False, bias=False, rank=0):
         *experts, columns, depth = shape
+        updates = 4 * (sum(experts) or 1)
         return Matrix(
             columns,
             depth,
@@ -96,7 +97,7 @@ class Model:
             self.new(*shape, dtype=torch.int8 if int8 else None),
             self.new(*shape[:-1], -(-depth // 64), dtype=torch.float32) if int8 else None,
             self.new(columns, dtype=torch.float32) if bias else None,
-            Lora(self.new(4, rank, depth), self.new(4, columns, rank)) if rank else None,
+            Lora(self.new(updates, rank, depth), self.new(updates, columns, rank)) if rank else None,
             sum(experts),
         )
 
@@ -111,13 +112,14 @@ class Model:
         x, adapters = self.new(tokens, depth), self.column(tokens)
         self.kernels.linear(out, x, matrix, activation=activation, adapters=adapters, soft_cap=cap)
 
-    def experts(self, tokens, count, top_k, size, inner, int8=False):
+    def experts(self, tokens, count, top_k, size, inner, int8=False, rank=0):
         x, routes = self.new(tokens, size), self.new(tokens, count, dtype=torch.float32)
         up, down = (
-            self.matrix(count, 2 * inner, size, int8=int8, gated=True),
-            self.matrix(count, size, inner, int8=int8),
+            self.matrix(count, 2 * inner, size, int8=int8, gated=True, rank=2 * rank),
+            self.matrix(count, size, inner, int8=int8, rank=rank),
         )
-        self.kernels.experts(x, x, routes, up, down, top_k=top_k, normalize=True, activation="silu")
+        adapters = self.column(tokens)
+        self.kernels.experts(x, x, routes, up, down, top_k=top_k, normalize=True, activation="silu", adapters=adapters)
 
     def attention(self, lengths, num_heads, num_kv_heads, head_dim, rotary=None, norms=False, **settings):
         tokens, count, column = sum(lengths), len(lengths), self.column
@@ -156,6 +158,7 @@ def cases(dtype):
     yield "int8", lambda: [plain.linear(tokens, 4096, 14336, int8=True) for tokens in (1, 32, 64, 4096)]
     yield "experts", lambda: [plain.experts(tokens, 128, 8, 2048, 768) for tokens in (1, 4096)]
     yield "int8-experts", lambda: [plain.experts(tokens, 8, 2, 4096, 14336, int8=True) for tokens in (1, 4096)]
+    yield "lora-experts", lambda: [plain.experts(tokens, 128, 8, 2048, 768, rank=16) for tokens in (1, 4096)]
     yield "lora", lambda: plain.linear(8, 28672, 4096, "silu", gated=True, rank=32)
     yield "bias", lambda: plain.linear(8, 3072, 768, "gelu_tanh", bias=True)
     yield "cap", lambda: plain.linear(8, 256000, 3584, cap=30.0)
@@ -174,7 +177,7 @@ def missed_by_warm_up(recorder, dtype):
             model.linear(tokens, 6144, 4096, bias=True, rank=48)
             model.linear(tokens, 1024, 4096, "silu", gated=True, int8=True)
             model.linear(len(lengths), 50257, 768, cap=30.0)
-            model.experts(tokens, 128, 8, 2048, 768)
+            model.experts(tokens, 128, 8, 2048, 768, rank=8)
             model.sampling(len(lengths), 50257)
 
     for power in range(13):

@@ -71,7 +71,7 @@ def main(folder):
     kernels = CpuKernels(1)
     cases = json.loads((folder / "cases.json").read_text())
     results = {name: run_case(case, kernels, group) for name, case in cases.items()}
-    results["replayed"] = replay_on_triton(cases["llama + lora + int8"], group)
+    results["replayed"] = replay_on_triton(cases["qwen3_moe + lora + int8"], group)
     results["minimum"] = group.minimum(100 - group.rank)
     results["broadcast"] = torch.tensor([7 + group.rank], dtype=torch.int32)
     group.broadcast(results["broadcast"])

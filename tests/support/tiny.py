@@ -100,18 +100,17 @@ def tiny_tokenizer(folder):
 def tiny_adapter(folder, base, seed=0, **lora_overrides):
     """Saves a PEFT adapter for the checkpoint in `base`, strong enough to change its tokens. Returns the folder.
 
-    By default it has rank 4 and updates every linear layer but the head; keywords go to `peft.LoraConfig`.
+    By default it has rank 4 and updates every matrix in the layers; keywords go to `peft.LoraConfig`.
     """
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
     settings = {
         "r": 4,
         "lora_alpha": 8,
         "task_type": "CAUSAL_LM",
-        "target_modules": attention if hasattr(model.config, "num_experts_per_tok") else "all-linear",
+        "target_modules": "all-linear",
         "fan_in_fan_out": model.config.model_type == "gpt2",
     }
     model = get_peft_model(model, LoraConfig(**settings | lora_overrides))
@@ -121,6 +120,29 @@ def tiny_adapter(folder, base, seed=0, **lora_overrides):
             if "lora_" in name:
                 parameter.copy_(0.5 * torch.randn(parameter.shape, generator=generator) * parameter.shape[-1] ** -0.5)
     model.save_pretrained(folder)
+    return Path(folder)
+
+
+def tiny_adapter_by_expert(folder, base, parts, seed=0, experts=None, **settings):
+    """Saves an adapter as peft did when each expert had its own modules, such as `parts`, which it no longer can.
+
+    `base` stores its experts apart. Returns the folder.
+    """
+    from safetensors.torch import load_file, save_file
+
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 3, "lora_alpha": 6, "target_modules": parts}
+    config |= settings
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, weight in sorted(load_file(Path(base) / "model.safetensors").items()):
+        module = name.removesuffix(".weight")
+        *_, owner, part = ["", *module.split(".")]
+        if part in parts and (experts is None or not owner.isdigit() or int(owner) in experts):
+            for factor, shape in (("A", (config["r"], weight.shape[1])), ("B", (len(weight), config["r"]))):
+                noise = torch.randn(shape, generator=generator)
+                tensors[f"base_model.model.{module}.lora_{factor}.weight"] = 0.5 * noise * shape[1] ** -0.5
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    save_file(tensors, Path(folder) / "adapter_model.safetensors")
+    (Path(folder) / "adapter_config.json").write_text(json.dumps(config))
     return Path(folder)
 
 

@@ -134,6 +134,7 @@ class Decoder:
                 top_k=spec.experts_per_token,
                 normalize=spec.normalize_experts,
                 activation=spec.activation,
+                adapters=adapters,
             )
         else:
             inner = self._inner[:rows]

@@ -14,7 +14,6 @@ from tokenwire_kernels.cpu._native import isas, start
 from tokenwire_kernels.cpu.memory import Arena, untouched
 from tokenwire_kernels.cpu.program import (
     ACTIVATIONS,
-    NO_MATRIX,
     NO_ROWS,
     TYPES,
     Kind,
@@ -64,13 +63,14 @@ class CpuKernels(Kernels):
         lora: Lora | None = None,
         int8: bool = False,
     ) -> Matrix:
-        require(weight.ndim == 2 or (bias is None and lora is None), "a stack of experts takes no bias or LoRA")
+        require(weight.ndim == 2 or bias is None, "a stack of experts takes no bias")
         if bias is not None:
             bias = bias.detach().to(float32, copy=True, memory_format=torch.contiguous_format)
         matrix = self._pack(weight, bias, gated, int8)
         if lora is None:
             return matrix
-        columns, depth = weight.shape
+        columns, depth = weight.shape[-2:]
+        require(len(lora.a) % (matrix.experts or 1) == 0, "each adapter needs LoRA weights for every expert")
         require(
             lora.a.ndim == 3 and lora.a.shape[2] == depth and lora.b.shape == (len(lora.a), columns, lora.a.shape[1]),
             f"LoRA weights {list(lora.a.shape)} and {list(lora.b.shape)} do not fit a matrix {[columns, depth]}",
@@ -141,16 +141,11 @@ class CpuKernels(Kernels):
     ) -> None:
         require(not matrix.experts, "linear takes one matrix, not a stack")
         p = self._program()
-        structs = p.rows("out", out, matrix.out_features // (1 + matrix.gated), sliced=True) + p.matrix(matrix)
-        assert isinstance(matrix, PackedMatrix)
+        structs = p.rows("out", out, matrix.out_features // (1 + matrix.gated), sliced=True) + p.adapted(matrix)
         count = out.shape[0]
-        if matrix.lora_stacks and adapters is not None:
-            structs += b"".join(map(p.matrix, matrix.lora_stacks))
-        else:
-            structs, adapters = structs + 2 * NO_MATRIX, None
         source = p.address("x", x, float32, count, matrix.in_features)
         require(source != out.data_ptr() or not count, "linear cannot write over its input")
-        chosen = p.address("adapters", adapters, int32, count)
+        chosen = p.address("adapters", adapters if matrix.lora else None, int32, count)
         p.add(Kind.LINEAR, structs, "3qd", source, chosen, ACTIVATIONS[activation], soft_cap)
         self._submit(p)
 
@@ -165,6 +160,7 @@ class CpuKernels(Kernels):
         top_k: int,
         normalize: bool,
         activation: Activation,
+        adapters: Tensor | None = None,
     ) -> None:
         require(0 < top_k <= gate_up.experts == down.experts, "both stacks need the same experts, and at least top_k")
         fits = gate_up.gated and not down.gated and gate_up.out_features == 2 * down.in_features
@@ -172,10 +168,11 @@ class CpuKernels(Kernels):
         p = self._program()
         p.add(
             Kind.EXPERTS,
-            p.rows("out", out, down.out_features) + p.matrix(gate_up) + p.matrix(down),
-            "5q",
+            p.rows("out", out, down.out_features) + p.adapted(gate_up) + p.adapted(down),
+            "6q",
             p.address("x", x, float32, out.shape[0], gate_up.in_features),
             p.address("router_logits", router_logits, float32, out.shape[0], gate_up.experts),
+            p.address("adapters", adapters if gate_up.lora or down.lora else None, int32, out.shape[0]),
             top_k,
             normalize,
             ACTIVATIONS[activation],

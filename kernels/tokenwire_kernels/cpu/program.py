@@ -18,8 +18,8 @@ from tokenwire_kernels.ops import Heads, KVCache, Matrix, Norm
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
-NO_MATRIX = bytes(64)
 NO_ROWS = bytes(32)
+_NO_LORA = bytes(128)
 _NO_NORM = bytes(32)
 
 
@@ -147,6 +147,12 @@ class Program:
             raise ValueError("this matrix was not packed by the CPU kernels")
         self.held[id(matrix)] = matrix
         return matrix.fields
+
+    def adapted(self, matrix: Matrix) -> bytes:
+        """A matrix and its LoRA stacks, if any."""
+        base = self.matrix(matrix)
+        assert isinstance(matrix, PackedMatrix)
+        return base + (b"".join(map(self.matrix, matrix.lora_stacks)) if matrix.lora_stacks else _NO_LORA)
 
     def norm(self, norm: Norm | None, size: int) -> bytes:
         if norm is None:

@@ -97,9 +97,10 @@ class TritonKernels(ReferenceKernels):
         top_k: int,
         normalize: bool,
         activation: Activation,
+        adapters: Tensor | None = None,
     ) -> None:
         if len(out):
-            experts.mix(out, x, router_logits, gate_up, down, top_k, normalize, activation, self._processors)
+            experts.mix(out, x, router_logits, gate_up, down, top_k, normalize, activation, adapters, self._processors)
 
     def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
         if len(qkv):

@@ -2,6 +2,7 @@
 
 A pair is one of a token's chosen experts, numbered token * top_k + its place in the token's ranking.
 Each pair has its own row of results, and a token's rows are added in that order, without atomics.
+LoRA is two more grouped matmuls for each, in which a tile takes a turn for every adapter among its pairs.
 """
 
 import torch
@@ -23,6 +24,7 @@ def mix(
     top_k: int,
     normalize: bool,
     activation: Activation,
+    adapters: Tensor | None,
     processors: int,
 ) -> None:
     tokens, experts = router_logits.shape
@@ -34,17 +36,34 @@ def mix(
     _route[(cdiv(tokens, rows),)](places, shares, router_logits, tokens, experts, top_k, normalize, rows, lanes)
     _list_pairs[(experts,)](lists, counts, places, tokens, top_k, 512)
 
-    def grouped(inputs: Tensor, pairs_per_input: int, matrix: Matrix) -> Tensor:
-        columns = matrix.out_features
-        y = x.new_empty((pairs, columns))
-        # A second tile reads an expert's weights again, so leave room for one with twice its share.
-        busy = min(tokens, cdiv(2 * pairs, experts))
-        tile = choose_tile(busy, columns * experts, x, matrix.scale is not None, processors)
+    # A second tile reads an expert's weights again, so leave room for one with twice its share.
+    busy = min(tokens, cdiv(2 * pairs, experts))
+
+    def multiply(
+        inputs: Tensor,
+        pairs_per_input: int,
+        weight: Tensor,
+        scale: Tensor | None = None,
+        by: Tensor | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        """With `by`, the adapters, `weight` is a LoRA stack, and the rows of pairs without one are not written."""
+        _, columns, depth = weight.shape
+        y = x.new_empty((pairs, columns)) if onto is None else onto
+        # LoRA's matrices are too thin to fill the largest tile.
+        tile = choose_tile(busy if by is None else min(busy, 64), columns * experts, x, scale is not None, processors)
         most_tiles = min(pairs, (pairs + experts * (tile.rows - 1)) // tile.rows)
         _grouped_matmul[(most_tiles * cdiv(columns, tile.columns),)](
-            y, inputs, matrix.weight, matrix.scale, lists, counts, tokens, pairs_per_input, columns,
-            matrix.in_features, experts, lanes, tile.rows, tile.columns, tile.steps, tile.stages, num_warps=tile.warps,
+            y, inputs, weight, scale, lists, counts, by, tokens, pairs_per_input, columns, depth, experts, top_k,
+            onto is not None, lanes, tile.rows, tile.columns, tile.steps, tile.stages, num_warps=tile.warps,
         )  # fmt: skip
+        return y
+
+    def grouped(inputs: Tensor, pairs_per_input: int, matrix: Matrix) -> Tensor:
+        y = multiply(inputs, pairs_per_input, matrix.weight, matrix.scale)
+        if matrix.lora is not None and adapters is not None:
+            low = multiply(inputs, pairs_per_input, matrix.lora.a, by=adapters)
+            multiply(low, 1, matrix.lora.b, by=adapters, onto=y)
         return y
 
     inner = x.new_empty((pairs, down.in_features))
@@ -105,7 +124,7 @@ def _list_pairs(
     tl.store(counts + expert, count)
 
 
-@kernel("tokens", "pairs_per_input")
+@kernel("adapters", "tokens", "pairs_per_input")
 def _grouped_matmul(
     out: Pointer,
     x: Pointer,
@@ -113,11 +132,14 @@ def _grouped_matmul(
     scales: Pointer,
     lists: Pointer,
     counts: Pointer,
+    adapters: Pointer,
     tokens: Value,
     pairs_per_input: Value,
     columns: Value,
     depth: Value,
     EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ADD: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -137,9 +159,23 @@ def _grouped_matmul(
         row = (pair // pairs_per_input).to(tl.int64)
         column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
         real = column < columns
-        stacked = expert.to(tl.int64) * columns + column
-        total = product(x, row, live, weight, scales, stacked, real, depth, 0, depth, STEPS, STAGES)
-        tl.store(out + pair.to(tl.int64)[None, :] * columns + column[:, None], total, real[:, None] & live[None, :])
+        if adapters is None:
+            stacked = expert.to(tl.int64) * columns + column
+            total = product(x, row, live, weight, scales, stacked, real, depth, 0, depth, STEPS, STAGES)
+            tl.store(out + pair.to(tl.int64)[None, :] * columns + column[:, None], total, real[:, None] & live[None, :])
+        else:
+            pending = tl.load(adapters + pair // TOP_K, live, -1)
+            adapter = tl.max(pending)
+            while adapter >= 0:
+                mine = pending == adapter
+                stacked = (adapter.to(tl.int64) * EXPERTS + expert) * columns + column
+                total = product(x, row, mine, weight, None, stacked, real, depth, 0, depth, STEPS, STAGES)
+                results = out + pair.to(tl.int64)[None, :] * columns + column[:, None]
+                if ADD:
+                    total += tl.load(results, real[:, None] & mine[None, :]).to(tl.float32)
+                tl.store(results, total, real[:, None] & mine[None, :])
+                pending = tl.where(mine, -1, pending)
+                adapter = tl.max(pending)
 
 
 @kernel("tokens")

@@ -16,8 +16,8 @@ struct band {
 
 struct lora {
     const struct matrix *b;
-    const float *low;                  /* a @ x: [entries][rank rounded up to PANEL] */
-    const int32_t *adapters, *entries; /* by row */
+    const float *low;                 /* a @ x: [entries][rank rounded up to PANEL] */
+    const int32_t *choices, *entries; /* by row: its matrix of `b`, or -1, and its row of `low` */
 };
 
 struct matmul {
@@ -80,7 +80,7 @@ INLINE void set_weights(struct product *product, enum type type, const char *wei
 
 /* y += b @ low, for one row and one strip. */
 static void add_lora(const struct lora *lora, int64_t row, int64_t strip, float *y) {
-    if (lora->adapters[row] < 0) return;
+    if (lora->choices[row] < 0) return;
     const struct matrix *b = lora->b;
     for (int64_t step = 0; step < steps_of(b); step += BLOCK_STEPS) {
         struct lookahead nothing = {0};
@@ -92,7 +92,7 @@ static void add_lora(const struct lora *lora, int64_t row, int64_t strip, float 
             .resume = true,
             .ahead = &nothing,
         };
-        set_weights(&product, b->type, weights_at(b, lora->adapters[row] * strips_of(b) + strip, step));
+        set_weights(&product, b->type, weights_at(b, lora->choices[row] * strips_of(b) + strip, step));
         multiply(b->type, 1, 2, &product);
     }
 }

@@ -9,7 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { POOL_BUFFERS = 8 };
+enum { POOL_BUFFERS = 10 };
 
 struct pool;
 

@@ -37,6 +37,11 @@ struct matrix {
     int64_t type, columns, depth, gated, count; /* `count` matrices of [columns, depth], or 0 for none */
 };
 
+/* For a stack of experts, `a` and `b` are [adapters][experts]. */
+struct adapted {
+    struct matrix base, a, b;
+};
+
 struct norm {
     const float *weight, *bias; /* no weight, no norm */
     int64_t center;
@@ -76,7 +81,7 @@ struct norm_op {
 
 struct linear_op {
     struct rows out;
-    struct matrix matrix, lora_a, lora_b;
+    struct adapted matrix;
     const float *x;
     const int32_t *adapters;
     int64_t activation;
@@ -85,8 +90,9 @@ struct linear_op {
 
 struct experts_op {
     struct rows out;
-    struct matrix gate_up, down;
+    struct adapted gate_up, down;
     const float *x, *router;
+    const int32_t *adapters;
     int64_t top_k, normalize, activation;
 };
 
