@@ -42,21 +42,15 @@ def check_ops(
         ("gather", checks.gather),
         ("norm", checks.norm),
         ("linear", lambda: checks.linear(intermediate_size, lora_rank)),
-<<<<<<< HEAD
         *(("rope_and_cache", partial(checks.rope_and_cache, kind)) for kind in kinds.values()),
         *(("attention", partial(checks.attention, kind)) for kind in kinds.values()),
-=======
-        ("experts", lambda: experts and checks.experts(experts, experts_per_token, lora_rank)),
-        ("rope_and_cache", lambda: [checks.rope_and_cache(kind) for kind in kinds.values()]),
-        ("attention", lambda: [checks.attention(kind) for kind in kinds.values()]),
->>>>>>> eef8ceb (wip)
         ("adjust", lambda: checks.adjust(vocab_size)),
         ("mask", lambda: checks.mask(vocab_size)),
         ("log_softmax", lambda: checks.log_softmax(vocab_size)),
         ("sample", lambda: checks.sample(vocab_size)),
     ]
     if experts:
-        plan.append(("experts", lambda: checks.experts(experts, experts_per_token)))
+        plan.append(("experts", lambda: checks.experts(experts, experts_per_token, lora_rank)))
     failures = {}
     for op, check in plan:
         try:
