@@ -97,7 +97,8 @@ def stack_updates(adapters: Sequence[Adapter], plan: MatrixPlan) -> Lora | None:
         with adapter.shards.reading() as read:
             whole = cache(lambda name: read(name, ()))  # stacked experts share their tensors
             for index in range(number * experts, (number + 1) * experts):
-                for piece, update, target in zip(plan.pieces, updates[index], b[index].split(heights), strict=True):
+                targets = torch.split(b[index], heights)
+                for piece, update, target in zip(plan.pieces, updates[index], targets, strict=True):
                     if update:
                         start = sum([*ranks[index].values()][: [*ranks[index]].index(update.source)])
                         run = slice(start, start + update.rank)
