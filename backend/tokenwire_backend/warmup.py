@@ -5,7 +5,6 @@ Every rank makes these calls, in the same order. They write only to a cache that
 
 from itertools import accumulate
 
-import numpy as np
 import torch
 
 from tokenwire_backend.request import Request, SamplingParams
@@ -85,7 +84,7 @@ def _made_up(runner: Runner, lens: list[int], num_blocks: int, first_token: int 
 class _AllowAll(OutputProcessor):
     def __init__(self, vocab_size: int) -> None:
         super().__init__()
-        self._mask = np.full(-(-vocab_size // 32), -1, dtype=np.int32)
+        self._mask = b"\xff" * 4 * -(-vocab_size // 32)
 
     def emit(self, edits: Edits, row: int) -> None:
         edits.masks.append((row, self._mask))

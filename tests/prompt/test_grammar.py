@@ -53,7 +53,7 @@ def compiled(kind, prepared):
 def allowed(mask):
     edits = Edits()
     mask.emit(edits, 0)
-    return np.flatnonzero(np.unpackbits(edits.masks[0][1].view(np.uint8), bitorder="little")).tolist()
+    return np.flatnonzero(np.unpackbits(np.frombuffer(edits.masks[0][1], np.uint8), bitorder="little")).tolist()
 
 
 def walk(kind, prepared, rng):

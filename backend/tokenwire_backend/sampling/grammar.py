@@ -9,9 +9,6 @@ import threading
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tokenwire.errors import RequestError
 from tokenwire_backend.request import Constraint, Grammar, Marker, Reasoning
 from tokenwire_backend.sampling.processors import Edits, Processor
@@ -77,7 +74,7 @@ class GrammarMask(Processor):
     ) -> None:
         self._matcher = matcher
         self._takes_drafts = takes_drafts
-        self._words = -(-vocab_size // 32)
+        self._bytes = 4 * -(-vocab_size // 32)
         self._eos_token_ids = eos_token_ids
         self._no_eos_before = no_eos_before
         self._length = 0
@@ -94,18 +91,17 @@ class GrammarMask(Processor):
         return drafts[: self._matcher.validate_tokens(drafts)] if drafts and self._takes_drafts else []
 
     def emit(self, edits: Edits, row: int) -> None:
-        bits = self._matcher.compute_bitmask().ljust(4 * self._words, b"\0")
+        mask = self._matcher.compute_bitmask()[: self._bytes].ljust(self._bytes, b"\0")
         if self._matcher.is_error():
             edits.failures[row] = f"the grammar could not be followed: {_summary(self._matcher.get_error())}"
             return
-        mask = np.frombuffer(bits, dtype=np.int32, count=self._words)
         edits.masks.append((row, self._put_off_eos(mask) if self._length < self._no_eos_before else mask))
 
-    def _put_off_eos(self, mask: NDArray[np.int32]) -> NDArray[np.int32]:
-        others = mask.copy()
+    def _put_off_eos(self, mask: bytes) -> bytes:
+        others = bytearray(mask)
         for token in self._eos_token_ids:
-            others.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
-        return others if others.any() else mask
+            others[token // 8] &= ~(1 << token % 8)
+        return mask if others == bytes(len(mask)) else bytes(others)
 
 
 def _combine(grammar: Grammar, *, forcing: bool) -> str:

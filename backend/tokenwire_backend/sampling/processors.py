@@ -35,7 +35,7 @@ class Edits:
     penalties: list[Adjustment] = field(default_factory=list)
     calls: list[tuple[int, Callable[[Tensor], str | None]]] = field(default_factory=list)  # may return a failure
     bans: set[tuple[int, int]] = field(default_factory=set)  # (row, id)
-    masks: list[tuple[int, NDArray[np.int32]]] = field(default_factory=list)
+    masks: list[tuple[int, bytes]] = field(default_factory=list)  # a bit for each allowed id, in 32-bit words
     failures: dict[int, str] = field(default_factory=dict)  # by row
 
 

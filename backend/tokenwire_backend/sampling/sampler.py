@@ -99,7 +99,8 @@ class Sampler:
             self._kernels.adjust(logits, upload(rows), upload(ids), upload(penalty), upload(penalty * -np.inf))
         if edits.masks:
             rows = np.array([row for row, _ in edits.masks], dtype=np.int32)
-            self._kernels.mask(logits, upload(rows), upload(np.stack([mask for _, mask in edits.masks])))
+            words = np.frombuffer(bytearray().join(mask for _, mask in edits.masks), dtype=np.int32)
+            self._kernels.mask(logits, upload(rows), upload(words.reshape(len(rows), -1)))
 
     def _adjust(self, logits: Tensor, adjustments: list[Adjustment]) -> None:
         sizes = [len(each.ids) for each in adjustments]
