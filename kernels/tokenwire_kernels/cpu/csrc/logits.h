@@ -18,7 +18,8 @@ static void mask_row(const void *job, int64_t index, struct desk *desk) {
     const uint32_t *words = op->bitmask + index * op->words;
     const uvec bits = ((uvec){0} + 1) << (uvec)lane_numbers();
     float *logits = op->logits.data + op->rows[index] * op->logits.stride;
-    for (int64_t i = 0; i < size; i += LANES) {
+    for (uint64_t i = 0; i < (uint64_t)size; i += LANES) {
+        if (words[i / 32] == UINT32_MAX) continue; /* most words, inside a string: their logits stay unread */
         ivec banned = (bits & words[i / 32] >> i % 32) == 0;
         store_at(logits, i, size, choose(banned, splat(-INFINITY), load_at(logits, i, size, 0)));
     }
