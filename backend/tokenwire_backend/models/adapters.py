@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -97,11 +98,11 @@ def stack_updates(adapters: Sequence[Adapter], plan: MatrixPlan) -> Lora | None:
         with adapter.shards.reading() as read:
             whole = cache(lambda name: read(name, ()))  # stacked experts share their tensors
             for index in range(number * experts, (number + 1) * experts):
+                starts = dict(zip(ranks[index], accumulate(ranks[index].values(), initial=0), strict=False))
                 targets = torch.split(b[index], heights)
                 for piece, update, target in zip(plan.pieces, updates[index], targets, strict=True):
                     if update:
-                        start = sum([*ranks[index].values()][: [*ranks[index]].index(update.source)])
-                        run = slice(start, start + update.rank)
+                        run = slice(starts[update.source], starts[update.source] + update.rank)
                         a[index, run], target[:, run] = update.factors(whole, piece)
     return Lora(a, b)
 
