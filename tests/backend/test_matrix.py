@@ -1,6 +1,6 @@
 """Every feature with every other: each cell has the very tokens and logprobs of its request run alone.
 
-A cell's baseline has the same adapter, quantization and number of ranks.
+A cell's baseline has the same model, adapter, quantization and number of ranks.
 """
 
 import dataclasses
@@ -10,28 +10,25 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from tests.support.matrix import FEATURES, MODES, run_matrix
-from tests.support.tiny import tiny_adapter, tiny_checkpoint
+from tests.support.tiny import FAMILIES, tiny_adapter, tiny_checkpoint
 
 VARIANTS = {
     "base": {},
     "lora": {"lora": True},
     "int8": {"quantization": "int8"},
     "two_ranks_lora_int8": {"tensor_parallel_size": 2, "lora": True, "quantization": "int8"},
+    **{family: {"family": family} for family in FAMILIES if family != "llama"},
+    "experts_lora_int8": {"family": "qwen3_moe", "lora": True, "quantization": "int8"},
 }
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    model = tiny_checkpoint(tmp_path_factory.mktemp("model"))
-    return model, tiny_adapter(tmp_path_factory.mktemp("adapter"), model)
-
-
 @pytest.fixture(scope="module", params=VARIANTS)
-def matrix(request, folders):
-    model, adapter = folders
-    settings = {"model": str(model), "dtype": "bfloat16", **VARIANTS[request.param]}
+def matrix(request, tmp_path_factory):
+    settings = {"dtype": "bfloat16", **VARIANTS[request.param]}
+    model = tiny_checkpoint(tmp_path_factory.mktemp("model"), settings.pop("family", "llama"))
+    settings["model"] = str(model)
     name = "tuned" if settings.pop("lora", False) else ""
-    settings["lora_modules"] = (f"tuned={adapter}",) if name else ()
+    settings["lora_modules"] = (f"tuned={tiny_adapter(tmp_path_factory.mktemp('adapter'), model)}",) if name else ()
     ranks = settings.get("tensor_parallel_size", 1)
 
     def call(*arguments):
