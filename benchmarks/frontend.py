@@ -21,8 +21,8 @@ import psutil
 import uvloop
 
 from tests.support.processes import Server, fake_backend, frontend
+from tokenwire._common.checkpoint import locate, read_model_files
 from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
-from tokenwire.checkpoint import locate, read_model_files
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tokenwire.checkpoint import locate
+from tokenwire._common.checkpoint import locate
 from tokenwire_backend.models import load_decoder, read_spec, weight_bytes
 from tokenwire_backend.models.shards import weight_files
 from tokenwire_backend.parallel import Group

@@ -15,7 +15,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from tokenwire.checkpoint import locate, read_model_files
+from tokenwire._common.checkpoint import locate, read_model_files
 from tokenwire_backend.models import load_decoder, read_spec
 from tokenwire_backend.parallel import Group
 from tokenwire_kernels.cpu import CpuKernels

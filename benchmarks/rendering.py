@@ -16,9 +16,9 @@ import grpc
 
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import frontend
+from tokenwire._common.checkpoint import locate, read_model_files
+from tokenwire._common.model_files import ModelFiles
 from tokenwire.backend.v1 import engine_pb2
-from tokenwire.checkpoint import locate, read_model_files
-from tokenwire.model_files import ModelFiles
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1.inference_pb2_grpc import InferenceServiceStub
 from tokenwire_frontend.prompt.options import PromptOptions

@@ -26,7 +26,7 @@ from google.protobuf.json_format import ParseDict
 
 from tests.support.processes import Server, backend, frontend, wait_until
 from tests.support.tiny import tiny_checkpoint
-from tokenwire.replies import join
+from tokenwire._common.replies import join
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
 

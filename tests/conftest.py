@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from tests.support import SMOL
-from tokenwire.checkpoint import locate, read_model_files
+from tokenwire._common.checkpoint import locate, read_model_files
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Test tensors are tiny, and torch's spinning threads would take the cores from the servers under test.

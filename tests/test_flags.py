@@ -2,8 +2,8 @@ import argparse
 
 import pytest
 
+from tokenwire._common.flags import add_flags, read_flags, with_dashes
 from tokenwire.errors import SetupError
-from tokenwire.flags import add_flags, read_flags, with_dashes
 from tokenwire_backend.options import BackendOptions
 
 

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
-from tokenwire import client_requests as build
-from tokenwire.client_requests import ChatOptions, Messages, Options, Prompt
+from tokenwire._common import client_requests as build
+from tokenwire._common.client_requests import ChatOptions, Messages, Options, Prompt
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1.inference_pb2_grpc import InferenceServiceStub

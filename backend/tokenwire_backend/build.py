@@ -17,9 +17,9 @@ from pathlib import Path
 
 import torch
 
-from tokenwire.checkpoint import locate, read_model_files
+from tokenwire._common.checkpoint import locate, read_model_files
+from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
-from tokenwire.model_files import ModelFiles
 from tokenwire_backend import models, warmup
 from tokenwire_backend.blocks import BlockPool
 from tokenwire_backend.device import Device, device_kind, open_device

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenwire.flags import flag
-from tokenwire.service_options import ServiceOptions
+from tokenwire._common.flags import flag
+from tokenwire._common.service_options import ServiceOptions
 
 
 @dataclass(frozen=True)

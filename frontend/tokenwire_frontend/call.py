@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
+from tokenwire._common.tracing import Span
 from tokenwire.errors import ErrorCode, RequestError
-from tokenwire.tracing import Span
 from tokenwire_frontend import metrics
 
 log = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tokenwire.flags import flag
-from tokenwire.service_options import ServiceOptions
+from tokenwire._common.flags import flag
+from tokenwire._common.service_options import ServiceOptions
 from tokenwire_frontend.prompt.options import PromptOptions
 
 

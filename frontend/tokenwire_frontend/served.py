@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tokenwire import __version__
+from tokenwire._common.model_files import ModelFiles
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError, SetupError
-from tokenwire.model_files import ModelFiles
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.output.choice import Rules
 from tokenwire_frontend.output.markup import Markup

@@ -22,7 +22,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tokenwire import children, logs, tracing, transport
+from tokenwire._common import children, logs, network, tracing
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_frontend.api import kserve
 from tokenwire_frontend.api.app import build_app
@@ -55,7 +55,7 @@ def run(
         for name in ("catalog", "fleet", "link"):
             logging.getLogger(f"tokenwire_frontend.routing.{name}").setLevel(logging.ERROR)
     tracing.configure(options.otlp_traces_endpoint, "frontend")
-    transport.allow_many_connections()
+    network.allow_many_connections()
     # While a thread prepares a large prompt, the event loop waits this long each time that it needs the GIL.
     sys.setswitchinterval(0.0005)
     # Collections would otherwise walk through every module's objects, in the middle of streams.
@@ -84,7 +84,7 @@ class _Worker:
         self._fleet = Fleet(options)
         self._service = Service(options, self._fleet, team.worker)
         self._keys = Keys(options.api_key)
-        self._tls = transport.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
+        self._tls = network.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
         self._health = health.aio.HealthServicer()
         self._other_workers: dict[children.Child, asyncio.Event] = {}
         self._changed = asyncio.Event()
@@ -101,11 +101,11 @@ class _Worker:
             self._backend.when_ended(partial(self._from_thread, self._on_death, "backend"))
 
         options, shared = self._options, self._team.workers > 1
-        listener = transport.listen(options.host, options.port, "--port", shared=shared)
+        listener = network.listen(options.host, options.port, "--port", shared=shared)
         rpc, names = self._grpc_server()
-        grpc_port = transport.bind_grpc(rpc, options.host, options.grpc_port, "--grpc-port", self._tls, shared=shared)
+        grpc_port = network.bind_grpc(rpc, options.host, options.grpc_port, "--grpc-port", self._tls, shared=shared)
         app = build_app(self._service, self._team, self._keys, options.max_request_bytes)
-        servers = [transport.HttpServer(app, listener, self._tls)]
+        servers = [network.HttpServer(app, listener, self._tls)]
         if shared:
             servers.append(self._team.answer_others(lambda: self._service.ready))
         await self._show_health(names)
@@ -134,7 +134,7 @@ class _Worker:
         return self._exit_code
 
     def _grpc_server(self) -> tuple[grpc.aio.Server, list[str]]:
-        server = transport.grpc_server(
+        server = network.grpc_server(
             max_message_bytes=self._options.max_request_bytes,
             shared=self._team.workers > 1,
             interceptors=[Gate(self._keys)],
@@ -156,7 +156,7 @@ class _Worker:
 
     async def _tell_addresses(self, listener: socket.socket, grpc_port: int) -> None:
         host, port = listener.getsockname()[:2]
-        http, rpc = transport.host_port(host, port), transport.host_port(host, grpc_port)
+        http, rpc = network.host_port(host, port), network.host_port(host, grpc_port)
         features = (
             (self._tls, "TLS"),
             (self._options.ssl_ca_certs, "client certificates"),

@@ -12,7 +12,7 @@ from pathlib import Path
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenwire import transport
+from tokenwire._common import network
 from tokenwire_frontend import metrics
 
 _PATIENCE = 5.0
@@ -25,14 +25,14 @@ class Team:
     folder: str = ""
     has_backend: bool = False
 
-    def answer_others(self, is_ready: Callable[[], bool]) -> transport.HttpServer:
+    def answer_others(self, is_ready: Callable[[], bool]) -> network.HttpServer:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["path"] == "/metrics":
                 await Response(metrics.page())(scope, receive, send)
             else:
                 await Response(status_code=200 if is_ready() else 503)(scope, receive, send)
 
-        return transport.HttpServer(app, transport.listen_unix(self._socket(self.worker)))
+        return network.HttpServer(app, network.listen_unix(self._socket(self.worker)))
 
     async def others_are_ready(self) -> bool:
         return None not in await self._ask_others("/health")

@@ -12,9 +12,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.processes import backend, wait_until
+from tokenwire._common.model_files import ModelFiles
 from tokenwire.backend.v1 import engine_pb2 as pb
 from tokenwire.backend.v1.engine_pb2_grpc import EngineServiceStub
-from tokenwire.model_files import ModelFiles
 
 FLAGS = ["--threads", 1, "--max-num-seqs", 2, "--max-waiting-requests", 2, "--stall-timeout", 3]
 FLAGS += ["--logits-processors", "tests.support.faulty:Hold", "tests.support.faulty:Crash", "--shutdown-grace", 2]

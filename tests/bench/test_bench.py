@@ -13,12 +13,12 @@ from scipy import stats
 from tests.support.commands import write_lines
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import free_port, frontend
+from tokenwire._common.client_options import ConnectionOptions
 from tokenwire.backend.v1 import engine_pb2 as link
 from tokenwire.bench import report
 from tokenwire.bench.load import Run, run_load
 from tokenwire.bench.options import Load
 from tokenwire.bench.targets import Failed, Sample, openai_target
-from tokenwire.client_options import ConnectionOptions
 from tokenwire.v1 import inference_pb2 as pb
 
 

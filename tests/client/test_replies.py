@@ -1,7 +1,7 @@
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tokenwire.replies import join
+from tokenwire._common.replies import join
 from tokenwire.v1 import inference_pb2 as pb
 
 

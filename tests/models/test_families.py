@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from tests.support import SMOL
 from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_tokens
 from tests.support.tiny import FAMILIES, WINDOW, tiny_checkpoint
-from tokenwire.checkpoint import locate
+from tokenwire._common.checkpoint import locate
 from tokenwire_backend.models import random_decoder, read_spec
 from tokenwire_backend.parallel import Group
 

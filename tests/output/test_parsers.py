@@ -22,8 +22,8 @@ from tests.support.text import (
     stream,
     user,
 )
+from tokenwire._common.replies import join
 from tokenwire.backend.v1 import engine_pb2
-from tokenwire.replies import join
 from tokenwire.v1 import inference_pb2 as pb
 
 ZURICH = '{"city":"Zurich"}'

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from tests.support.text import KINDS, WEATHER, bytewise, complete, prepare, served, small, small_files, user
+from tokenwire._common.replies import join
 from tokenwire.backend.v1.engine_pb2 import FINISH_LENGTH, Logprobs, Output
-from tokenwire.replies import join
 from tokenwire.v1 import inference_pb2 as pb
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from tests.support import shared_data
 from tests.support.text import KINDS, bytewise, complete, ids_of, play, served, small, stream
+from tokenwire._common.checkpoint import read_model_files
+from tokenwire._common.replies import join
 from tokenwire.backend.v1 import engine_pb2
-from tokenwire.checkpoint import read_model_files
-from tokenwire.replies import join
 from tokenwire.v1 import inference_pb2 as pb
 
 STOP = engine_pb2.FINISH_STOP

@@ -11,7 +11,7 @@ import torch  # noqa: F401  # With torch loaded, tokenizers are read in this pro
 
 from tests.support import SMOL
 from tests.support.text import TEMPLATES, WEATHER, assistant, prepare, small, system, template_text, user, write_folder
-from tokenwire.checkpoint import locate, read_model_files
+from tokenwire._common.checkpoint import locate, read_model_files
 from tokenwire.cli import main
 from tokenwire.errors import SetupError
 
@@ -163,7 +163,7 @@ def test_broken_checkpoints_are_named(folder, tmp_path):
 
 def test_a_cached_hub_model_is_read_offline_and_quietly_and_the_same_without_torch(smol_folder):
     script = (
-        "import sys; from tokenwire.checkpoint import *\n"
+        "import sys; from tokenwire._common.checkpoint import *\n"
         f"sys.stdout.buffer.write(read_model_files(locate({SMOL!r}, weights=True)).to_bytes())\n"
         "assert not {'torch', 'transformers'} & set(sys.modules)\n"
         "try: locate('nobody/nothing')\n"

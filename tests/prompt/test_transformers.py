@@ -27,7 +27,7 @@ from tests.support.text import (
     user,
     write_folder,
 )
-from tokenwire.checkpoint import read_model_files
+from tokenwire._common.checkpoint import read_model_files
 from tokenwire.errors import RequestError
 from tokenwire_frontend.prompt.chat import ChatRenderer
 from tokenwire_frontend.prompt.encoder import Encoder

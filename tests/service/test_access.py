@@ -16,7 +16,7 @@ from tests.support import ROOT
 from tests.support.calls import ask, failure, fake_text, stub, text_of
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import frontend
-from tokenwire.transport import Tls
+from tokenwire._common.network import Tls
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
 

@@ -9,8 +9,8 @@ import httpx
 from tests.support.calls import ask, failure, fake_text, stub, text_of
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import fake_backend, wait_until
+from tokenwire._common.replies import join
 from tokenwire.backend.v1 import engine_pb2 as link
-from tokenwire.replies import join
 
 PACE = {"step_seconds": 0.01}
 

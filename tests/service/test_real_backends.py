@@ -16,7 +16,7 @@ from tests.support import ROOT
 from tests.support.calls import ask, failure, stub
 from tests.support.collector import Collector
 from tests.support.processes import backend, frontend, wait_until
-from tokenwire.replies import join
+from tokenwire._common.replies import join
 
 BASE = {"max_tokens": 60, "temperature": 1.0, "return_token_ids": True, "seed": 7}
 SETTINGS = [

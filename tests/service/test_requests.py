@@ -16,8 +16,8 @@ import pytest
 from tests.support.calls import ask, failure, fake_text, stub, text_of
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import wait_until
+from tokenwire._common.network import allow_many_connections
 from tokenwire.backend.v1 import engine_pb2 as link
-from tokenwire.transport import allow_many_connections
 from tokenwire.v1 import inference_pb2 as pb
 
 Status = grpc.StatusCode

@@ -27,10 +27,10 @@ from typing import Any, Self
 import grpc
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tokenwire import transport
+from tokenwire._common import network
+from tokenwire._common.model_files import ModelFiles
 from tokenwire.backend.v1 import engine_pb2 as link
 from tokenwire.backend.v1 import engine_pb2_grpc
-from tokenwire.model_files import ModelFiles
 
 Script = Callable[[link.Submit], Sequence[int] | link.Error]
 """All of a sequence's tokens from the first on, or the error that refuses it."""
@@ -97,7 +97,7 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         step_seconds: float = 0.0,
         tokens_per_step: int = 1,
         max_waiting: int = 4096,
-        tls: transport.Tls | None = None,
+        tls: network.Tls | None = None,
         **info: Any,
     ) -> None:
         self.files = files or byte_files()
@@ -131,14 +131,14 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         self._cached_blocks: set[int] = set()
         self._lock = threading.Condition()
         self._stopped = False
-        self._server = grpc.server(ThreadPoolExecutor(32), options=transport.channel_options())
+        self._server = grpc.server(ThreadPoolExecutor(32), options=network.channel_options())
         engine_pb2_grpc.add_EngineServiceServicer_to_server(self, self._server)
-        wanted = transport.host_port(host, port)
+        wanted = network.host_port(host, port)
         if tls:
             self.port = self._server.add_secure_port(wanted, tls.server_credentials())
         else:
             self.port = self._server.add_insecure_port(wanted)
-        self.address = transport.host_port(host, self.port)
+        self.address = network.host_port(host, self.port)
 
     def __enter__(self) -> Self:
         self._server.start()

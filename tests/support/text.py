@@ -7,9 +7,9 @@ import json
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tests.support import ROOT
+from tokenwire._common.model_files import ModelFiles
+from tokenwire._common.replies import join
 from tokenwire.backend.v1 import engine_pb2
-from tokenwire.model_files import ModelFiles
-from tokenwire.replies import join
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai.fields import Fields
 from tokenwire_frontend.api.openai.messages import read_chat

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from typing import Any, Protocol, TypeVar
 
+from tokenwire._common.client_options import ConnectionOptions
+from tokenwire._common.client_requests import NoAnswer
+from tokenwire._common.terminal import printable
 from tokenwire.batch.check import Plan
 from tokenwire.batch.options import BatchOptions
 from tokenwire.batch.output import Output, output_path
@@ -16,10 +19,7 @@ from tokenwire.batch.runner import INFO_TIMEOUT, PASSING, Runner, Server
 from tokenwire.batch.state import model_identity
 from tokenwire.batch.summary import count_of, say
 from tokenwire.client import AsyncClient, Client
-from tokenwire.client_options import ConnectionOptions
-from tokenwire.client_requests import NoAnswer
 from tokenwire.errors import ErrorCode, RequestError, SetupError
-from tokenwire.terminal import printable
 from tokenwire.v1 import inference_pb2 as pb
 
 Answer = TypeVar("Answer")

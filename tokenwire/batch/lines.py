@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tokenwire._common.client_requests import message_dict
 from tokenwire.batch.rows import Failure, Response, Row
 from tokenwire.batch.shapes import Json
-from tokenwire.client_requests import message_dict
 from tokenwire.errors import ErrorCode
 from tokenwire.v1 import inference_pb2 as pb
 

@@ -5,7 +5,7 @@ import time
 
 from tqdm import tqdm
 
-from tokenwire.terminal import printable
+from tokenwire._common.terminal import printable
 
 _LINE_SECONDS = 10.0
 _BAR = "{percentage:3.0f}%|{bar}| {desc}"

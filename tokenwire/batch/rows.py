@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+from tokenwire._common.client_requests import generate_request
 from tokenwire.batch.options import LastTurn
 from tokenwire.batch.records import Dataset, Record
 from tokenwire.batch.shapes import OPENAI, Example, Json, RowError, plain_keys, read_example, shape_of, take_id
-from tokenwire.client_requests import generate_request
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 

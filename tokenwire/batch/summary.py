@@ -4,8 +4,8 @@ import re
 import sys
 from dataclasses import dataclass, field
 
+from tokenwire._common.terminal import printable
 from tokenwire.batch.rows import Failure
-from tokenwire.terminal import printable
 
 _EXAMPLES = 3
 _CAUSES = 12

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from tokenwire._common.flags import flag
 from tokenwire.errors import SetupError
-from tokenwire.flags import flag
 
 Number = TypeVar("Number", int, float)
 

@@ -4,10 +4,10 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
+from tokenwire._common.client_requests import generate_request
 from tokenwire.batch.rows import Rows
 from tokenwire.batch.summary import Tally, count_of, say
 from tokenwire.bench.options import BenchOptions
-from tokenwire.client_requests import generate_request
 from tokenwire.errors import SetupError
 from tokenwire.v1 import inference_pb2 as pb
 

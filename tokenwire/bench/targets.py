@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from tokenwire._common.client_options import DEFAULT_SERVER, NO_SERVER_HINT, ConnectionOptions
+from tokenwire._common.client_requests import generate_request
 from tokenwire.client import AsyncClient
-from tokenwire.client_options import DEFAULT_SERVER, NO_SERVER_HINT, ConnectionOptions
-from tokenwire.client_requests import generate_request
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 
 from tokenwire import __version__
+from tokenwire._common.flags import with_dashes
 from tokenwire.errors import RequestError, SetupError
-from tokenwire.flags import with_dashes
 
 COMMANDS = {
     "serve": "Serve a model: a frontend and a backend on this machine.",

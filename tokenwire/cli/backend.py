@@ -8,10 +8,10 @@ import shutil
 import signal
 import sys
 
-from tokenwire import children, logs, tracing
+from tokenwire._common import children, logs, tracing
+from tokenwire._common.flags import add_flags, read_flags
+from tokenwire._common.service_options import add_model_arguments, chosen_model
 from tokenwire.errors import SetupError
-from tokenwire.flags import add_flags, read_flags
-from tokenwire.service_options import add_model_arguments, chosen_model
 from tokenwire_backend.options import BackendOptions
 
 

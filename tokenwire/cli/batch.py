@@ -9,18 +9,18 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from tokenwire import checkpoint
+from tokenwire._common import checkpoint
+from tokenwire._common.client_options import ConnectionOptions, SamplingOptions
+from tokenwire._common.flags import add_flags, read_flags
+from tokenwire._common.service_options import chosen_model
+from tokenwire._common.terminal import printable
 from tokenwire.batch.job import Model, RunningModel, run_job
 from tokenwire.batch.options import BatchOptions
 from tokenwire.batch.records import open_dataset
 from tokenwire.batch.rows import CHAT_URL, EMBEDDINGS_URL, Request, Response
 from tokenwire.batch.summary import say
 from tokenwire.cli import serve
-from tokenwire.client_options import ConnectionOptions, SamplingOptions
 from tokenwire.errors import RequestError, SetupError
-from tokenwire.flags import add_flags, read_flags
-from tokenwire.service_options import chosen_model
-from tokenwire.terminal import printable
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_backend.options import BackendOptions
 from tokenwire_frontend.api.openai import replies, requests

@@ -14,6 +14,9 @@ from typing import Any
 from tqdm import tqdm
 
 from tokenwire import __version__
+from tokenwire._common.client_options import ConnectionOptions, SamplingOptions
+from tokenwire._common.flags import add_flags, read_flags
+from tokenwire._common.terminal import printable
 from tokenwire.batch.records import open_dataset
 from tokenwire.batch.rows import Rows
 from tokenwire.bench import prompts, report
@@ -21,10 +24,7 @@ from tokenwire.bench.load import Run, run_load
 from tokenwire.bench.options import BenchOptions, Load
 from tokenwire.bench.targets import Target, grpc_target, openai_target
 from tokenwire.cli.batch import translate
-from tokenwire.client_options import ConnectionOptions, SamplingOptions
 from tokenwire.errors import SetupError
-from tokenwire.flags import add_flags, read_flags
-from tokenwire.terminal import printable
 from tokenwire.v1 import inference_pb2 as pb
 
 

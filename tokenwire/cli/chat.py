@@ -10,13 +10,13 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from tokenwire._common.client_options import NO_SERVER_HINT, ConnectionOptions, SamplingOptions
+from tokenwire._common.client_requests import message_dict
+from tokenwire._common.flags import add_flags, flag, read_flags
+from tokenwire._common.replies import join
+from tokenwire._common.terminal import printable
 from tokenwire.client import Client
-from tokenwire.client_options import NO_SERVER_HINT, ConnectionOptions, SamplingOptions
-from tokenwire.client_requests import message_dict
 from tokenwire.errors import ErrorCode, RequestError, SetupError
-from tokenwire.flags import add_flags, flag, read_flags
-from tokenwire.replies import join
-from tokenwire.terminal import printable
 from tokenwire.v1 import inference_pb2 as pb
 
 HELP = "/clear forgets the conversation, /prompt shows it as the model does, and /exit or Ctrl-D leaves."

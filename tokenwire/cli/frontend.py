@@ -10,9 +10,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from tokenwire import children, transport
+from tokenwire._common import children, network
+from tokenwire._common.flags import add_flags, read_flags
 from tokenwire.errors import SetupError
-from tokenwire.flags import add_flags, read_flags
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.prompt import templates
 
@@ -53,10 +53,10 @@ def checked(options: FrontendOptions) -> FrontendOptions:
         raise SetupError(f"--port and --grpc-port are both {options.port}: give each its own")
     if options.chat_template:
         templates.read_flag(options.chat_template)
-    transport.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
+    network.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
     with (
-        transport.listen(options.host, options.port, "--port") as http,
-        transport.listen(options.host, options.grpc_port, "--grpc-port") as rpc,
+        network.listen(options.host, options.port, "--port") as http,
+        network.listen(options.host, options.grpc_port, "--grpc-port") as rpc,
     ):
         # Workers share their ports, so they must agree on what port 0 stands for.
         if options.workers > 1:

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tokenwire import children
+from tokenwire._common import children
+from tokenwire._common.flags import add_flags, read_flags
+from tokenwire._common.service_options import add_model_arguments, chosen_model
 from tokenwire.cli.frontend import checked, exit_on_sigterm, private_folder
 from tokenwire.errors import SetupError
-from tokenwire.flags import add_flags, read_flags
-from tokenwire.service_options import add_model_arguments, chosen_model
 from tokenwire_backend.options import BackendOptions
 from tokenwire_frontend.options import FrontendOptions
 

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tokenwire.checkpoint import locate, read_json, read_model_files
+from tokenwire._common.checkpoint import locate, read_json, read_model_files
+from tokenwire._common.flags import add_flags, flag, read_flags
+from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import RequestError, SetupError
-from tokenwire.flags import add_flags, flag, read_flags
-from tokenwire.model_files import ModelFiles
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai.fields import Fields
 from tokenwire_frontend.api.openai.messages import read_chat

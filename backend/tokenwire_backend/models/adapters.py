@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tokenwire.checkpoint import locate, read_json
+from tokenwire._common.checkpoint import locate, read_json
 from tokenwire.errors import SetupError
 from tokenwire_backend.models.layout import Layout, MatrixPlan, Piece
 from tokenwire_backend.models.settings import Settings

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from tokenwire.checkpoint import read_json
+from tokenwire._common.checkpoint import read_json
 from tokenwire.errors import SetupError
 from tokenwire_backend.models.families import FAMILIES
 from tokenwire_backend.models.settings import Settings

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 
-from tokenwire.checkpoint import read_json
+from tokenwire._common.checkpoint import read_json
 from tokenwire.errors import SetupError
 from tokenwire_backend.models.adapters import Adapter
 from tokenwire_backend.models.shards import weight_files

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tokenwire.checkpoint import read_json
+from tokenwire._common.checkpoint import read_json
 from tokenwire.errors import SetupError
 
 Mode = Literal["last", "mean"]

@@ -14,7 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tokenwire.checkpoint import read_json
+from tokenwire._common.checkpoint import read_json
 from tokenwire.errors import SetupError
 from tokenwire_backend.models.spec import Names
 

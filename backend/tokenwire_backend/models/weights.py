@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tokenwire.checkpoint import read_json
+from tokenwire._common.checkpoint import read_json
 from tokenwire_backend.models.layout import Layout, MatrixPlan, NormPlan, Piece
 from tokenwire_backend.models.shards import Shards, weight_files
 from tokenwire_backend.models.spec import ModelSpec

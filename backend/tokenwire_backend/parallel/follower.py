@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 
-from tokenwire import logs
+from tokenwire._common import logs
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import follow
 from tokenwire_backend.options import BackendOptions

@@ -11,7 +11,7 @@ from collections.abc import Sequence as Items
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tokenwire import tracing
+from tokenwire._common import tracing
 from tokenwire.backend.v1 import engine_pb2 as pb
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_backend.engine import Engine

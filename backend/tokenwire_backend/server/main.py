@@ -19,7 +19,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from tokenwire import transport
+from tokenwire._common import network
 from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
 from tokenwire.errors import RequestError
 from tokenwire_backend.build import Backend, build_backend, settle_heap
@@ -36,12 +36,12 @@ _SERVICE = engine_pb2.DESCRIPTOR.services_by_name["EngineService"].full_name
 
 def run(options: BackendOptions) -> int:
     """Returns the exit code."""
-    tls = transport.read_tls("--link", options.link_certfile, options.link_keyfile, options.link_ca_certs)
+    tls = network.read_tls("--link", options.link_certfile, options.link_keyfile, options.link_ca_certs)
     if options.socket_dir is None:
         # A port in use must not wait for the weights. Probes are refused, and don't hang, until the engine is up.
         with (
-            transport.listen(options.host, options.port, "--port"),
-            transport.listen(options.host, options.grpc_port, "--grpc-port"),
+            network.listen(options.host, options.port, "--port"),
+            network.listen(options.host, options.grpc_port, "--grpc-port"),
         ):
             pass
     backend = build_backend(options)
@@ -56,16 +56,16 @@ def run(options: BackendOptions) -> int:
     return uvloop.run(_serve(backend, options, tls))
 
 
-async def _serve(backend: Backend, options: BackendOptions, tls: transport.Tls | None) -> int:
+async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | None) -> int:
     metrics = Metrics(backend)
     dispatcher = Dispatcher(backend.engine, options, metrics)
-    server, checks = transport.grpc_server(), health.aio.HealthServicer()
+    server, checks = network.grpc_server(), health.aio.HealthServicer()
     service = EngineService(dispatcher, wire.describe(backend, options), backend.files.to_bytes())
     engine_pb2_grpc.add_EngineServiceServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     listener, addresses = _bind(server, options, tls)
-    http = transport.HttpServer(_app(dispatcher, metrics), listener)
+    http = network.HttpServer(_app(dispatcher, metrics), listener)
 
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -94,15 +94,15 @@ async def _serve(backend: Backend, options: BackendOptions, tls: transport.Tls |
     return int(crashed)
 
 
-def _bind(server: grpc.aio.Server, options: BackendOptions, tls: transport.Tls | None) -> tuple[socket.socket, str]:
+def _bind(server: grpc.aio.Server, options: BackendOptions, tls: network.Tls | None) -> tuple[socket.socket, str]:
     if options.socket_dir is not None:
         server.add_insecure_port(f"unix:{Path(options.socket_dir, 'grpc.sock')}")
-        return transport.listen_unix(Path(options.socket_dir, "http.sock")), "on a private socket"
-    listener = transport.listen(options.host, options.port, "--port")
-    grpc_at = transport.host_port(
-        options.host, transport.bind_grpc(server, options.host, options.grpc_port, "--grpc-port", tls)
+        return network.listen_unix(Path(options.socket_dir, "http.sock")), "on a private socket"
+    listener = network.listen(options.host, options.port, "--port")
+    grpc_at = network.host_port(
+        options.host, network.bind_grpc(server, options.host, options.grpc_port, "--grpc-port", tls)
     )
-    http_at = transport.host_port(options.host, listener.getsockname()[1])
+    http_at = network.host_port(options.host, listener.getsockname()[1])
     return listener, f"gRPC on {grpc_at}{' with mutual TLS' * bool(tls)}, HTTP on {http_at}"
 
 

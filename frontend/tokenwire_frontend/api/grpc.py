@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import grpc
 from google.protobuf.message import DecodeError
 
-from tokenwire import transport
+from tokenwire._common import network
+from tokenwire._common.replies import join
 from tokenwire.errors import RequestError
-from tokenwire.replies import join
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_frontend.api.keys import Keys
@@ -50,7 +50,7 @@ async def answering(service: Service, context: Context, api: str = "grpc") -> As
             return
         except Exception as raised:
             error = call.explain(raised)
-    await transport.abort(context, error)
+    await network.abort(context, error)
 
 
 class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
@@ -89,7 +89,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         try:
             return self._service.model_info()
         except RequestError as error:
-            await transport.abort(context, error)
+            await network.abort(context, error)
 
 
 class Symbols:
@@ -169,4 +169,4 @@ def _parsing(handler: Any, api: str) -> Any:
 async def _refuse(error: RequestError, api: str, request: object, context: Any) -> NoReturn:
     with call_for(context, api) as call:
         call.error = error
-    await transport.abort(context, error)
+    await network.abort(context, error)

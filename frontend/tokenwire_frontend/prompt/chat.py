@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import RequestError, SetupError
-from tokenwire.model_files import ModelFiles
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.output.markup import MISTRAL_ARGS, REASONING_PARSERS, CallFormat, Markup, ReasoningMarkers
 from tokenwire_frontend.prompt.adapt import Repair

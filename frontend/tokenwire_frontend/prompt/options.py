@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenwire.flags import flag
+from tokenwire._common.flags import flag
 
 
 @dataclass(frozen=True)

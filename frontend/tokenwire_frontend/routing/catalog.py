@@ -5,8 +5,8 @@ import logging
 import weakref
 from collections.abc import Awaitable, Callable
 
+from tokenwire._common.model_files import ModelFiles
 from tokenwire.backend.v1 import engine_pb2
-from tokenwire.model_files import ModelFiles
 from tokenwire_frontend.prompt.options import PromptOptions
 from tokenwire_frontend.served import ServedModel
 

@@ -5,8 +5,8 @@ import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from tokenwire._common.network import host_port
 from tokenwire.errors import SetupError
-from tokenwire.transport import host_port
 from tokenwire_frontend.options import RoutingOptions
 
 

@@ -5,8 +5,8 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from tokenwire._common.network import read_tls
 from tokenwire.errors import SetupError
-from tokenwire.transport import read_tls
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.routing.catalog import Catalog, Model
 from tokenwire_frontend.routing.discovery import Target, read_targets

@@ -15,7 +15,7 @@ from typing import Protocol
 
 import grpc
 
-from tokenwire import transport
+from tokenwire._common import network
 from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
 from tokenwire.errors import SetupError
 from tokenwire_frontend.routing.catalog import Catalog, Model
@@ -51,7 +51,7 @@ class _Broken(Exception):
 
 
 class Link:
-    def __init__(self, address: str, name: str, owner: Owner, tls: transport.Tls | None, timeout: float) -> None:
+    def __init__(self, address: str, name: str, owner: Owner, tls: network.Tls | None, timeout: float) -> None:
         """`name` is the host that the backend's certificate must be for."""
         self.address = address
         self.model: Model | None = None
@@ -153,7 +153,7 @@ class Link:
 
     def _channel(self) -> grpc.aio.Channel:
         options = [
-            *transport.channel_options(),
+            *network.channel_options(),
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 100 if self.address.startswith("unix:") else 500),
             # A read takes a turn of the event loop however small it is. With this small a window, a backend

@@ -64,7 +64,7 @@ class EngineServiceServicer(object):
 
     def FetchFiles(self, request, context):
         """Downloads the tokenizer, chat templates and generation defaults. The joined chunks are one
-        JSON document (tokenwire.model_files.ModelFiles). FAILED_PRECONDITION if the digest differs.
+        JSON document (tokenwire._common.model_files.ModelFiles). FAILED_PRECONDITION if the digest differs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

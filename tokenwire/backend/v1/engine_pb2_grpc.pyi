@@ -42,7 +42,7 @@ class EngineServiceStub:
     """
     FetchFiles: _grpc.UnaryStreamMultiCallable[_engine_pb2.FetchFilesRequest, _engine_pb2.FetchFilesResponse]
     """Downloads the tokenizer, chat templates and generation defaults. The joined chunks are one
-    JSON document (tokenwire.model_files.ModelFiles). FAILED_PRECONDITION if the digest differs.
+    JSON document (tokenwire._common.model_files.ModelFiles). FAILED_PRECONDITION if the digest differs.
     """
 
 @_typing.type_check_only
@@ -59,7 +59,7 @@ class EngineServiceAsyncStub(EngineServiceStub):
     """
     FetchFiles: _aio.UnaryStreamMultiCallable[_engine_pb2.FetchFilesRequest, _engine_pb2.FetchFilesResponse]  # type: ignore[assignment]
     """Downloads the tokenizer, chat templates and generation defaults. The joined chunks are one
-    JSON document (tokenwire.model_files.ModelFiles). FAILED_PRECONDITION if the digest differs.
+    JSON document (tokenwire._common.model_files.ModelFiles). FAILED_PRECONDITION if the digest differs.
     """
 
 class EngineServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -85,7 +85,7 @@ class EngineServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_engine_pb2.FetchFilesResponse], _abc.AsyncIterator[_engine_pb2.FetchFilesResponse]]:
         """Downloads the tokenizer, chat templates and generation defaults. The joined chunks are one
-        JSON document (tokenwire.model_files.ModelFiles). FAILED_PRECONDITION if the digest differs.
+        JSON document (tokenwire._common.model_files.ModelFiles). FAILED_PRECONDITION if the digest differs.
         """
 
 def add_EngineServiceServicer_to_server(servicer: EngineServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

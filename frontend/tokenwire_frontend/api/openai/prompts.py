@@ -6,8 +6,8 @@ Nothing here needs closing: ending the Call stops every generation and task that
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 
+from tokenwire._common.replies import join
 from tokenwire.errors import RequestError
-from tokenwire.replies import join
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai.requests import Completion, named_as_sent
 from tokenwire_frontend.call import Call

@@ -9,7 +9,7 @@ import logging
 import re
 from datetime import UTC, datetime
 
-from tokenwire.service_options import ServiceOptions
+from tokenwire._common.service_options import ServiceOptions
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 # Control characters, line separators, and the marks that reverse the direction of text.

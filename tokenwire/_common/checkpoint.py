@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
-from tokenwire.model_files import ModelFiles
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 _OTHER_FORMATS = ("onnx/*", "original/*", "runs/*", "coreml/*", "openvino/*", "checkpoint-*/*")

@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
+from tokenwire._common.flags import flag
 from tokenwire.errors import SetupError
-from tokenwire.flags import flag
 
 
 @dataclass(frozen=True)

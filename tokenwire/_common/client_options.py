@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import grpc
 
+from tokenwire._common.client_requests import generate_request
+from tokenwire._common.flags import flag
 from tokenwire.client import AsyncClient, Client
-from tokenwire.client_requests import generate_request
 from tokenwire.errors import RequestError, SetupError
-from tokenwire.flags import flag
 
 AnyClient = TypeVar("AnyClient", Client, AsyncClient)
 

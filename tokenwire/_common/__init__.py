@@ -1,0 +1,1 @@
+"""Internal plumbing that the servers and the commands share."""
