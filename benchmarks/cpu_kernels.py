@@ -20,7 +20,8 @@ import torch
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.cpu.memory import untouched
 from tokenwire_kernels.cpu.threads import usable_cores
-from tokenwire_kernels.ops import Batch, Draws, Heads, Matrix
+from tokenwire_kernels.ops import AttentionParams, PackedWeight, SamplingTensors, TokenBatch
+from tokenwire_kernels.weight import Weight
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "int8": torch.bfloat16}
 VECTOR_BYTES = {"avx512": 64, "avx2": 32}
@@ -92,11 +93,14 @@ def linear_cases(kernels: CpuKernels, shape: Shape, dtype: str, row_counts: list
         (shape.hidden, shape.inner, False),
     ]
     weights = [(torch.randn(rows, columns, dtype=DTYPES[dtype]), gated) for rows, columns, gated in sizes]
-    pack = partial(kernels.pack, int8=dtype == "int8")
+
+    def pack(weight: torch.Tensor, gated: bool = False) -> PackedWeight:
+        return kernels.pack(Weight(weight), gated=gated, quantize="int8" if dtype == "int8" else None)
+
     layers = [[pack(weight, gated=gated) for weight, gated in weights] for _ in range(shape.layers)]
     size = shape.layers * sum(m.weight.nbytes + (0 if m.scale is None else m.scale.nbytes) for m in layers[0])
 
-    def step(layers: list[list[Matrix]], buffers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def step(layers: list[list[PackedWeight]], buffers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         for layer in layers:
             for matrix, (out, x) in zip(layer, buffers, strict=True):
                 kernels.linear(out, x, matrix, activation="silu" if matrix.gated else None)
@@ -108,7 +112,7 @@ def linear_cases(kernels: CpuKernels, shape: Shape, dtype: str, row_counts: list
 
 
 def attention_case(kernels: CpuKernels, shape: Shape, sequences: int, queries: int, length: int, shared: int) -> Case:
-    heads = Heads(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5)
+    heads = AttentionParams(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5)
     blocks = -(-length // BLOCK_SIZE)
     table = torch.arange(sequences * blocks, dtype=torch.int32).view(sequences, blocks)
     table[:, : shared // BLOCK_SIZE] = table[0, : shared // BLOCK_SIZE].clone()
@@ -119,7 +123,7 @@ def attention_case(kernels: CpuKernels, shape: Shape, sequences: int, queries: i
         cache.values.copy_(keys)
     numbers = torch.arange(sequences + 1, dtype=torch.int32)
     unused, lengths = torch.zeros(sequences * queries, dtype=torch.int32), torch.full_like(numbers[1:], length)
-    batch = Batch(unused, unused, unused, unused, numbers * queries, lengths, numbers[:-1], table, unused, queries)
+    batch = TokenBatch(unused, unused, unused, unused, numbers * queries, lengths, numbers[:-1], table, unused, queries)
     qkv = torch.randn(sequences * queries, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     out = torch.empty(sequences * queries, shape.heads * shape.head_dim)
 
@@ -145,7 +149,7 @@ def sample_cases(kernels: CpuKernels, shape: Shape, rows: int = 16) -> Iterator[
         ("top-p", 1.0, 0, 0.9),
     ]:
         ones = torch.ones(rows)
-        draws = Draws(ones * temperature, ones.int() * top_k, ones * top_p, ones * 0, torch.arange(rows))
+        draws = SamplingTensors(ones * temperature, ones.int() * top_k, ones * top_p, ones * 0, torch.arange(rows))
         yield Case(f"sample, {rows} rows, {name}", partial(kernels.sample, logits, draws), logits.nbytes)
 
 

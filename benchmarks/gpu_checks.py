@@ -12,7 +12,7 @@ from benchmarks.gpu_setup import config, make_engine, open_device
 from tokenwire_backend import models
 from tokenwire_backend.engine import Engine
 from tokenwire_backend.request import Request, SamplingParams
-from tokenwire_kernels.ops import Heads, Norm
+from tokenwire_kernels.ops import AttentionParams, NormParams
 from tokenwire_kernels.selfcheck import check_ops
 
 _LLAMA: dict[str, Any] = {
@@ -50,10 +50,10 @@ def check_kernels(name: str, smoke: bool) -> None:
     settings: dict[str, Any] = {"dtype": torch.bfloat16, "block_size": 16} | (KERNELS | SMOKE_KERNELS)[name]
     device, norms = open_device(smoke).torch, settings.pop("norms", False)
 
-    def heads(queries: int, keys: int, size: int, window: int = 0, cap: float = 0.0) -> Heads:
+    def heads(queries: int, keys: int, size: int, window: int = 0, cap: float = 0.0) -> AttentionParams:
         angles = 7 * torch.rand(64, size // 2, device=device)
-        norm = Norm(0.5 + torch.rand(size, device=device), 1e-6) if norms else None
-        return Heads(
+        norm = NormParams(0.5 + torch.rand(size, device=device), 1e-6) if norms else None
+        return AttentionParams(
             queries, keys, size, size**-0.5, window, cap, torch.cat([angles.cos(), angles.sin()], 1), norm, norm
         )
 

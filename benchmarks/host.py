@@ -27,7 +27,7 @@ from tokenwire_backend.request import Request, SamplingParams
 from tokenwire_backend.runner import Capacity, Runner
 from tokenwire_backend.sampling.grammar import GrammarCompiler
 from tokenwire_backend.server.link import Link
-from tokenwire_kernels.ops import Batch, Draws, KVCache
+from tokenwire_kernels.ops import KVCache, SamplingTensors, TokenBatch
 from tokenwire_kernels.reference import ReferenceKernels
 
 STEPS = 320
@@ -46,7 +46,7 @@ class FreeDecoder:
     spec = types.SimpleNamespace(vocab_size=VOCAB)
     hidden = torch.zeros(1024, 1)
 
-    def forward(self, batch: Batch, caches: Sequence[KVCache]) -> None:
+    def forward(self, batch: TokenBatch, caches: Sequence[KVCache]) -> None:
         pass
 
     def logits(self, out: Tensor, hidden: Tensor) -> None:
@@ -54,7 +54,7 @@ class FreeDecoder:
 
 
 class FreeKernels(ReferenceKernels):
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingTensors) -> Tensor:
         return torch.ones(len(logits), dtype=torch.int32)
 
 

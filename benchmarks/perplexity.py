@@ -20,7 +20,7 @@ from tokenwire_backend.models import load_decoder, read_spec
 from tokenwire_backend.parallel import Group
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.cpu.threads import usable_cores
-from tokenwire_kernels.ops import Batch, Kernels
+from tokenwire_kernels.ops import Kernels, TokenBatch
 
 _BLOCK = 16
 
@@ -48,12 +48,12 @@ def perplexity(folder: Path, kernels: Kernels, windows: Sequence[Sequence[int]],
     return math.exp(sum(losses) / len(losses))
 
 
-def _prefill(tokens: Sequence[int]) -> Batch:
+def _prefill(tokens: Sequence[int]) -> TokenBatch:
     def ints(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32)
 
     count = len(tokens)
-    return Batch(
+    return TokenBatch(
         token_ids=ints(tokens),
         positions=ints(range(count)),
         slots=ints(range(count)),

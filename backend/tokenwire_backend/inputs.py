@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenwire_backend.device import Device
 from tokenwire_backend.step import Step
-from tokenwire_kernels.ops import Batch
+from tokenwire_kernels.ops import TokenBatch
 
 _TOKEN_FIELDS = ("token_ids", "positions", "slots", "adapters")
 _SEQUENCE_FIELDS = ("query_starts", "context_lens", "table_rows")
@@ -44,9 +44,9 @@ class Inputs:
     def token_ids(self) -> Tensor:
         return self._fields["token_ids"]
 
-    def batch(self, shape: Shape) -> Batch:
+    def batch(self, shape: Shape) -> TokenBatch:
         fields = self._fields
-        return Batch(
+        return TokenBatch(
             **{name: fields[name][: shape.tokens] for name in _TOKEN_FIELDS},
             query_starts=fields["query_starts"][: shape.sequences + 1],
             context_lens=fields["context_lens"][: shape.sequences],

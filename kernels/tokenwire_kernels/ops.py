@@ -21,11 +21,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from tokenwire_kernels.weight import Quantization, Weight
+
 Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
-class Lora:
+class LoraStack:
     """Every adapter's update to one matrix, padded with zeros to one rank: y += b[i] @ (a[i] @ x).
 
     A stack of experts has an update for each adapter and expert, at i = adapter * experts + expert.
@@ -36,7 +38,7 @@ class Lora:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class PackedWeight:
     """A weight made by `Kernels.pack`. The layout of its tensors is that kernel set's own affair."""
 
     out_features: int  # before gating halves it
@@ -45,12 +47,12 @@ class Matrix:
     weight: Tensor
     scale: Tensor | None = None  # set where `weight` is int8
     bias: Tensor | None = None
-    lora: Lora | None = None
+    lora: LoraStack | None = None
     experts: int = 0  # above 0 for a stack of matrices
 
 
 @dataclass(frozen=True)
-class Norm:
+class NormParams:
     """RMSNorm or, when `center` is set, LayerNorm."""
 
     weight: Tensor  # [size] fp32
@@ -60,7 +62,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionParams:
     """One layer's attention. A row of `qkv` is its query heads, then its key heads, then its value heads."""
 
     num_heads: int
@@ -70,8 +72,8 @@ class Heads:
     window: int = 0  # a token sees itself and the window - 1 before it; 0 is no limit
     soft_cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
     rope: Tensor | None = None  # [positions, rotary] fp32, cosines then sines; turns the first `rotary` dims by halves
-    q_norm: Norm | None = None  # over each head, before RoPE
-    k_norm: Norm | None = None
+    q_norm: NormParams | None = None  # over each head, before RoPE
+    k_norm: NormParams | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class KVCache:
 
 
 @dataclass(frozen=True)
-class Batch:
+class TokenBatch:
     """One step's tokens, sequence after sequence. Every tensor is int32.
 
     A batch may be padded to a fixed size. A padding token has id 0, position 0, slot -1 and adapter
@@ -95,7 +97,7 @@ class Batch:
     token_ids: Tensor  # [T]
     positions: Tensor  # [T]
     slots: Tensor  # [T] block * block_size + offset: where the token's key and value go
-    adapters: Tensor  # [T] index into each Lora, or -1
+    adapters: Tensor  # [T] index into each LoraStack, or -1
     query_starts: Tensor  # [S + 1] sequence s has the tokens query_starts[s] to query_starts[s + 1]
     context_lens: Tensor  # [S] its cached tokens, this step's included
     table_rows: Tensor  # [S] its row of `block_table`
@@ -105,7 +107,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingTensors:
     """How to choose a token from each row of logits."""
 
     temperature: Tensor  # [R] fp32; 0 is greedy, and otherwise at least 1e-5
@@ -127,24 +129,25 @@ class Kernels(ABC):
     @abstractmethod
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         *,
         bias: Tensor | None = None,
         gated: bool = False,
-        lora: Lora | None = None,
-        int8: bool = False,
-    ) -> Matrix:
+        lora: LoraStack | None = None,
+        quantize: Quantization | None = None,
+    ) -> PackedWeight:
         """Lays out a host weight [out, in], or a stack of experts [experts, out, in], on the device.
 
-        The first half of a gated weight's rows is the gate. Nothing refers to the arguments afterwards.
+        The first half of a gated weight's rows is the gate. `quantize` converts a float weight as it
+        is packed. Nothing refers to the arguments afterwards.
         """
 
     @abstractmethod
-    def new_cache(self, num_blocks: int, block_size: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+    def new_cache(self, num_blocks: int, block_size: int, heads: AttentionParams, dtype: torch.dtype) -> KVCache:
         """Allocates a layer's cache without touching its memory. `block_size` is a power of two."""
 
     @abstractmethod
-    def embed(self, out: Tensor, table: Matrix, ids: Tensor, scale: float = 1.0) -> None:
+    def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
         """out[t] = table[ids[t]] * scale. The table may serve `linear` too, as a tied output head."""
 
     @abstractmethod
@@ -152,7 +155,7 @@ class Kernels(ABC):
         """out[r] = x[rows[r]]. `out` and `x` do not overlap."""
 
     @abstractmethod
-    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+    def norm(self, out: Tensor, x: Tensor, norm: NormParams, residual: Tensor | None = None) -> None:
         """out = norm(x) or, with a residual, residual += x and out = norm(residual). `out` may be `x`."""
 
     @abstractmethod
@@ -160,7 +163,7 @@ class Kernels(ABC):
         self,
         out: Tensor,
         x: Tensor,
-        matrix: Matrix,
+        matrix: PackedWeight,
         *,
         activation: Activation | None = None,
         adapters: Tensor | None = None,
@@ -178,8 +181,8 @@ class Kernels(ABC):
         out: Tensor,
         x: Tensor,
         router_logits: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        gate_up: PackedWeight,
+        down: PackedWeight,
         *,
         top_k: int,
         normalize: bool,
@@ -193,11 +196,11 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
         """Norms and turns queries and keys, and caches keys and values. Only the queries in `qkv` stay valid."""
 
     @abstractmethod
-    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
         """Causal attention of the queries in `qkv` over the cache. `out` is [T, num_heads * D].
 
         A sequence may read blocks that another one wrote in this same step.
@@ -217,7 +220,7 @@ class Kernels(ABC):
         """A new [R, V] fp32 tensor."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingTensors) -> Tensor:
         """Chooses a token from each row: [R] int32, with -1 for a row that has NaN, +inf or only -inf.
 
         With z = (logits - max) / temperature, top-k keeps the k largest z, top-p then keeps the

@@ -8,8 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenwire_kernels.ops import Activation, Batch, Draws, Heads, Kernels, KVCache, Lora, Matrix, Norm
-from tokenwire_kernels.quantize import dequantize, quantize
+from tokenwire_kernels.ops import (
+    Activation,
+    AttentionParams,
+    Kernels,
+    KVCache,
+    LoraStack,
+    NormParams,
+    PackedWeight,
+    SamplingTensors,
+    TokenBatch,
+)
+from tokenwire_kernels.quantize import dequantize
+from tokenwire_kernels.quantize import quantize as quantize_int8
+from tokenwire_kernels.weight import Quantization, Weight
 
 _LOW_32 = 0xFFFFFFFF
 _QUERIES_AT_ONCE = 64  # all the scores of a long prompt would take gigabytes
@@ -27,40 +39,42 @@ class ReferenceKernels(Kernels):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         *,
         bias: Tensor | None = None,
         gated: bool = False,
-        lora: Lora | None = None,
-        int8: bool = False,
-    ) -> Matrix:
+        lora: LoraStack | None = None,
+        quantize: Quantization | None = None,
+    ) -> PackedWeight:
         def place(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-        values, scale = quantize(weight) if int8 else (weight, None)
-        return Matrix(
+        values, scale = quantize_int8(weight.codes) if quantize else (weight.codes, None)
+        return PackedWeight(
             out_features=weight.shape[-2],
             in_features=weight.shape[-1],
             gated=gated,
             weight=place(values, values.dtype),
             scale=None if scale is None else place(scale, torch.float32),
             bias=None if bias is None else place(bias, torch.float32),
-            lora=None if lora is None else Lora(place(lora.a, weight.dtype), place(lora.b, weight.dtype)),
-            experts=weight.shape[0] if weight.ndim == 3 else 0,
+            lora=None
+            if lora is None
+            else LoraStack(place(lora.a, weight.codes.dtype), place(lora.b, weight.codes.dtype)),
+            experts=weight.shape[0] if len(weight.shape) == 3 else 0,
         )
 
-    def new_cache(self, num_blocks: int, block_size: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+    def new_cache(self, num_blocks: int, block_size: int, heads: AttentionParams, dtype: torch.dtype) -> KVCache:
         shape = (num_blocks, heads.num_kv_heads, block_size, heads.head_dim)
         keys, values = (torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2))
         return KVCache(keys, values, block_size)
 
-    def embed(self, out: Tensor, table: Matrix, ids: Tensor, scale: float = 1.0) -> None:
+    def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
         out.copy_(_widen(table, ids.long()) * scale)
 
     def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
 
-    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+    def norm(self, out: Tensor, x: Tensor, norm: NormParams, residual: Tensor | None = None) -> None:
         if residual is not None:
             x = residual.add_(x)
         out.copy_(_normalize(x.float(), norm))
@@ -69,7 +83,7 @@ class ReferenceKernels(Kernels):
         self,
         out: Tensor,
         x: Tensor,
-        matrix: Matrix,
+        matrix: PackedWeight,
         *,
         activation: Activation | None = None,
         adapters: Tensor | None = None,
@@ -83,8 +97,8 @@ class ReferenceKernels(Kernels):
         out: Tensor,
         x: Tensor,
         router_logits: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        gate_up: PackedWeight,
+        down: PackedWeight,
         *,
         top_k: int,
         normalize: bool,
@@ -104,7 +118,7 @@ class ReferenceKernels(Kernels):
                 total[rows] += weights[rows, ranks, None] * _project(inner, down, theirs, expert)
         out.copy_(total)
 
-    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
         queries, keys, values = _split(qkv, heads)
         queries.copy_(_turn(queries, heads.q_norm, heads.rope, batch.positions))
         turned = _turn(keys, heads.k_norm, heads.rope, batch.positions)
@@ -114,7 +128,7 @@ class ReferenceKernels(Kernels):
         cache.keys[blocks, :, offsets] = turned[live].to(cache.keys.dtype)
         cache.values[blocks, :, offsets] = values[live].to(cache.values.dtype)
 
-    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
         queries = _split(qkv, heads)[0]
         group = heads.num_heads // heads.num_kv_heads
         starts = batch.query_starts.tolist()
@@ -148,7 +162,7 @@ class ReferenceKernels(Kernels):
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingTensors) -> Tensor:
         size = logits.shape[1]
         best = logits.amax(-1, keepdim=True)
         greedy = draws.temperature[:, None] == 0
@@ -186,12 +200,12 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def _widen(matrix: Matrix, index: Tensor | slice | int) -> Tensor:
+def _widen(matrix: PackedWeight, index: Tensor | slice | int) -> Tensor:
     weight = matrix.weight[index]
     return weight.float() if matrix.scale is None else dequantize(weight, matrix.scale[index])
 
 
-def _project(x: Tensor, matrix: Matrix, adapters: Tensor | None, expert: int = 0) -> Tensor:
+def _project(x: Tensor, matrix: PackedWeight, adapters: Tensor | None, expert: int = 0) -> Tensor:
     y = functional.linear(x, _widen(matrix, expert if matrix.experts else slice(None)), matrix.bias)
     if matrix.lora is not None and adapters is not None:
         own = slice(expert, None, matrix.experts or 1)
@@ -200,7 +214,7 @@ def _project(x: Tensor, matrix: Matrix, adapters: Tensor | None, expert: int = 0
     return y
 
 
-def _normalize(x: Tensor, norm: Norm) -> Tensor:
+def _normalize(x: Tensor, norm: NormParams) -> Tensor:
     if norm.center:
         x = x - x.mean(-1, keepdim=True)
     x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
@@ -220,14 +234,14 @@ def _cap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap) if cap else x
 
 
-def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+def _split(qkv: Tensor, heads: AttentionParams) -> tuple[Tensor, Tensor, Tensor]:
     """Views of shape [T, heads, D]."""
     by_head = qkv.view(len(qkv), -1, heads.head_dim)
     keys_at, values_at = heads.num_heads, heads.num_heads + heads.num_kv_heads
     return by_head[:, :keys_at], by_head[:, keys_at:values_at], by_head[:, values_at:]
 
 
-def _turn(x: Tensor, norm: Norm | None, rope: Tensor | None, positions: Tensor) -> Tensor:
+def _turn(x: Tensor, norm: NormParams | None, rope: Tensor | None, positions: Tensor) -> Tensor:
     x = x.float() if norm is None else _normalize(x.float(), norm)
     if rope is None:
         return x

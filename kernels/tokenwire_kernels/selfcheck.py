@@ -13,8 +13,18 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tokenwire_kernels.ops import Batch, Draws, Heads, Kernels, KVCache, Lora, Matrix, Norm
+from tokenwire_kernels.ops import (
+    AttentionParams,
+    Kernels,
+    KVCache,
+    LoraStack,
+    NormParams,
+    PackedWeight,
+    SamplingTensors,
+    TokenBatch,
+)
 from tokenwire_kernels.reference import ReferenceKernels
+from tokenwire_kernels.weight import Weight
 
 # As a share of the largest value in a row. fp32's is tight enough to notice tf32.
 _TOLERANCE = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -24,7 +34,7 @@ def check_ops(
     kernels: Kernels,
     *,
     dtype: torch.dtype,
-    heads: Sequence[Heads],
+    heads: Sequence[AttentionParams],
     hidden_size: int,
     intermediate_size: int,
     vocab_size: int,
@@ -94,7 +104,7 @@ class _Checks:
     def norm(self) -> None:
         x, residual = self._random(2, 9, self.size) + 0.5
         gain, bias = self._random(2, self.size).float()
-        rms, layer = Norm(gain.clone(), 1e-5), Norm(gain.clone(), 1e-5, bias.clone(), center=True)
+        rms, layer = NormParams(gain.clone(), 1e-5), NormParams(gain.clone(), 1e-5, bias.clone(), center=True)
         self._agree("RMSNorm", lambda k, out: k.norm(out, out, rms), x)
         self._agree("RMSNorm with a residual", lambda k, out, total: k.norm(out, out, rms, total), x, residual)
         self._agree("LayerNorm with a residual", lambda k, out, total: k.norm(out, out, layer, total), x, residual)
@@ -128,7 +138,7 @@ class _Checks:
 
         self._at_each_size("a mixture", mix, self.size)
 
-    def rope_and_cache(self, heads: Heads) -> None:
+    def rope_and_cache(self, heads: AttentionParams) -> None:
         qkv, cache, batch = self._step(heads, [(40, 1), (11, 22)])
         if heads.rope is not None:
             batch = replace(batch, positions=batch.positions * 997 % len(heads.rope))
@@ -140,12 +150,12 @@ class _Checks:
 
         self._agree("23 tokens", write, qkv, torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
 
-    def attention(self, heads: Heads) -> None:
+    def attention(self, heads: AttentionParams) -> None:
         prompt = min(self.most_rows, 150)
         qkv, cache, mixed = self._step(heads, [(self.longest, 1), (self.block_size, 3), (200, prompt)])
         last = 3 + prompt
 
-        def attend(what: str, queries: Tensor, batch: Batch) -> Tensor:
+        def attend(what: str, queries: Tensor, batch: TokenBatch) -> Tensor:
             def call(kernels: Kernels, out: Tensor) -> None:
                 kernels.attention(out, queries, cache, batch, heads)
                 out[-1] = 0  # the padding token
@@ -176,7 +186,7 @@ class _Checks:
         settings *= max(1, self.most_rows // 256)
         temperature, top_k, top_p, min_p = map(self._floats, zip(*settings, settings[0], strict=True))
         keys = torch.randint(-(2**63), 2**63 - 1, top_p.shape, generator=self.generator).to(self.device)
-        logits, draws = self._logits(len(keys), size), Draws(temperature, top_k.int(), top_p, min_p, keys)
+        logits, draws = self._logits(len(keys), size), SamplingTensors(temperature, top_k.int(), top_p, min_p, keys)
         logits[-1, -1] = torch.nan
         actual, expected = (each.sample(logits, draws).tolist() for each in (self.kernels, self.reference))
         if actual != expected:
@@ -207,7 +217,7 @@ class _Checks:
         if self.kernels.batch_invariant and not torch.equal(actual, expected):
             raise _Mismatch(f"on {what} its bits differ from those of the same rows in a larger batch")
 
-    def _step(self, heads: Heads, lengths: list[tuple[int, int]]) -> tuple[Tensor, KVCache, Batch]:
+    def _step(self, heads: AttentionParams, lengths: list[tuple[int, int]]) -> tuple[Tensor, KVCache, TokenBatch]:
         """Sequences of (cached, new) tokens in scattered blocks, NaN elsewhere, and a padding token and sequence."""
         size, ends = self.block_size, [old + new for old, new in lengths]
         needs = [-(-end // size) for end in ends]
@@ -221,7 +231,7 @@ class _Checks:
                 part[int(own[-1]), :, (end - 1) % size + 1 :] = torch.nan
         tokens = [(row, position) for row, (old, new) in enumerate(lengths) for position in range(old, old + new)]
         starts = [0, *accumulate(new for _, new in lengths)]
-        batch = Batch(
+        batch = TokenBatch(
             token_ids=self._ints([0] * (len(tokens) + 1)),
             positions=self._ints([*(position for _, position in tokens), 0]),
             slots=self._ints([*(int(table[row, at // size]) * size + at % size for row, at in tokens), -1]),
@@ -239,14 +249,16 @@ class _Checks:
             batch,
         )
 
-    def _matrix(self, *shape: int, gated: bool = False, bias: bool = False, rank: int = 0) -> Matrix:
+    def _matrix(self, *shape: int, gated: bool = False, bias: bool = False, rank: int = 0) -> PackedWeight:
         def weights(*shape: int) -> Tensor:
             return torch.randn(shape, generator=self.generator).mul_(shape[-1] ** -0.5).to(self.dtype)
 
         updates = 2 * shape[0] if len(shape) == 3 else 2
-        lora = Lora(weights(updates, rank, shape[-1]), weights(updates, shape[-2], rank)) if rank else None
+        lora = LoraStack(weights(updates, rank, shape[-1]), weights(updates, shape[-2], rank)) if rank else None
         offsets = weights(shape[-2], 1)[:, 0] if bias else None
-        return self.kernels.pack(weights(*shape), bias=offsets, gated=gated, lora=lora, int8=self.int8)
+        return self.kernels.pack(
+            Weight(weights(*shape)), bias=offsets, gated=gated, lora=lora, quantize="int8" if self.int8 else None
+        )
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)

@@ -10,8 +10,9 @@ import torch
 from tests.support import foreign_kernels
 from tests.support.kernel_cases import DTYPES, Pages, ints, make_draws, make_heads, make_norm, noise, poisoned, qkv_rows
 from tokenwire_kernels.cpu import CpuKernels
-from tokenwire_kernels.ops import Lora
+from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.reference import ReferenceKernels
+from tokenwire_kernels.weight import Weight
 
 ISAS = CpuKernels.available_isas()
 FUSED = [isa for isa in ISAS if isa != "portable"]
@@ -20,8 +21,8 @@ FUSED = [isa for isa in ISAS if isa != "portable"]
 def matrices(kernels):
     for dtype, int8, gated in itertools.product(DTYPES, [False, True], [False, True]):
         weight, x = noise(331, 74, dtype=dtype, scale=0.05).T, noise(110, 331)
-        lora = Lora(noise(3, 20, 331, dtype=dtype, scale=0.05), noise(3, 74, 20, dtype=dtype, scale=0.2))
-        matrix = kernels.pack(weight, bias=noise(74), gated=gated, lora=lora, int8=int8)
+        lora = LoraStack(noise(3, 20, 331, dtype=dtype, scale=0.05), noise(3, 74, 20, dtype=dtype, scale=0.2))
+        matrix = kernels.pack(Weight(weight), bias=noise(74), gated=gated, lora=lora, quantize="int8" if int8 else None)
         adapters = torch.randint(-1, 3, (110,), dtype=torch.int32)
         settings = {"activation": "gelu_tanh" if int8 else "silu"} if gated else {"soft_cap": 2.0}
         for rows in [*range(1, 14), 110]:  # every height of tile, and two bands
@@ -34,22 +35,27 @@ def matrices(kernels):
             yield f"embed {dtype} {int8}", out
     for int8 in [False, True]:  # deep and wide enough that a piece takes several strips
         matrix, out = (
-            kernels.pack(noise(1600, 1700, dtype=torch.bfloat16, scale=0.02), int8=int8),
+            kernels.pack(
+                Weight(noise(1600, 1700, dtype=torch.bfloat16, scale=0.02)), quantize="int8" if int8 else None
+            ),
             torch.empty(40, 1600),
         )
         kernels.linear(out, noise(40, 1700), matrix)
         yield f"large linear {int8}", out
-        up, down = kernels.pack(noise(5, 42, 70, scale=0.1), gated=True, int8=int8), kernels.pack(noise(5, 70, 21))
+        up, down = (
+            kernels.pack(Weight(noise(5, 42, 70, scale=0.1)), gated=True, quantize="int8" if int8 else None),
+            kernels.pack(Weight(noise(5, 70, 21))),
+        )
         out = torch.empty(200, 70)
         kernels.experts(out, noise(200, 70), noise(200, 5), up, down, top_k=3, normalize=int8, activation="silu")
         yield f"experts {int8}", out
         up = kernels.pack(
-            noise(5, 42, 70, scale=0.1),
+            Weight(noise(5, 42, 70, scale=0.1)),
             gated=True,
-            lora=Lora(noise(10, 19, 70), noise(10, 42, 19, scale=0.01)),
-            int8=int8,
+            lora=LoraStack(noise(10, 19, 70), noise(10, 42, 19, scale=0.01)),
+            quantize="int8" if int8 else None,
         )
-        down = kernels.pack(noise(5, 70, 21), lora=Lora(noise(10, 3, 21, scale=0.1), noise(10, 70, 3)))
+        down = kernels.pack(Weight(noise(5, 70, 21)), lora=LoraStack(noise(10, 3, 21, scale=0.1), noise(10, 70, 3)))
         out, adapters = torch.empty(200, 70), torch.randint(-1, 2, (200,), dtype=torch.int32)
         inputs = noise(200, 70), noise(200, 5), up, down
         kernels.experts(out, *inputs, top_k=3, normalize=True, activation="silu", adapters=adapters)
@@ -152,7 +158,7 @@ def test_16_bit_numbers_are_widened_and_rounded_exactly(isa, dtype):
     kernels = CpuKernels(1, isa)
     every = torch.arange(-(2**15), 2**15).short().view(dtype).view(16, 4096)
     out = torch.empty(16, 4096)
-    kernels.embed(out, kernels.pack(every), ints(kernels, range(16)))
+    kernels.embed(out, kernels.pack(Weight(every)), ints(kernels, range(16)))
     normal = every.float().masked_fill(every.float().abs() < 2**-126, 0)
     torch.testing.assert_close(out, normal, atol=0, rtol=0, equal_nan=True)
 
@@ -175,5 +181,5 @@ def test_int8_weights_equal_the_references(isa, dtype):
     tables = []
     for kernels in CpuKernels(2, isa), ReferenceKernels(torch.device("cpu")):
         tables.append(torch.empty(70, 300))
-        kernels.embed(tables[-1], kernels.pack(weight, int8=True), ints(kernels, range(70)))
+        kernels.embed(tables[-1], kernels.pack(Weight(weight), quantize="int8"), ints(kernels, range(70)))
     assert torch.equal(*tables)

@@ -9,8 +9,9 @@ import torch
 
 from tests.support.kernel_cases import Pages, ints, make_draws, make_heads, make_norm, noise, qkv_rows
 from tokenwire_kernels.cpu import CpuKernels
-from tokenwire_kernels.ops import Lora
+from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.reference import ReferenceKernels
+from tokenwire_kernels.weight import Weight
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +22,10 @@ def cpu():
 class Layer:
     def __init__(self, cpu):
         self.cpu, self.heads, self.norm = cpu, make_heads(cpu, 2, 1, 16), make_norm(cpu, 32)
-        self.table = cpu.pack(noise(50, 32))
-        self.qkv = cpu.pack(noise(64, 32, scale=0.2), lora=Lora(noise(2, 4, 32), noise(2, 64, 4, scale=0.1)))
+        self.table = cpu.pack(Weight(noise(50, 32)))
+        self.qkv = cpu.pack(
+            Weight(noise(64, 32, scale=0.2)), lora=LoraStack(noise(2, 4, 32), noise(2, 64, 4, scale=0.1))
+        )
         self.pages = Pages(cpu, self.heads, torch.bfloat16, [qkv_rows(self.heads, 300, torch.float32)] * 2)
         self.pages.write([(0, 0, 300), (1, 0, 300)])
 
@@ -57,8 +60,9 @@ def test_a_recording_computes_nothing_and_replays_with_what_the_tensors_hold_the
 
 def test_a_recording_keeps_its_tensors_and_threads_for_as_long_as_it_lives():
     cpu, x, weight, out = CpuKernels(2), noise(3, 40), noise(70, 40), torch.empty(3, 70)
-    expected, alive = x @ weight.T, weakref.ref(x)
-    replay = cpu.record(lambda cpu=cpu, x=x: cpu.linear(out, x, cpu.pack(weight)))
+    bias = noise(70)
+    expected, alive = x @ weight.T + bias, weakref.ref(x)
+    replay = cpu.record(lambda cpu=cpu, x=x: cpu.linear(out, x, cpu.pack(Weight(weight), bias=bias)))
     del cpu, x
     gc.collect()
     replay()
@@ -84,10 +88,45 @@ def test_actions_run_in_order_between_the_ops_of_each_replay(cpu):
     assert a[0, 0] == 8
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_torch_op_that_a_replay_would_leave_out_is_an_error(cpu, mode):
+    x = torch.ones(2, 4)
+    for step in [
+        lambda: x + 1,
+        lambda: x.mul_(2),
+        lambda: x[:1].copy_(x[1:]),
+        lambda: x.__setitem__(0, 3),
+        lambda: torch.zeros(3),
+        lambda: x.T.reshape(-1),
+        lambda: x.T.contiguous(),
+        lambda: x.half(),
+        lambda: x[0, 0].item(),
+        lambda: x.tolist(),
+        lambda: x[[1, 0]],
+    ]:
+        with mode(), pytest.raises(RuntimeError, match="recorded CPU step"):
+            cpu.record(step)
+    assert torch.equal(x, torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_views_and_empty_tensors_are_allowed_in_a_recording(cpu, mode):
+    x, out, first = noise(2, 4), torch.zeros(8), ints(cpu, [0])
+
+    def step():
+        scratch = torch.empty(1, 8)
+        cpu.gather(scratch, x.reshape(-1)[None].contiguous().float(), first)
+        cpu.gather(out.split(4)[1].view(1, 4), scratch.view(2, 4)[1:], first)
+
+    with mode():
+        cpu.record(step)()
+    assert torch.equal(out[4:], x[1])
+
+
 def test_a_failed_recording_leaves_the_kernels_computing(cpu):
-    out, x = torch.zeros(1, 4), torch.ones(1, 4)
+    out, x, int64_rows = torch.zeros(1, 4), torch.ones(1, 4), torch.tensor([0])
     with pytest.raises(ValueError, match="rows must be"):
-        cpu.record(lambda: cpu.gather(out, x, torch.tensor([0])))
+        cpu.record(lambda: cpu.gather(out, x, int64_rows))
     cpu.gather(out, x, ints(cpu, [0]))
     assert out.all()
 
@@ -124,8 +163,8 @@ def test_an_index_out_of_range_is_an_error_at_replay(cpu, field, value, message)
 @pytest.mark.parametrize("adapter", [2, 2**31 - 1])
 def test_an_adapter_that_experts_lack_is_an_error_at_replay(cpu, adapter):
     up, down = (
-        cpu.pack(noise(3, 16, 8), gated=True),
-        cpu.pack(noise(3, 8, 8), lora=Lora(noise(6, 2, 8), noise(6, 8, 2))),
+        cpu.pack(Weight(noise(3, 16, 8)), gated=True),
+        cpu.pack(Weight(noise(3, 8, 8)), lora=LoraStack(noise(6, 2, 8), noise(6, 8, 2))),
     )
     tensors, adapters = (torch.empty(2, 8), noise(2, 8), noise(2, 3), up, down), ints(cpu, [-(2**31), 1])
     replay = cpu.record(lambda: cpu.experts(*tensors, top_k=2, normalize=True, activation="silu", adapters=adapters))
@@ -147,7 +186,7 @@ def test_an_index_outside_the_logits_is_an_error(cpu):
 def test_a_wrong_tensor_is_an_error_when_the_op_is_built(cpu):
     layer, x, out = Layer(cpu), noise(4, 32), torch.empty(4, 64)
     heads, cache, batch = layer.heads, layer.pages.cache, layer.batch([(0, 0, 4)])
-    reference, stack, replace = ReferenceKernels(cpu.device), cpu.pack(noise(2, 64, 32)), dataclasses.replace
+    reference, stack, replace = ReferenceKernels(cpu.device), cpu.pack(Weight(noise(2, 64, 32))), dataclasses.replace
     for message, mistake in [
         ("x must be torch.float32", lambda: cpu.linear(out, x.half(), layer.qkv)),
         (r"x must be torch.float32 \[4, 32\]", lambda: cpu.linear(out, x[:3], layer.qkv)),
@@ -156,17 +195,17 @@ def test_a_wrong_tensor_is_an_error_when_the_op_is_built(cpu):
         ("out must be", lambda: cpu.linear(out[:, :63], x, layer.qkv)),
         ("out must be contiguous", lambda: cpu.linear(out[:1].expand(4, 64), x, layer.qkv)),
         ("adapters must be", lambda: cpu.linear(out, x, layer.qkv, adapters=ints(cpu, [0]))),
-        ("over its input", lambda: cpu.linear(x, x, cpu.pack(noise(32, 32)))),
+        ("over its input", lambda: cpu.linear(x, x, cpu.pack(Weight(noise(32, 32))))),
         ("not a stack", lambda: cpu.linear(out, x, stack)),
-        ("not packed by", lambda: cpu.linear(out, x, reference.pack(noise(64, 32)))),
+        ("not packed by", lambda: cpu.linear(out, x, reference.pack(Weight(noise(64, 32))))),
         ("packed weight must be", lambda: cpu.linear(out, noise(4, 99), replace(layer.qkv, in_features=99))),
         ("weight must be", lambda: cpu.norm(out, out, layer.norm)),
         ("residual must be", lambda: cpu.norm(x, x, layer.norm, out)),
-        ("bias must be", lambda: cpu.pack(noise(8, 8), bias=noise(7))),
-        ("do not fit", lambda: cpu.pack(noise(8, 8), lora=Lora(noise(1, 2, 8), noise(1, 8, 3)))),
-        ("every expert", lambda: cpu.pack(noise(2, 8, 8), lora=Lora(noise(3, 2, 8), noise(3, 8, 2)))),
-        ("cannot pack torch.float64", lambda: cpu.pack(noise(8, 8).double())),
-        ("even number", lambda: cpu.pack(noise(7, 8), gated=True)),
+        ("bias must be", lambda: cpu.pack(Weight(noise(8, 8)), bias=noise(7))),
+        ("do not fit", lambda: cpu.pack(Weight(noise(8, 8)), lora=LoraStack(noise(1, 2, 8), noise(1, 8, 3)))),
+        ("every expert", lambda: cpu.pack(Weight(noise(2, 8, 8)), lora=LoraStack(noise(3, 2, 8), noise(3, 8, 2)))),
+        ("cannot pack torch.float64", lambda: cpu.pack(Weight(noise(8, 8).double()))),
+        ("even number", lambda: cpu.pack(Weight(noise(7, 8)), gated=True)),
         ("top_k", lambda: cpu.experts(x, x, noise(4, 2), stack, stack, top_k=3, normalize=True, activation="silu")),
         ("multiple of 16", lambda: cpu.new_cache(4, 16, replace(heads, head_dim=24), torch.float32)),
         ("no power of two", lambda: cpu.new_cache(4, 12, heads, torch.float32)),

@@ -14,6 +14,7 @@ import torch
 from tests.support.kernel_cases import noise
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.cpu.threads import usable_cores
+from tokenwire_kernels.weight import Weight
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -21,7 +22,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def product(kernels):
     """Returns a function that computes one fixed product of many small pieces."""
     generator = torch.Generator().manual_seed(0)
-    matrix, x = kernels.pack(torch.randn(700, 48, generator=generator)), torch.randn(2, 48, generator=generator)
+    matrix, x = kernels.pack(Weight(torch.randn(700, 48, generator=generator))), torch.randn(2, 48, generator=generator)
 
     def compute():
         out = torch.full((2, 700), torch.nan)
@@ -73,7 +74,12 @@ def test_workers_sleep_when_idle_and_end_with_the_kernels():
 
 def test_a_replay_lets_other_python_threads_run():
     kernels = CpuKernels(1)
-    matrix, x, first, last = kernels.pack(noise(512, 512)), noise(96, 512), torch.zeros(96, 512), torch.zeros(96, 512)
+    matrix, x, first, last = (
+        kernels.pack(Weight(noise(512, 512))),
+        noise(96, 512),
+        torch.zeros(96, 512),
+        torch.zeros(96, 512),
+    )
 
     def step():
         for out in [first] * 100 + [last]:

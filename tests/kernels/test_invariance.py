@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests.support.kernel_cases import Pages, ints, make_draws, make_heads, make_norm, noise, poisoned, qkv_rows
-from tokenwire_kernels.ops import Lora
+from tokenwire_kernels.ops import LoraStack
+from tokenwire_kernels.weight import Weight
 
 DTYPES = [torch.float32, torch.float16]
 
@@ -25,8 +26,14 @@ def check_rows(compute, count, parts=(slice(0, 1), slice(5, 8), slice(3, 36))):
 @pytest.mark.parametrize(("int8", "rank"), [(False, 0), (True, 0), (False, 8)])
 def test_linear(invariant, dtype, int8, rank):
     x = noise(290, 330, dtype=invariant.activation_dtype(dtype)).to(invariant.device)
-    lora = Lora(noise(2, rank, 330, dtype=dtype, scale=0.1), noise(2, 80, rank, dtype=dtype)) if rank else None
-    matrix = invariant.pack(noise(80, 330, dtype=dtype, scale=0.1), bias=noise(80), gated=True, lora=lora, int8=int8)
+    lora = LoraStack(noise(2, rank, 330, dtype=dtype, scale=0.1), noise(2, 80, rank, dtype=dtype)) if rank else None
+    matrix = invariant.pack(
+        Weight(noise(80, 330, dtype=dtype, scale=0.1)),
+        bias=noise(80),
+        gated=True,
+        lora=lora,
+        quantize="int8" if int8 else None,
+    )
     adapters = ints(invariant, torch.randint(-1, 2, (290,)).tolist())
 
     def compute(rows):
@@ -43,8 +50,8 @@ def test_experts(invariant, rank):
     adapters = ints(invariant, torch.randint(-1, 2, (150,)).tolist())
 
     def stack(columns, depth, gated):
-        lora = Lora(noise(8, rank, depth), noise(8, columns, rank)) if rank else None
-        return invariant.pack(noise(4, columns, depth), gated=gated, lora=lora)
+        lora = LoraStack(noise(8, rank, depth), noise(8, columns, rank)) if rank else None
+        return invariant.pack(Weight(noise(4, columns, depth)), gated=gated, lora=lora)
 
     matrices = stack(48, 136, gated=True), stack(136, 24, gated=False)
 

@@ -5,8 +5,9 @@ import torch
 from torch.nn import functional
 
 from tests.support.kernel_cases import DTYPES, assert_near, ints, noise, poisoned
-from tokenwire_kernels.ops import Lora
+from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.quantize import dequantize, quantize
+from tokenwire_kernels.weight import Weight
 
 ACTIVATIONS = {
     None: lambda y: y,
@@ -29,7 +30,7 @@ def check_linear(
 ):  # fmt: skip
     x, weight = noise(rows, depth, dtype=kernels.activation_dtype(dtype)), weights(columns, depth, dtype=dtype)
     offsets = noise(columns, dtype=dtype) if bias else None
-    lora = Lora(weights(3, rank, depth, dtype=dtype), weights(3, columns, rank, dtype=dtype)) if rank else None
+    lora = LoraStack(weights(3, rank, depth, dtype=dtype), weights(3, columns, rank, dtype=dtype)) if rank else None
     adapters = torch.randint(-1, 3, (rows,)).tolist()
 
     y = x.double() @ stored(weight, int8).T + (offsets.double() if bias else 0)
@@ -40,7 +41,7 @@ def check_linear(
     expected = act(y[:, : columns // 2]) * y[:, columns // 2 :] if gated else act(y)
     expected = cap * torch.tanh(expected / cap) if cap else expected
 
-    matrix = kernels.pack(weight, bias=offsets, gated=gated, lora=lora, int8=int8)
+    matrix = kernels.pack(Weight(weight), bias=offsets, gated=gated, lora=lora, quantize="int8" if int8 else None)
     for source in (weight, offsets, lora and lora.a, lora and lora.b):
         if source is not None:
             source.fill_(torch.nan)
@@ -90,7 +91,7 @@ def test_lora_on_a_deep_matrix(kernels, rows):
 def test_activations_of_huge_inputs_are_finite(kernels, activation):
     x = torch.tensor([[-1e4, -100.0, -20.0, 0.0, 1e-6, 20.0, 100.0, 1e4]])
     out = poisoned(kernels, 1, 8, dtype=torch.float32)
-    matrix = kernels.pack(torch.eye(8))
+    matrix = kernels.pack(Weight(torch.eye(8)))
     kernels.linear(out, x.to(kernels.device), matrix, activation=activation)
     assert_near(out, ACTIVATIONS[activation](x.double()), torch.float32)
     kernels.linear(out, x.to(kernels.device), matrix, soft_cap=2.0)
@@ -99,9 +100,9 @@ def test_activations_of_huge_inputs_are_finite(kernels, activation):
 
 def test_a_bad_row_or_adapter_harms_no_other(any_mode):
     x, weight = noise(4, 48), weights(32, 48, dtype=torch.float32)
-    lora = Lora(noise(2, 4, 48), noise(2, 32, 4, scale=0.1))
+    lora = LoraStack(noise(2, 4, 48), noise(2, 32, 4, scale=0.1))
     x[3], lora.b[1] = torch.nan, torch.inf
-    matrix, out = any_mode.pack(weight, lora=lora), poisoned(any_mode, 4, 32, dtype=torch.float32)
+    matrix, out = any_mode.pack(Weight(weight), lora=lora), poisoned(any_mode, 4, 32, dtype=torch.float32)
     any_mode.linear(out, x.to(any_mode.device), matrix, adapters=ints(any_mode, [-1, 0, 1, 0]))
     assert_near(out[0], weight @ x[0], torch.float32)
     assert_near(out[1], weight @ x[1] + lora.b[0] @ (lora.a[0] @ x[1]), torch.float32)
@@ -122,7 +123,7 @@ def check_experts(
         if rank:
             a, b = weights(3 * count, rank, depth, dtype=dtype), weights(3 * count, columns, rank, dtype=dtype)
             a[2 * count :] = b[2 * count :] = torch.nan
-            loras[index] = Lora(a, b)
+            loras[index] = LoraStack(a, b)
 
     def adapted(stack, lora, adapter, expert):
         at = adapter * count + expert
@@ -142,7 +143,10 @@ def check_experts(
             )
 
     out = poisoned(kernels, rows + 1, size, dtype=x.dtype)
-    matrices = kernels.pack(gate_up, gated=True, lora=loras[0], int8=int8), kernels.pack(down, lora=loras[1], int8=int8)
+    matrices = (
+        kernels.pack(Weight(gate_up), gated=True, lora=loras[0], quantize="int8" if int8 else None),
+        kernels.pack(Weight(down), lora=loras[1], quantize="int8" if int8 else None),
+    )
     inputs = x.to(kernels.device), logits.to(kernels.device), *matrices
     kernels.experts(
         out[:rows], *inputs, top_k=top_k, normalize=normalize, activation=activation, adapters=ints(kernels, adapters)

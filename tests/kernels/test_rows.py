@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from tests.support.kernel_cases import DTYPES, assert_near, ints, make_norm, noise, poisoned
 from tokenwire_kernels.quantize import dequantize, quantize
+from tokenwire_kernels.weight import Weight
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -13,7 +14,7 @@ from tokenwire_kernels.quantize import dequantize, quantize
 def test_embed(kernels, dtype, size, int8):
     weight, ids = noise(101, size, dtype=dtype), [100, 0, 7, 7, 64, 33]
     out = poisoned(kernels, len(ids) + 1, size, dtype=kernels.activation_dtype(dtype))
-    kernels.embed(out[:-1], kernels.pack(weight, int8=int8), ints(kernels, ids), 1.5)
+    kernels.embed(out[:-1], kernels.pack(Weight(weight), quantize="int8" if int8 else None), ints(kernels, ids), 1.5)
     table = dequantize(*quantize(weight)) if int8 else weight
     assert_near(out[:-1], table[ids].double() * 1.5, out.dtype)
     assert out[-1].isnan().all()
@@ -72,5 +73,5 @@ def test_layer_norm_keeps_its_precision_far_from_zero(kernels):
 def test_ops_take_no_rows(any_mode):
     x, out = poisoned(any_mode, 0, 32, dtype=torch.float32), poisoned(any_mode, 0, 8, dtype=torch.float32)
     any_mode.norm(x, x, make_norm(any_mode, 32))
-    any_mode.linear(out, x, any_mode.pack(noise(8, 32), bias=noise(8)))
+    any_mode.linear(out, x, any_mode.pack(Weight(noise(8, 32)), bias=noise(8)))
     assert any_mode.log_softmax(out).shape == (0, 8)

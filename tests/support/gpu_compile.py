@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tokenwire_kernels.ops import Batch, Draws, Heads, Lora, Matrix, Norm
+from tokenwire_kernels.ops import AttentionParams, LoraStack, NormParams, PackedWeight, SamplingTensors, TokenBatch
 from tokenwire_kernels.triton import TritonKernels
 
 PROCESSORS = {80: 108, 89: 58, 90: 132}  # A100, L4, H100
@@ -85,19 +85,19 @@ class Model:
 
     def norm_of(self, size, center=False):
         weight = self.new(size, dtype=torch.float32)
-        return Norm(weight, 1e-5, weight if center else None, center)
+        return NormParams(weight, 1e-5, weight if center else None, center)
 
     def matrix(self, *shape, int8=False, gated=False, bias=False, rank=0):
         *experts, columns, depth = shape
         updates = 4 * (sum(experts) or 1)
-        return Matrix(
+        return PackedWeight(
             columns,
             depth,
             gated,
             self.new(*shape, dtype=torch.int8 if int8 else None),
             self.new(*shape[:-1], -(-depth // 64), dtype=torch.float32) if int8 else None,
             self.new(columns, dtype=torch.float32) if bias else None,
-            Lora(self.new(updates, rank, depth), self.new(updates, columns, rank)) if rank else None,
+            LoraStack(self.new(updates, rank, depth), self.new(updates, columns, rank)) if rank else None,
             sum(experts),
         )
 
@@ -125,9 +125,11 @@ class Model:
         tokens, count, column = sum(lengths), len(lengths), self.column
         rope = self.new(32768, rotary or head_dim, dtype=torch.float32)
         norm = self.norm_of(head_dim) if norms else None
-        heads = Heads(num_heads, num_kv_heads, head_dim, 0.1, rope=rope, q_norm=norm, k_norm=norm, **settings)
+        heads = AttentionParams(num_heads, num_kv_heads, head_dim, 0.1, rope=rope, q_norm=norm, k_norm=norm, **settings)
         per_token, per_sequence = (column(tokens) for _ in range(4)), (column(count + n) for n in (1, 0, 0))
-        batch = Batch(*per_token, *per_sequence, self.new(256, 2048, dtype=torch.int32), column(count), max(lengths))
+        batch = TokenBatch(
+            *per_token, *per_sequence, self.new(256, 2048, dtype=torch.int32), column(count), max(lengths)
+        )
         qkv = self.new(tokens, (num_heads + 2 * num_kv_heads) * head_dim)
         cache = self.kernels.new_cache(200_000, 16, heads, self.dtype)
         self.kernels.rope_and_cache(qkv, cache, batch, heads)
@@ -139,7 +141,7 @@ class Model:
         self.kernels.adjust(logits, column(rows), column(rows), floats, floats)
         self.kernels.mask(logits, column(rows), self.new(rows, -(-size // 32), dtype=torch.int32))
         self.kernels.log_softmax(logits)
-        self.kernels.sample(logits, Draws(floats, column(rows), floats, floats, column(rows, torch.int64)))
+        self.kernels.sample(logits, SamplingTensors(floats, column(rows), floats, floats, column(rows, torch.int64)))
 
 
 def cases(dtype):

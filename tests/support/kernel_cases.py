@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from tokenwire_kernels.ops import Batch, Draws, Heads, Norm
+from tokenwire_kernels.ops import AttentionParams, NormParams, SamplingTensors, TokenBatch
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -31,7 +31,7 @@ def assert_near(actual, expected, dtype):
 
 def make_norm(kernels, size, center=False):
     weight = (1 + noise(size, scale=0.2)).to(kernels.device)
-    return Norm(weight, 1e-5, noise(size).to(kernels.device) if center else None, center)
+    return NormParams(weight, 1e-5, noise(size).to(kernels.device) if center else None, center)
 
 
 def make_heads(kernels, num_heads, num_kv_heads, head_dim, rotary=None, norms=False, **settings):
@@ -41,7 +41,9 @@ def make_heads(kernels, num_heads, num_kv_heads, head_dim, rotary=None, norms=Fa
         angles = torch.arange(8192.0)[:, None] * 10000 ** (-torch.arange(0, rotary, 2) / rotary)
         rope = torch.cat([angles.cos(), angles.sin()], -1).to(kernels.device)
     q_norm, k_norm = (make_norm(kernels, head_dim) if norms else None for _ in range(2))
-    return Heads(num_heads, num_kv_heads, head_dim, head_dim**-0.5, rope=rope, q_norm=q_norm, k_norm=k_norm, **settings)
+    return AttentionParams(
+        num_heads, num_kv_heads, head_dim, head_dim**-0.5, rope=rope, q_norm=q_norm, k_norm=k_norm, **settings
+    )
 
 
 def make_draws(kernels, rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, keys=None):
@@ -49,7 +51,7 @@ def make_draws(kernels, rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, ke
         return torch.as_tensor(value, dtype=dtype).expand(rows).contiguous().to(kernels.device)
 
     keys = torch.randint(-(2**63), 2**63 - 1, (rows,)) if keys is None else keys
-    return Draws(
+    return SamplingTensors(
         column(temperature, torch.float32),
         column(top_k, torch.int32),
         column(top_p, torch.float32),
@@ -81,7 +83,7 @@ class Pages:
         slots = [table[row][position // size] * size + position % size for row, position in tokens]
         starts = [0, *itertools.accumulate(stop - start for _, start, stop in spans)]
         total = len(tokens) + pad_tokens
-        return Batch(
+        return TokenBatch(
             token_ids=ints(kernels, [0] * total),
             positions=ints(kernels, [position for _, position in tokens] + [0] * pad_tokens),
             slots=ints(kernels, slots + [-1] * pad_tokens),

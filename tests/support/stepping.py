@@ -6,7 +6,7 @@ import torch
 
 from tokenwire_backend.models import load_decoder, read_adapters, read_spec
 from tokenwire_backend.parallel import Group
-from tokenwire_kernels.ops import Batch
+from tokenwire_kernels.ops import TokenBatch
 from tokenwire_kernels.quantize import dequantize, quantize
 from tokenwire_kernels.reference import ReferenceKernels
 
@@ -82,7 +82,7 @@ class Stepper:
         def ints(values):
             return torch.as_tensor(values, dtype=torch.int32, device=self.kernels.device)
 
-        return Batch(
+        return TokenBatch(
             token_ids=ints([token for _, tokens in chunks for token in tokens]),
             positions=ints([position for _, position in owners]),
             slots=ints([int(self.table[s, p // BLOCK]) * BLOCK + p % BLOCK for s, p in owners]),

@@ -19,7 +19,7 @@ from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import Group
 from tokenwire_backend.runner import Capacity, Runner
 from tokenwire_backend.sampling.draws import noise_keys
-from tokenwire_kernels.ops import Draws
+from tokenwire_kernels.ops import SamplingTensors
 from tokenwire_kernels.reference import ReferenceKernels
 
 VOCAB = 12
@@ -159,5 +159,5 @@ def _edited_logits(request, output, adapter, stops):
 def _draw(logits, params, position):
     keys = torch.from_numpy(noise_keys(np.array([params.seed]), np.array([position])))
     temperature, top_p, min_p = (torch.tensor([float(x)]) for x in (params.temperature, params.top_p, params.min_p))
-    draws = Draws(temperature, torch.tensor([params.top_k], dtype=torch.int32), top_p, min_p, keys)
+    draws = SamplingTensors(temperature, torch.tensor([params.top_k], dtype=torch.int32), top_p, min_p, keys)
     return int(KERNELS.sample(torch.from_numpy(logits)[None], draws))

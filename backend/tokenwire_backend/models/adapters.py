@@ -20,7 +20,7 @@ from tokenwire_backend.models.layout import Layout, MatrixPlan, Piece
 from tokenwire_backend.models.settings import Settings
 from tokenwire_backend.models.shards import FLOATS, Shards, weight_files
 from tokenwire_backend.models.spec import ModelSpec
-from tokenwire_kernels.ops import Lora
+from tokenwire_kernels.ops import LoraStack
 
 _FACTOR = re.compile(r"(.+)\.lora_[AB]\.weight")
 _STACK = re.compile(r"(.+\.experts)(\.base_layer)?")  # a second parameter's wrapper goes round the first's
@@ -81,7 +81,7 @@ def read_adapters(lora_modules: Sequence[str], spec: ModelSpec) -> list[Adapter]
     return adapters
 
 
-def stack_updates(adapters: Sequence[Adapter], plan: MatrixPlan) -> Lora | None:
+def stack_updates(adapters: Sequence[Adapter], plan: MatrixPlan) -> LoraStack | None:
     """The updates to one matrix. Each A in it gets its own run of the rank, so B is block-diagonal."""
     experts = plan.experts or 1
     updates = [
@@ -104,7 +104,7 @@ def stack_updates(adapters: Sequence[Adapter], plan: MatrixPlan) -> Lora | None:
                     if update:
                         run = slice(starts[update.source], starts[update.source] + update.rank)
                         a[index, run], target[:, run] = update.factors(whole, piece)
-    return Lora(a, b)
+    return LoraStack(a, b)
 
 
 def _read_adapter(name: str, folder: Path, spec: ModelSpec) -> Adapter:

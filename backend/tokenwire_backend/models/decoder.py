@@ -14,21 +14,21 @@ from torch import Tensor
 from tokenwire_backend.models.spec import ModelSpec
 from tokenwire_backend.models.vocabulary import SplitVocabulary, Vocabulary
 from tokenwire_backend.parallel import Group
-from tokenwire_kernels.ops import Batch, Heads, Kernels, KVCache, Matrix, Norm
+from tokenwire_kernels.ops import AttentionParams, Kernels, KVCache, NormParams, PackedWeight, TokenBatch
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    heads: Heads
-    out: Matrix
-    attention_out_norm: Norm | None
-    mlp_norm: Norm
-    router: Matrix | None  # with a router, `up` and `down` are stacks of experts
-    up: Matrix
-    down: Matrix
-    mlp_out_norm: Norm | None
+    attention_norm: NormParams
+    qkv: PackedWeight
+    heads: AttentionParams
+    out: PackedWeight
+    attention_out_norm: NormParams | None
+    mlp_norm: NormParams
+    router: PackedWeight | None  # with a router, `up` and `down` are stacks of experts
+    up: PackedWeight
+    down: PackedWeight
+    mlp_out_norm: NormParams | None
 
 
 class Decoder:
@@ -39,9 +39,9 @@ class Decoder:
         group: Group,
         *,
         vocabulary: Vocabulary | SplitVocabulary,
-        positions: Matrix | None,
+        positions: PackedWeight | None,
         layers: Sequence[Layer],
-        final_norm: Norm,
+        final_norm: NormParams,
         can_generate: bool,
         dtype: torch.dtype,
         max_tokens: int,
@@ -66,7 +66,7 @@ class Decoder:
         ordered = kernels.batch_invariant and group.size > 2
         self._partial_sums = buffer(group.size * spec.hidden_size).view(-1) if ordered else None
 
-    def forward(self, batch: Batch, caches: Sequence[KVCache]) -> None:
+    def forward(self, batch: TokenBatch, caches: Sequence[KVCache]) -> None:
         """Caches every token, and leaves the final states of `batch.output_rows` in `hidden[:R]`."""
         kernels, tokens, wanted = self._kernels, len(batch.token_ids), len(batch.output_rows)
         x, residual, update = self.hidden[:tokens], self._residual[:tokens], self._update[:tokens]
@@ -142,7 +142,7 @@ class Decoder:
             kernels.linear(update, inner, layer.down, adapters=adapters)
         self._complete(update, layer.mlp_out_norm)
 
-    def _complete(self, update: Tensor, norm: Norm | None) -> None:
+    def _complete(self, update: Tensor, norm: NormParams | None) -> None:
         if self._group.size > 1:
             self._kernels.between_ops(partial(self._group.sum, update, self._partial_sums))
         if norm:

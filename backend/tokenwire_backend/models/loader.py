@@ -22,7 +22,8 @@ from tokenwire_backend.models.spec import LayerSpec, ModelSpec
 from tokenwire_backend.models.vocabulary import SplitVocabulary, Vocabulary
 from tokenwire_backend.models.weights import CheckpointWeights, RandomWeights, Weights
 from tokenwire_backend.parallel import Group
-from tokenwire_kernels.ops import Heads, Kernels, Matrix, Norm
+from tokenwire_kernels.ops import AttentionParams, Kernels, NormParams, PackedWeight
+from tokenwire_kernels.weight import Weight
 
 log = logging.getLogger(__name__)
 
@@ -129,13 +130,13 @@ class _Builder:
         )
 
     def _layer(self, plan: LayerPlan, layer: LayerSpec) -> Layer:
-        def optional(norm: NormPlan | None) -> Norm | None:
+        def optional(norm: NormPlan | None) -> NormParams | None:
             return self._norm(norm) if norm else None
 
         return Layer(
             attention_norm=self._norm(plan.attention_norm),
             qkv=self._matrix(plan.qkv),
-            heads=Heads(
+            heads=AttentionParams(
                 num_heads=len(self._layout.heads),
                 num_kv_heads=len(self._layout.kv_heads),
                 head_dim=self._spec.head_dim,
@@ -155,25 +156,25 @@ class _Builder:
             mlp_out_norm=optional(plan.mlp_out_norm),
         )
 
-    def _matrix(self, plan: MatrixPlan) -> Matrix:
+    def _matrix(self, plan: MatrixPlan) -> PackedWeight:
         bias = None
         if plan.bias and plan.adds_bias:
             bias = torch.cat([self._weights.vector(f"{piece.module}.bias", piece.rows) for piece in plan.pieces])
         matrix = self._kernels.pack(
-            self._weights.matrix(plan),
+            Weight(self._weights.matrix(plan)),
             bias=bias,
             gated=plan.gated,
             lora=stack_updates(self._adapters, plan),
-            int8=self._int8 and not plan.exact,
+            quantize="int8" if self._int8 and (not plan.exact) else None,
         )
         self._progress.advance(plan.size(self._dtype, self._int8))
         return matrix
 
-    def _norm(self, plan: NormPlan) -> Norm:
+    def _norm(self, plan: NormPlan) -> NormParams:
         spec = self._spec
 
         def read(kind: str) -> torch.Tensor:
             return self._weights.vector(f"{plan.module}.{kind}", range(plan.width)).to(self._kernels.device)
 
         bias = read("bias") if spec.layer_norm else None
-        return Norm(read("weight") + spec.norm_offset, spec.norm_eps, bias, center=spec.layer_norm)
+        return NormParams(read("weight") + spec.norm_offset, spec.norm_eps, bias, center=spec.layer_norm)

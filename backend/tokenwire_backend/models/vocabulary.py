@@ -8,13 +8,15 @@ from torch import Tensor
 from tokenwire_backend.models.layout import share
 from tokenwire_backend.models.spec import ModelSpec
 from tokenwire_backend.parallel import Group
-from tokenwire_kernels.ops import Kernels, Matrix
+from tokenwire_kernels.ops import Kernels, PackedWeight
 
 _ROWS_A_GATHER = 256  # bounds the buffers for logits that cross between ranks
 
 
 class Vocabulary:
-    def __init__(self, spec: ModelSpec, kernels: Kernels, embedding: Matrix, head: Matrix, dtype: torch.dtype) -> None:
+    def __init__(
+        self, spec: ModelSpec, kernels: Kernels, embedding: PackedWeight, head: PackedWeight, dtype: torch.dtype
+    ) -> None:
         self.spec, self.kernels, self.embedding, self.head = spec, kernels, embedding, head
         # transformers rounds the scale to the activations' type, and models were trained with that.
         self._scale = torch.tensor(spec.embedding_scale, dtype=dtype).item()

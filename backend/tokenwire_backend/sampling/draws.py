@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from tokenwire_backend.device import Device
 from tokenwire_backend.request import SamplingParams
 from tokenwire_backend.scheduler import Chunk
-from tokenwire_kernels.ops import Draws
+from tokenwire_kernels.ops import SamplingTensors
 
 MIN_TEMPERATURE = 1e-5  # anything lower is greedy in all but name, and would overflow
 
@@ -25,9 +25,9 @@ def pack_draw(params: SamplingParams) -> bytes:
 class DrawBuilder:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._greedy: dict[int, Draws] = {}  # by number of rows
+        self._greedy: dict[int, SamplingTensors] = {}  # by number of rows
 
-    def build(self, chunks: list[Chunk], rows: int) -> Draws:
+    def build(self, chunks: list[Chunk], rows: int) -> SamplingTensors:
         """There is a row for each chunk and for each of its drafts."""
         packed = [chunk.sequence.draw for chunk in chunks]
         if packed.count(_GREEDY) == len(packed):
@@ -42,12 +42,12 @@ class DrawBuilder:
             positions = np.arange(1, rows + 1) + (positions - counts.cumsum()).repeat(counts)
         return self._upload(settings, noise_keys(settings["seed"], positions))
 
-    def _upload(self, settings: NDArray[np.void], keys: NDArray[np.int64]) -> Draws:
+    def _upload(self, settings: NDArray[np.void], keys: NDArray[np.int64]) -> SamplingTensors:
         columns = [keys, settings["temperature"], settings["top_k"], settings["top_p"], settings["min_p"]]
         words = self._device.upload(np.concatenate([column.view(np.int32) for column in columns]))  # one copy
         key_words, temperature, top_k, top_p, min_p = torch.split(words, [2 * len(keys), *[len(keys)] * 4])
         floats = torch.float32
-        return Draws(
+        return SamplingTensors(
             temperature.view(floats), top_k, top_p.view(floats), min_p.view(floats), key_words.view(torch.int64)
         )
 

@@ -11,21 +11,33 @@ import torch
 from torch import Tensor, float32, int32
 
 from tokenwire_kernels.cpu._native import isas, start
+from tokenwire_kernels.cpu.guard import RecordingGuard, unguarded
 from tokenwire_kernels.cpu.memory import Arena, untouched
 from tokenwire_kernels.cpu.program import (
     ACTIVATIONS,
     NO_ROWS,
     TYPES,
     Kind,
-    PackedMatrix,
     PagedCache,
+    PanelWeight,
     Program,
     cache_shape,
     check_heads,
     packed_shapes,
     require,
 )
-from tokenwire_kernels.ops import Activation, Batch, Draws, Heads, Kernels, KVCache, Lora, Matrix, Norm
+from tokenwire_kernels.ops import (
+    Activation,
+    AttentionParams,
+    Kernels,
+    KVCache,
+    LoraStack,
+    NormParams,
+    PackedWeight,
+    SamplingTensors,
+    TokenBatch,
+)
+from tokenwire_kernels.weight import Quantization, Weight
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -54,19 +66,20 @@ class CpuKernels(Kernels):
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return float32
 
+    @unguarded
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         *,
         bias: Tensor | None = None,
         gated: bool = False,
-        lora: Lora | None = None,
-        int8: bool = False,
-    ) -> Matrix:
-        require(weight.ndim == 2 or bias is None, "a stack of experts takes no bias")
+        lora: LoraStack | None = None,
+        quantize: Quantization | None = None,
+    ) -> PackedWeight:
+        require(len(weight.shape) == 2 or bias is None, "a stack of experts takes no bias")
         if bias is not None:
             bias = bias.detach().to(float32, copy=True, memory_format=torch.contiguous_format)
-        matrix = self._pack(weight, bias, gated, int8)
+        matrix = self._pack(weight.codes, bias, gated, quantize == "int8")
         if lora is None:
             return matrix
         columns, depth = weight.shape[-2:]
@@ -75,18 +88,18 @@ class CpuKernels(Kernels):
             lora.a.ndim == 3 and lora.a.shape[2] == depth and lora.b.shape == (len(lora.a), columns, lora.a.shape[1]),
             f"LoRA weights {list(lora.a.shape)} and {list(lora.b.shape)} do not fit a matrix {[columns, depth]}",
         )
-        a = self._pack(lora.a.to(weight.dtype), None, gated=False, int8=False)
-        b = self._pack(lora.b.to(weight.dtype), None, gated, int8=False)
-        return replace(matrix, lora=Lora(a.weight, b.weight), lora_stacks=(a, b))
+        a = self._pack(lora.a.to(weight.codes.dtype), None, gated=False, int8=False)
+        b = self._pack(lora.b.to(weight.codes.dtype), None, gated, int8=False)
+        return replace(matrix, lora=LoraStack(a.weight, b.weight), lora_stacks=(a, b))
 
-    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, int8: bool) -> PackedMatrix:
+    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, int8: bool) -> PanelWeight:
         require(weight.dtype in _FLOATS and weight.is_cpu, f"cannot pack {weight.dtype} weights on {weight.device}")
         require(weight.ndim in (2, 3) and weight.numel(), f"cannot pack weights of shape {list(weight.shape)}")
         stack = weight if weight.ndim == 3 else weight[None]
         count, columns, depth = stack.shape
         require(not (gated and columns % 2), "a gated matrix needs an even number of rows")
         weight_shape, scale_shape = packed_shapes(count, columns, depth, gated)
-        matrix = PackedMatrix(
+        matrix = PanelWeight(
             out_features=columns,
             in_features=depth,
             gated=gated,
@@ -95,12 +108,12 @@ class CpuKernels(Kernels):
             bias=bias,
             experts=count if weight.ndim == 3 else 0,
         )
-        p = Program(self._machine)  # at once, even while recording
+        p = Program(self._machine)  # runs at once, even while recording
         p.add(Kind.PACK, p.matrix(matrix), "5q", p.hold(stack), TYPES[stack.dtype], *stack.stride())
         self._submit(p)
         return matrix
 
-    def new_cache(self, num_blocks: int, block_size: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+    def new_cache(self, num_blocks: int, block_size: int, heads: AttentionParams, dtype: torch.dtype) -> KVCache:
         check_heads(heads)
         require(dtype in _FLOATS, f"a cache cannot hold {dtype}")
         require(block_size > 0 and block_size.bit_count() == 1, f"the block size {block_size} is no power of two")
@@ -109,31 +122,35 @@ class CpuKernels(Kernels):
         keys, values = (untouched(shape, dtype, huge=False) for _ in range(2))
         return PagedCache(keys, values, block_size, num_blocks * block_size)
 
-    def embed(self, out: Tensor, table: Matrix, ids: Tensor, scale: float = 1.0) -> None:
+    @unguarded
+    def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
         require(not (table.gated or table.experts), "an embedding table is one plain matrix")
         p = self._program()
         structs = p.rows("out", out, table.in_features) + p.matrix(table)
         p.add(Kind.EMBED, structs, "qd", p.address("ids", ids, int32, out.shape[0]), scale)
         self._submit(p)
 
+    @unguarded
     def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         p = self._program()
         structs = p.rows("out", out) + p.rows("x", x, out.shape[1])
         p.add(Kind.GATHER, structs, "q", p.address("rows", rows, int32, out.shape[0]))
         self._submit(p)
 
-    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+    @unguarded
+    def norm(self, out: Tensor, x: Tensor, norm: NormParams, residual: Tensor | None = None) -> None:
         p = self._program()
         structs = p.rows("out", out) + p.norm(norm, out.shape[1])
         inputs = p.address("x", x, float32, *out.shape), p.address("residual", residual, float32, *out.shape)
         p.add(Kind.NORM, structs, "2q", *inputs)
         self._submit(p)
 
+    @unguarded
     def linear(
         self,
         out: Tensor,
         x: Tensor,
-        matrix: Matrix,
+        matrix: PackedWeight,
         *,
         activation: Activation | None = None,
         adapters: Tensor | None = None,
@@ -149,13 +166,14 @@ class CpuKernels(Kernels):
         p.add(Kind.LINEAR, structs, "3qd", source, chosen, ACTIVATIONS[activation], soft_cap)
         self._submit(p)
 
+    @unguarded
     def experts(
         self,
         out: Tensor,
         x: Tensor,
         router_logits: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        gate_up: PackedWeight,
+        down: PackedWeight,
         *,
         top_k: int,
         normalize: bool,
@@ -179,7 +197,8 @@ class CpuKernels(Kernels):
         )
         self._submit(p)
 
-    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+    @unguarded
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
         p = self._program()
         size, table = heads.head_dim, NO_ROWS
         if heads.rope is not None:
@@ -194,7 +213,8 @@ class CpuKernels(Kernels):
         )
         self._submit(p)
 
-    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+    @unguarded
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
         p = self._program()
         sequences, (height, width) = batch.context_lens.numel(), batch.block_table.shape
         p.add(
@@ -215,6 +235,7 @@ class CpuKernels(Kernels):
         )
         self._submit(p)
 
+    @unguarded
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         p, count = self._program(), rows.numel()
         p.add(
@@ -229,6 +250,7 @@ class CpuKernels(Kernels):
         )
         self._submit(p)
 
+    @unguarded
     def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         p, count = self._program(), rows.numel()
         structs = p.rows("logits", logits, sliced=True)
@@ -237,13 +259,15 @@ class CpuKernels(Kernels):
         p.add(Kind.MASK, structs, "4q", *addresses, count, words)
         self._submit(p)
 
+    @unguarded
     def log_softmax(self, logits: Tensor) -> Tensor:
         p, out = self._program(), torch.empty(logits.shape, dtype=float32)
         p.add(Kind.LOG_SOFTMAX, p.rows("logits", logits, sliced=True), "q", p.address("out", out, float32, *out.shape))
         self._submit(p)
         return out
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    @unguarded
+    def sample(self, logits: Tensor, draws: SamplingTensors) -> Tensor:
         p, count = self._program(), logits.shape[0]
         tokens = torch.empty(count, dtype=int32)
         p.add(
@@ -264,7 +288,8 @@ class CpuKernels(Kernels):
         require(self._recording.program is None, "a recording is already under way")
         program = self._recording.program = Program(self._machine)
         try:
-            step()
+            with RecordingGuard():
+                step()
         finally:
             self._recording.program = None
         program.seal()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_kernels.cpu._native import GROUP, PANEL, STRIP, run
-from tokenwire_kernels.ops import Heads, KVCache, Matrix, Norm
+from tokenwire_kernels.ops import AttentionParams, KVCache, NormParams, PackedWeight
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
@@ -58,14 +58,14 @@ def packed_shapes(count: int, columns: int, depth: int, gated: bool) -> tuple[tu
     return (count, strips, -(-depth // PANEL), STRIP * PANEL), (count, strips, -(-depth // GROUP), STRIP)
 
 
-def cache_shape(slots: int, heads: Heads) -> tuple[int, ...]:
+def cache_shape(slots: int, heads: AttentionParams) -> tuple[int, ...]:
     """Of the keys and of the values; csrc/cache.h describes the layout."""
     return (-(-slots // PANEL), heads.num_kv_heads, PANEL * heads.head_dim)
 
 
 @dataclass(frozen=True)
-class PackedMatrix(Matrix):
-    lora_stacks: "tuple[PackedMatrix, PackedMatrix] | None" = None  # `lora.a` and `lora.b`, with their shapes
+class PanelWeight(PackedWeight):
+    lora_stacks: "tuple[PanelWeight, PanelWeight] | None" = None  # `lora.a` and `lora.b`, with their shapes
 
     @cached_property
     def fields(self) -> bytes:
@@ -98,7 +98,7 @@ class Program:
         self._ops: list[bytes] = []
         self._stages: list[Callable[[], None]] = []
         # By address, since every layer makes its own views of the same few buffers.
-        self.held: dict[int, Tensor | PackedMatrix] = {}
+        self.held: dict[int, Tensor | PanelWeight] = {}
 
     def __call__(self) -> None:
         for stage in self._stages:
@@ -142,26 +142,26 @@ class Program:
             address, stride = self.address(name, tensor, torch.float32, count, size), size
         return struct.pack("4q", address, count, size, stride)
 
-    def matrix(self, matrix: Matrix) -> bytes:
-        if not isinstance(matrix, PackedMatrix):
+    def matrix(self, matrix: PackedWeight) -> bytes:
+        if not isinstance(matrix, PanelWeight):
             raise ValueError("this matrix was not packed by the CPU kernels")
         self.held[id(matrix)] = matrix
         return matrix.fields
 
-    def adapted(self, matrix: Matrix) -> bytes:
+    def adapted(self, matrix: PackedWeight) -> bytes:
         """A matrix and its LoRA stacks, if any."""
         base = self.matrix(matrix)
-        assert isinstance(matrix, PackedMatrix)
+        assert isinstance(matrix, PanelWeight)
         return base + (b"".join(map(self.matrix, matrix.lora_stacks)) if matrix.lora_stacks else _NO_LORA)
 
-    def norm(self, norm: Norm | None, size: int) -> bytes:
+    def norm(self, norm: NormParams | None, size: int) -> bytes:
         if norm is None:
             return _NO_NORM
         weight = self.address("a norm's weight", norm.weight, torch.float32, size)
         bias = self.address("a norm's bias", norm.bias, torch.float32, size)
         return struct.pack("3qd", weight, bias, norm.center, norm.eps)
 
-    def layer(self, qkv: Tensor, cache: KVCache, heads: Heads) -> bytes:
+    def layer(self, qkv: Tensor, cache: KVCache, heads: AttentionParams) -> bytes:
         if not isinstance(cache, PagedCache):
             raise ValueError("this cache was not made by the CPU kernels")
         check_heads(heads)
@@ -179,7 +179,7 @@ class Program:
         )
 
 
-def check_heads(heads: Heads) -> None:
+def check_heads(heads: AttentionParams) -> None:
     if heads.head_dim <= 0 or heads.head_dim % PANEL:
         raise ValueError(f"the CPU kernels need a head size that is a multiple of {PANEL}, not {heads.head_dim}")
     if not 0 < heads.num_kv_heads <= heads.num_heads or heads.num_heads % heads.num_kv_heads:

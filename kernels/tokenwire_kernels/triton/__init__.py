@@ -12,7 +12,15 @@ import torch
 import triton
 from torch import Tensor
 
-from tokenwire_kernels.ops import Activation, Batch, Draws, Heads, KVCache, Matrix, Norm
+from tokenwire_kernels.ops import (
+    Activation,
+    AttentionParams,
+    KVCache,
+    NormParams,
+    PackedWeight,
+    SamplingTensors,
+    TokenBatch,
+)
 from tokenwire_kernels.reference import ReferenceKernels
 from tokenwire_kernels.triton import attention, epilogue, experts, lora, matmul, rope, sample
 from tokenwire_kernels.triton import logits as on_logits
@@ -48,7 +56,7 @@ class TritonKernels(ReferenceKernels):
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def embed(self, out: Tensor, table: Matrix, ids: Tensor, scale: float = 1.0) -> None:
+    def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
         if len(out):
             take(out, table.weight, ids, table.scale, scale)
 
@@ -56,7 +64,7 @@ class TritonKernels(ReferenceKernels):
         if len(out):
             take(out, x, rows)
 
-    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+    def norm(self, out: Tensor, x: Tensor, norm: NormParams, residual: Tensor | None = None) -> None:
         if len(out):
             normalize(out, x, norm, residual)
 
@@ -64,7 +72,7 @@ class TritonKernels(ReferenceKernels):
         self,
         out: Tensor,
         x: Tensor,
-        matrix: Matrix,
+        matrix: PackedWeight,
         *,
         activation: Activation | None = None,
         adapters: Tensor | None = None,
@@ -91,8 +99,8 @@ class TritonKernels(ReferenceKernels):
         out: Tensor,
         x: Tensor,
         router_logits: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        gate_up: PackedWeight,
+        down: PackedWeight,
         *,
         top_k: int,
         normalize: bool,
@@ -102,11 +110,11 @@ class TritonKernels(ReferenceKernels):
         if len(out):
             experts.mix(out, x, router_logits, gate_up, down, top_k, normalize, activation, adapters, self._processors)
 
-    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
         if len(qkv):
             rope.rope_and_cache(qkv, cache, batch, heads)
 
-    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
         if len(batch.context_lens) and batch.max_query_len:
             attention.attention(out, qkv, cache, batch, heads, self._processors, self._deterministic)
 
@@ -121,5 +129,5 @@ class TritonKernels(ReferenceKernels):
     def log_softmax(self, logits: Tensor) -> Tensor:
         return on_logits.log_softmax(logits)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingTensors) -> Tensor:
         return sample.sample(logits, draws, self._processors)

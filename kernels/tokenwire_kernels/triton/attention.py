@@ -18,7 +18,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_kernels.ops import Batch, Heads, KVCache
+from tokenwire_kernels.ops import AttentionParams, KVCache, TokenBatch
 from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, dot, inline, kernel, power_of_two, tanh
 
 _SCRATCH_BYTES = 64 << 20
@@ -49,7 +49,13 @@ def _tiles(lanes: int, element_size: int, group: int, deterministic: bool) -> tu
 
 
 def attention(
-    out: Tensor, qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads, processors: int, deterministic: bool
+    out: Tensor,
+    qkv: Tensor,
+    cache: KVCache,
+    batch: TokenBatch,
+    heads: AttentionParams,
+    processors: int,
+    deterministic: bool,
 ) -> None:
     sequences, longest, width = len(batch.context_lens), batch.max_query_len, batch.block_table.shape[1]
     group, lanes = heads.num_heads // heads.num_kv_heads, max(16, power_of_two(heads.head_dim))

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_kernels.ops import Activation, Matrix
+from tokenwire_kernels.ops import Activation, PackedWeight
 from tokenwire_kernels.triton.epilogue import finish
 from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, flat_tile, kernel, power_of_two
 from tokenwire_kernels.triton.matmul import choose_tile, place, product
@@ -19,8 +19,8 @@ def mix(
     out: Tensor,
     x: Tensor,
     router_logits: Tensor,
-    gate_up: Matrix,
-    down: Matrix,
+    gate_up: PackedWeight,
+    down: PackedWeight,
     top_k: int,
     normalize: bool,
     activation: Activation,
@@ -59,7 +59,7 @@ def mix(
         )  # fmt: skip
         return y
 
-    def grouped(inputs: Tensor, pairs_per_input: int, matrix: Matrix) -> Tensor:
+    def grouped(inputs: Tensor, pairs_per_input: int, matrix: PackedWeight) -> Tensor:
         y = multiply(inputs, pairs_per_input, matrix.weight, matrix.scale)
         if matrix.lora is not None and adapters is not None:
             low = multiply(inputs, pairs_per_input, matrix.lora.a, by=adapters)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenwire_kernels import quantize
-from tokenwire_kernels.ops import Matrix
+from tokenwire_kernels.ops import PackedWeight
 from tokenwire_kernels.triton.language import Pointer, Value, cdiv, dot, inline, kernel, power_of_two
 
 STEP = tl.constexpr(quantize.GROUP)  # so a step of int8 weights has one scale a row
@@ -38,7 +38,7 @@ def choose_tile(rows: int, columns: int, x: Tensor, int8: bool, processors: int)
     return Tile(max(16, power_of_two(rows)), 64, 4 if int8 and rows <= 16 else 2, 4, 4)
 
 
-def matmul(out: Tensor, x: Tensor, matrix: Matrix, processors: int) -> None:
+def matmul(out: Tensor, x: Tensor, matrix: PackedWeight, processors: int) -> None:
     rows, columns = out.shape
     tile = choose_tile(rows, columns, x, matrix.scale is not None, processors)
     _matmul[(cdiv(rows, tile.rows) * cdiv(columns, tile.columns),)](

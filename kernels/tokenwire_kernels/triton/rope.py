@@ -3,11 +3,11 @@
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_kernels.ops import Batch, Heads, KVCache, Norm
+from tokenwire_kernels.ops import AttentionParams, KVCache, NormParams, TokenBatch
 from tokenwire_kernels.triton.language import Pointer, Value, cdiv, inline, kernel, power_of_two
 
 
-def rope_and_cache(qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> None:
+def rope_and_cache(qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
     tokens, lanes = len(qkv), power_of_two(heads.head_dim)
     rows = max(1, 1024 // lanes)
     turns_queries = heads.rope is not None or heads.q_norm is not None
@@ -20,7 +20,7 @@ def rope_and_cache(qkv: Tensor, cache: KVCache, batch: Batch, heads: Heads) -> N
     )  # fmt: skip
 
 
-def _unpack(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float, bool]:
+def _unpack(norm: NormParams | None) -> tuple[Tensor | None, Tensor | None, float, bool]:
     return (None, None, 0.0, False) if norm is None else (norm.weight, norm.bias, float(norm.eps), norm.center)
 
 

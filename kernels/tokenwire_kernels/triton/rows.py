@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenwire_kernels import quantize
-from tokenwire_kernels.ops import Norm
+from tokenwire_kernels.ops import NormParams
 from tokenwire_kernels.triton.language import Pointer, Value, cdiv, flat_tile, kernel, power_of_two
 
 _GROUP = tl.constexpr(quantize.GROUP)
@@ -39,7 +39,7 @@ def _take(
     tl.store(out + row * WIDTH + column, x * factor, inside)
 
 
-def normalize(out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None) -> None:
+def normalize(out: Tensor, x: Tensor, norm: NormParams, residual: Tensor | None) -> None:
     count, width = x.shape
     columns = power_of_two(width)
     rows = max(1, 1024 // columns)

@@ -10,13 +10,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_kernels.ops import Draws
+from tokenwire_kernels.ops import SamplingTensors
 from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, first_max, inline, kernel, power_of_two
 
 _DEEPEST = tl.constexpr(0x7F7FFFFF)  # the bits of the largest finite fp32
 
 
-def sample(logits: Tensor, draws: Draws, processors: int) -> Tensor:
+def sample(logits: Tensor, draws: SamplingTensors, processors: int) -> Tensor:
     (count, size), stride = logits.shape, logits.stride(0)
     tokens, limits = (logits.new_empty(count, dtype=torch.int32) for _ in range(2))
     if not count:
