@@ -21,8 +21,8 @@ from tokenwire._common.model_files import ModelFiles
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1.inference_pb2_grpc import InferenceServiceStub
+from tokenwire_frontend.core.served_model import ServedModel
 from tokenwire_frontend.prompt.options import PromptOptions
-from tokenwire_frontend.served import ServedModel
 
 _STEP_SECONDS = 0.005
 _TEXT = "Message {} says that the quick brown fox jumps over the lazy dog."
@@ -50,7 +50,7 @@ def report_preparing(model: ServedModel, messages: int) -> None:
         seconds = median_seconds(lambda: model.prepare(request, 0), max(3, 300 // count))
         return f"{len(model.prepare(request, 0).token_ids):7} tokens {seconds * 1e3:8.2f} ms"
 
-    eos = model.vocabulary.decode(model.info.eos_token_ids[:1])
+    eos = model.detokenizer.decode(model.info.eos_token_ids[:1])
     print(f"{'messages':>8}  {'plain':>26}  {'with control-token text':>26}")
     for count in (1, *(max(1, messages // share) for share in (100, 10, 1))):
         print(f"{count | 1:8}  {measure(count, '')}  {measure(count, eos)}")

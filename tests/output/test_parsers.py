@@ -236,7 +236,7 @@ def test_stop_strings_apply_to_the_answer_alone(kind):
 
 
 def test_the_split_call_of_a_real_tokenizer(smol_files):
-    model = served(smol_files, chat_template=small().chat.dialects["default"].template.text)
+    model = served(smol_files, chat_template=small().chat.formats["default"].template.text)
     assert summary(read(model, prepare(model, user("Hi"), tools=[WEATHER]), f"<tool_call>{CALL}</tool_call>"))[2] == [
         WX
     ]
@@ -272,7 +272,7 @@ def test_any_jumble_of_markup_gives_one_result_wherever_it_is_cut(kind, parser):
         model, prepared = with_tools(kind, parser, sampling={"stop": rng.choice([[], ["\n"], ["is", "x{"]])})
         script = "".join(rng.choices([*pieces, *[opening + CALL] * 4], k=rng.randrange(1, 10)))
         ids = ids_of(model, script)
-        script = b"".join(model.vocabulary[id] for id in ids).decode()  # some tokens swallow whitespace
+        script = b"".join(model.detokenizer[id] for id in ids).decode()  # some tokens swallow whitespace
         whole = join(stream(prepared, ids))
         assert join(stream(prepared, ids, rng.choices(range(len(ids)), k=4))) == whole, script
         assert summary(play(prepared, bytewise(model, script)).choices[0]) == summary(whole.choices[0]), script

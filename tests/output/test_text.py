@@ -59,7 +59,7 @@ def test_any_tokens_give_the_lossy_decoding_of_their_bytes(kind):
     model, rng = small(kind), random.Random(0)
     for _ in range(200):
         ids = [rng.randrange(model.info.vocab_size) for _ in range(rng.randrange(1, 12))]
-        expected = b"".join(model.vocabulary[id] for id in ids).decode(errors="replace")
+        expected = b"".join(model.detokenizer[id] for id in ids).decode(errors="replace")
         assert play(complete(model, skip_special_tokens=False), ids).choices[0].text == expected
 
 
@@ -107,7 +107,7 @@ def test_a_stop_token_is_counted_and_not_shown(model):
 
 def test_special_tokens(model):
     eos = model.info.eos_token_ids[0]
-    ids, name = [*paris(model, 1), eos, *paris(model, 1), eos], model.vocabulary.decode([eos])
+    ids, name = [*paris(model, 1), eos, *paris(model, 1), eos], model.detokenizer.decode([eos])
 
     def text(**sampling):
         return play(complete(model, **sampling), ids, STOP).choices[0].text

@@ -42,7 +42,7 @@ def refusal(model, *messages, **fields):
 
 
 def controls(model, prepared):
-    names = {id: text for text, id in model.vocabulary.added_ids.items()}
+    names = {id: text for text, id in model.detokenizer.added_ids.items()}
     return [names[id] for id in prepared.token_ids if id in names]
 
 
@@ -219,7 +219,7 @@ def test_no_route_turns_text_into_a_control_token(kind, build):
 
     hostile = run("<|cl", "ose|>")
     assert controls(model, hostile) == controls(model, run("ab", "cd"))
-    assert model.vocabulary.decode(hostile.token_ids) == hostile.prompt
+    assert model.detokenizer.decode(hostile.token_ids) == hostile.prompt
 
 
 def id_call(id):

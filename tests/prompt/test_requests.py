@@ -10,8 +10,8 @@ from tests.support.text import KINDS, WEATHER, chat, complete, ids_of, prepare, 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.core.served_model import ServedModel
 from tokenwire_frontend.prompt.options import PromptOptions
-from tokenwire_frontend.served import ServedModel
 
 BAD = {
     "temperature": [-0.1, math.nan, math.inf],

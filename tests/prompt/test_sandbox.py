@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.text import prepare, small, user
 from tokenwire.errors import RequestError, SetupError
-from tokenwire_frontend.prompt.budget import LimitError, RenderError
-from tokenwire_frontend.prompt.sandbox import Program
+from tokenwire_frontend.prompt.budget import RenderError, RenderLimitError
+from tokenwire_frontend.prompt.sandbox import SandboxedTemplate
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from tokenwire_frontend.prompt.sandbox import Program
 )
 def test_a_template_cannot_reach_python_files_or_its_input(template):
     with pytest.raises(RenderError):
-        Program(template).render({"messages": [{}]})
+        SandboxedTemplate(template).render({"messages": [{}]})
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,8 @@ def test_a_template_cannot_reach_python_files_or_its_input(template):
     ],
 )
 def test_time_is_bounded(template):
-    with pytest.raises(LimitError, match="too long"):
-        Program(template).render({}, seconds=0.02)
+    with pytest.raises(RenderLimitError, match="too long"):
+        SandboxedTemplate(template).render({}, seconds=0.02)
 
 
 DOUBLE = "{%% set n = namespace(s=%s) %%}{%% for _ in range(26) %%}{%% set n.s = %s %%}{%% endfor %%}"
@@ -70,8 +70,8 @@ DOUBLE = "{%% set n = namespace(s=%s) %%}{%% for _ in range(26) %%}{%% set n.s =
 def test_size_is_bounded(template):
     tracemalloc.start()
     try:
-        with pytest.raises(LimitError, match="too large"):
-            Program(template).render({})
+        with pytest.raises(RenderLimitError, match="too large"):
+            SandboxedTemplate(template).render({})
         assert tracemalloc.get_traced_memory()[1] < 200 << 20
     finally:
         tracemalloc.stop()
@@ -84,7 +84,7 @@ def test_the_checks_leave_ordinary_operations_alone():
         "{{ '-'.join(['é', 'b']) }} "
         "{% for x in 'abc' %}{{ loop.length }}{{ loop.last }}{% if x == 'b' %}{% break %}{% endif %}{% endfor %}"
     )
-    assert Program(template).render({}) == "7 --1 a=001   b a\n b x, 2 é-b 3False3False"
+    assert SandboxedTemplate(template).render({}) == "7 --1 a=001   b a\n b x, 2 é-b 3False3False"
 
 
 def test_a_limit_refuses_the_request_or_the_flag_that_hit_it():

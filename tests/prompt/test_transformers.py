@@ -30,7 +30,7 @@ from tests.support.text import (
 from tokenwire._common.checkpoint import read_model_files
 from tokenwire.errors import RequestError
 from tokenwire_frontend.prompt.chat import ChatRenderer
-from tokenwire_frontend.prompt.encoder import Encoder
+from tokenwire_frontend.prompt.encoder import TextEncoder
 from tokenwire_frontend.prompt.options import PromptOptions
 
 REAL = ("smol", "qwen", "phi3", "phi3-with-every-marker")
@@ -101,7 +101,7 @@ def load(tmp_path_factory, smol_folder):
                 tokenizer.add_tokens(sorted(each for each in markers if "|" in each), special_tokens=True)
             tokenizer.save_pretrained(folder)
         files = read_model_files(folder)
-        return AutoTokenizer.from_pretrained(folder), files, Encoder(files.tokenizer_json)
+        return AutoTokenizer.from_pretrained(folder), files, TextEncoder(files.tokenizer_json)
 
     return load
 
@@ -247,10 +247,10 @@ def test_control_token_text_stays_text_and_changes_no_other_id(load, name, which
 
 @pytest.mark.parametrize("name", [*REAL, *KINDS])
 def test_raw_text_and_its_way_back_equal_transformers(load, name):
-    from tokenwire_frontend.output.vocabulary import Vocabulary
+    from tokenwire_frontend.output.detokenizer import Detokenizer
 
     tokenizer, _, encoder = load(name)
-    vocabulary = Vocabulary(encoder.tokenizer)
+    vocabulary = Detokenizer(encoder.tokenizer)
     for text in ["Hello world", "  two\n\tlines ", "你好 🌶 é\u00ad\u00a0", f"a{tokenizer.eos_token} b", " ", "12345"]:
         ids = encoder.encode(text, add_special_tokens=True)
         assert ids == tokenizer(text).input_ids

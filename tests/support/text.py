@@ -13,8 +13,8 @@ from tokenwire.backend.v1 import engine_pb2
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai.fields import Fields
 from tokenwire_frontend.api.openai.messages import read_chat
+from tokenwire_frontend.core.served_model import ServedModel
 from tokenwire_frontend.prompt.options import PromptOptions
-from tokenwire_frontend.served import ServedModel
 
 KINDS = ("byte-level", "sentencepiece")
 TEMPLATES = ROOT / "tests" / "prompt" / "templates"
@@ -137,13 +137,13 @@ def complete(model, prompt="Hello", **sampling):
 
 def ids_of(model, text):
     """The tokens of a text as a model would write them in the middle of a reply."""
-    head = model.encoder.encode("<unused>" if "<unused>" in model.vocabulary.added_ids else "<|endoftext|>")
-    return model.encoder.encode(model.vocabulary.decode(head) + text)[len(head) :]
+    head = model.encoder.encode("<unused>" if "<unused>" in model.detokenizer.added_ids else "<|endoftext|>")
+    return model.encoder.encode(model.detokenizer.decode(head) + text)[len(head) :]
 
 
 def bytewise(model, text):
     """The same text with a token for each byte, markers included."""
-    by_byte = {model.vocabulary[id]: id for id in reversed(range(min(model.info.vocab_size, 512)))}
+    by_byte = {model.detokenizer[id]: id for id in reversed(range(min(model.info.vocab_size, 512)))}
     return [by_byte[bytes([byte])] for byte in text.encode()]
 
 

@@ -27,7 +27,7 @@ from tokenwire_frontend.api.openai import replies, requests
 from tokenwire_frontend.options import FrontendOptions
 
 if TYPE_CHECKING:
-    from tokenwire_frontend.served import ServedModel
+    from tokenwire_frontend.core.served_model import ServedModel
 
 _MODEL_FLAGS = ("positional_model", "model", "model_id", "model_dir")
 _LISTENING_FLAGS = ("host", "port", "grpc_port", "api_key", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
@@ -108,7 +108,7 @@ class _PrivateModel:
 
     @functools.cached_property
     def _served(self) -> "ServedModel":
-        from tokenwire_frontend.served import ServedModel
+        from tokenwire_frontend.core.served_model import ServedModel
 
         backend, frontend = self._backend, self._frontend
         if frontend.model_name:
@@ -160,7 +160,7 @@ def translate(url: str, body: dict[str, Any]) -> "_Completion | _Embeddings":
 
 
 class _Completion:
-    def __init__(self, completion: requests.Completion) -> None:
+    def __init__(self, completion: requests.CompletionCall) -> None:
         self.requests = completion.requests
         self._completion = completion
 
@@ -176,7 +176,7 @@ class _Completion:
 
 
 class _Embeddings:
-    def __init__(self, embeddings: requests.Embeddings) -> None:
+    def __init__(self, embeddings: requests.EmbeddingsCall) -> None:
         self.requests = [embeddings.request]
         self._embeddings = embeddings
 

@@ -31,11 +31,11 @@ def run(args: argparse.Namespace) -> int:
     options = checked(read_flags(args, FrontendOptions))
     if args.model_id or args.model_dir:
         print("tokenwire frontend: the backend decides the model, not --model_id or --model_dir", file=sys.stderr)
-    from tokenwire_frontend import server
-    from tokenwire_frontend.workers import Team
+    from tokenwire_frontend.process import worker
+    from tokenwire_frontend.process.group import WorkerGroup
 
     with private_folder() if options.workers > 1 else contextlib.nullcontext("") as folder:
-        return server.run(options, Team(workers=options.workers, folder=folder))
+        return worker.run(options, WorkerGroup(workers=options.workers, folder=folder))
 
 
 def exit_on_sigterm() -> None:
@@ -77,17 +77,17 @@ def private_folder() -> Iterator[str]:
 
 def _work() -> int:
     parent, settings = os.getppid(), children.read_settings()
-    from tokenwire_frontend import server
-    from tokenwire_frontend.workers import Team
+    from tokenwire_frontend.process import worker
+    from tokenwire_frontend.process.group import WorkerGroup
 
     try:
-        return server.run(FrontendOptions(**settings["options"]), Team(**settings["team"]), is_child=True)
+        return worker.run(FrontendOptions(**settings["options"]), WorkerGroup(**settings["group"]), is_child=True)
     except SetupError as error:
         print(f"tokenwire frontend: error: {error}", file=sys.stderr)
         return 2
     finally:
         if os.getppid() != parent:
-            shutil.rmtree(settings["team"]["folder"], ignore_errors=True)
+            shutil.rmtree(settings["group"]["folder"], ignore_errors=True)
 
 
 if __name__ == "__main__":

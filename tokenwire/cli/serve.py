@@ -69,11 +69,11 @@ def _serve(frontend: FrontendOptions, backend: BackendOptions, announce: Callabl
         backend = dataclasses.replace(backend, socket_dir=folder, **_NO_TLS)
         child = children.Child("tokenwire.cli.backend", dataclasses.asdict(backend))
         try:
-            from tokenwire_frontend import server
-            from tokenwire_frontend.workers import Team
+            from tokenwire_frontend.process import worker
+            from tokenwire_frontend.process.group import WorkerGroup
 
-            team = Team(workers=frontend.workers, folder=folder, has_backend=True)
-            return server.run(frontend, team, child, is_child=announce is not None, announce=announce)
+            group = WorkerGroup(workers=frontend.workers, folder=folder, has_backend=True)
+            return worker.run(frontend, group, child, is_child=announce is not None, announce=announce)
         finally:
             child.stop()
 

@@ -15,10 +15,10 @@ from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai.fields import Fields
 from tokenwire_frontend.api.openai.messages import read_chat
-from tokenwire_frontend.prompt.display import LEGEND, Tokens, describe_abilities, first_difference
+from tokenwire_frontend.core.served_model import ServedModel
+from tokenwire_frontend.prompt.display import LEGEND, DisplayedPrompt, describe_capabilities, first_difference
 from tokenwire_frontend.prompt.options import PromptOptions
 from tokenwire_frontend.prompt.templates import read_flag
-from tokenwire_frontend.served import ServedModel
 
 _ACTIONS = {
     "show": "Print the template, its source and hash, and what it can do.",
@@ -98,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
     served = ServedModel.without_backend(where.model, files, config, options)
     if args.action == "check":
         return _check(served, args.allow)
-    if not served.chat.dialects:
+    if not served.chat.formats:
         raise SetupError(f"{served.chat.why_none}: give one with --chat-template")
     if args.action == "show":
         return _show(served, files, args)
@@ -114,18 +114,18 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError(f"--against-template {args.against_template} is not a file, nor a template of the model")
     theirs = dataclasses.replace(options, chat_template=args.against_template)
     other = ServedModel.without_backend(where.model, files, config, theirs)
-    if not other.chat.dialects:
+    if not other.chat.formats:
         raise SetupError(f"--against-model {args.against_model}: {other.chat.why_none}")
     return _diff(served, other, chats)
 
 
 def _show(served: ServedModel, files: ModelFiles, args: argparse.Namespace) -> int:
-    dialects = list(served.chat.dialects.values())
+    dialects = list(served.chat.formats.values())
     if args.raw:
         _write_exactly(dialects[0].template.text)
         return 0
     for dialect in dialects:
-        template, abilities = dialect.template, describe_abilities(dialect)
+        template, abilities = dialect.template, describe_capabilities(dialect)
         facts = {"source": template.identity.source, "sha256": template.identity.sha256}
         if args.json:
             print(json.dumps(facts | {"abilities": abilities, "template": template.text}))
@@ -141,7 +141,7 @@ def _show(served: ServedModel, files: ModelFiles, args: argparse.Namespace) -> i
 
 
 def _check(served: ServedModel, allowed: list[str]) -> int:
-    print("\n".join(served.notes))
+    print("\n".join(served.summary))
     for kind, warning in served.chat.problems:
         print(f"{'allowed' if kind in allowed else 'warning'} [{kind}]: {warning}")
     failed = any(kind not in allowed for kind, _ in served.chat.problems)
@@ -203,10 +203,10 @@ def _diff_text(served: ServedModel, chats: dict[str, pb.Chat], text: str) -> int
     return int(difference is not None)
 
 
-def _prompt(served: ServedModel, chat: pb.Chat) -> tuple[pb.RenderResponse, Tokens]:
+def _prompt(served: ServedModel, chat: pb.Chat) -> tuple[pb.RenderResponse, DisplayedPrompt]:
     prepared = served.prepare(pb.GenerateRequest(chat=chat), seed=0)
-    return prepared.render(), Tokens(
-        prepared.token_ids, served.vocabulary, served.chat.dialect_for(chat).controls.texts
+    return prepared.render(), DisplayedPrompt(
+        prepared.token_ids, served.detokenizer, served.chat.format_for(chat).controls.texts
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tokenwire.errors import ErrorCode, RequestError
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, keys: Sequence[str]) -> None:
         self._hashes = [hashlib.sha256(key.encode()).digest() for key in keys]
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.output.markup import CallFormat, Markup
-from tokenwire_frontend.output.parser import Parser
-from tokenwire_frontend.output.stops import Stops
-from tokenwire_frontend.output.vocabulary import Vocabulary
+from tokenwire_frontend.formats.base import CallFormat, ReplyFormat
+from tokenwire_frontend.output.detokenizer import Detokenizer
+from tokenwire_frontend.output.parser import ReplyParser
+from tokenwire_frontend.output.stops import StopStringMatcher
 
 # Weights are upper estimates of bytes on the wire. A logprob counts for more, as it is slow to build.
 PIECE_WEIGHT = 128 << 10
@@ -26,18 +26,18 @@ _CHAR_WEIGHT = 4
 
 
 @dataclass(frozen=True)
-class Rules:
+class OutputSettings:
     """What all choices of a request share."""
 
-    vocabulary: Vocabulary
+    detokenizer: Detokenizer
     prompt_ids: Sequence[int]
     sampling: pb.Sampling
-    markup: Markup
+    markup: ReplyFormat
     hidden_ids: frozenset[int]
     """Tokens that add no text."""
 
 
-class Piece:
+class _PendingDelta:
     """What is new in a choice and not yet sent."""
 
     __slots__ = ("calls", "logprobs", "reasoning", "text", "token_ids", "weight")
@@ -51,8 +51,8 @@ class Piece:
         self.weight = 0
 
 
-class Choice:
-    def __init__(self, rules: Rules, seed: int, echo: str) -> None:
+class ChoiceState:
+    def __init__(self, rules: OutputSettings, seed: int, echo: str) -> None:
         sampling = rules.sampling
         self._rules = rules
         self.seed = seed
@@ -62,13 +62,15 @@ class Choice:
         self._min_tokens = sampling.min_tokens
         self._return_token_ids = sampling.return_token_ids
         self._undecoded = b""
-        self._stops = Stops(sampling.stop, keep=sampling.include_stop_str_in_output) if sampling.stop else None
-        self._parser = Parser(rules.markup, self) if rules.markup.markers else None
+        self._stops = (
+            StopStringMatcher(sampling.stop, keep=sampling.include_stop_str_in_output) if sampling.stop else None
+        )
+        self._parser = ReplyParser(rules.markup, self) if rules.markup.markers else None
         self._calls = 0
         self._closed = False
         """A stop string, or the end of the only call allowed, has ended the text."""
-        self._full: deque[Piece] = deque()
-        self._piece = Piece()
+        self._full: deque[_PendingDelta] = deque()
+        self._piece = _PendingDelta()
         for start in range(0, len(echo), PIECE_WEIGHT // _CHAR_WEIGHT):
             self._add_text(echo[start : start + PIECE_WEIGHT // _CHAR_WEIGHT])
             self._set_aside_if_full()
@@ -93,7 +95,7 @@ class Choice:
             if at == stop_at:
                 self._stop_token = token_id
             if token_id not in rules.hidden_ids and (at != stop_at or self._shows_stop_token(token_id)):
-                raw = self._undecoded + rules.vocabulary[token_id]
+                raw = self._undecoded + rules.detokenizer[token_id]
                 text, used = utf_8_decode(raw, "replace", False)
                 self._undecoded = raw[used:]
                 self._push(text)
@@ -108,7 +110,7 @@ class Choice:
         """Moves the oldest piece into `out`, and returns its weight."""
         last = not self._full
         if last:
-            piece, self._piece = self._piece, Piece()
+            piece, self._piece = self._piece, _PendingDelta()
         else:
             piece = self._full.popleft()
         out.text = piece.text
@@ -120,7 +122,7 @@ class Choice:
             out.token_ids.extend(piece.token_ids)
         if piece.logprobs:
             for token_id, logprobs in zip(piece.token_ids, piece.logprobs, strict=True):
-                write_logprobs(out.logprobs.add(), token_id, logprobs, self._rules.vocabulary)
+                write_logprobs(out.logprobs.add(), token_id, logprobs, self._rules.detokenizer)
         if last and self.finish:
             out.finish_reason, out.seed = self.finish, self.seed
             if self._stops and self._stops.matched is not None:
@@ -176,11 +178,11 @@ class Choice:
     def _set_aside_if_full(self) -> None:
         if self._piece.weight >= PIECE_WEIGHT:
             self._full.append(self._piece)
-            self._piece = Piece()
+            self._piece = _PendingDelta()
 
     def _shows_stop_token(self, token_id: int) -> bool:
         sampling = self._rules.sampling
-        skipped = sampling.skip_special_tokens and token_id in self._rules.vocabulary.special_ids
+        skipped = sampling.skip_special_tokens and token_id in self._rules.detokenizer.special_ids
         return sampling.include_stop_str_in_output and not skipped
 
     def _end(self, reason: "pb.FinishReason.ValueType") -> None:
@@ -204,13 +206,13 @@ class Choice:
 
 
 def write_logprobs(
-    out: pb.TokenLogprobs, token_id: int, logprobs: engine_pb2.Logprobs | None, vocabulary: Vocabulary
+    out: pb.TokenLogprobs, token_id: int, logprobs: engine_pb2.Logprobs | None, detokenizer: Detokenizer
 ) -> None:
-    token, raw = out.token, vocabulary[token_id]
+    token, raw = out.token, detokenizer[token_id]
     token.token_id, token.raw, token.text = token_id, raw, raw.decode(errors="replace")
     if logprobs is None:
         return
     token.logprob = logprobs.logprob
     for other, logprob in zip(logprobs.top_token_ids, logprobs.top_logprobs, strict=True):
-        raw = vocabulary[other]
+        raw = detokenizer[other]
         out.top.add(token_id=other, logprob=logprob, raw=raw, text=raw.decode(errors="replace"))

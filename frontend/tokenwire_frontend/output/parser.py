@@ -7,7 +7,7 @@ begun. Until then its text is kept, and it comes out as ordinary text if it is m
 import json
 from typing import Any, Protocol
 
-from tokenwire_frontend.output.markup import (
+from tokenwire_frontend.formats.base import (
     HERMES_CLOSE,
     HERMES_OPEN,
     MISTRAL_ARGS,
@@ -15,16 +15,16 @@ from tokenwire_frontend.output.markup import (
     MISTRAL_ID,
     PYTHON_TAG,
     CallFormat,
-    Markup,
     ReasoningMarkers,
+    ReplyFormat,
 )
-from tokenwire_frontend.output.reader import WHITESPACE, Reader, Reading
+from tokenwire_frontend.formats.cursor import WHITESPACE, Reading, TextCursor
 
 _NEWLINES = "\r\n"
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
-class Listener(Protocol):
+class ReplyListener(Protocol):
     def on_reasoning(self, text: str) -> None: ...
     def on_text(self, text: str) -> None: ...
     def on_call(self, name: str) -> None: ...
@@ -32,11 +32,11 @@ class Listener(Protocol):
     def on_call_end(self) -> None: ...
 
 
-class Parser:
-    def __init__(self, markup: Markup, listener: Listener) -> None:
+class ReplyParser:
+    def __init__(self, markup: ReplyFormat, listener: ReplyListener) -> None:
         self._markup = markup
         self._listener = listener
-        self._reader = Reader()
+        self._reader = TextCursor()
         self._kept: list[str] = []
         self._steps = self._reply()
 

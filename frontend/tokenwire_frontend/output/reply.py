@@ -9,7 +9,7 @@ from collections import deque
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.output.choice import LOGPROB_WEIGHT, Choice, Rules, write_logprobs
+from tokenwire_frontend.output.choice import LOGPROB_WEIGHT, ChoiceState, OutputSettings, write_logprobs
 
 _MESSAGE_WEIGHT = 512 << 10
 
@@ -21,15 +21,15 @@ def choice_seed(seed: int, index: int) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:8]) >> 11
 
 
-class Reply:
-    def __init__(self, model: str, submit: engine_pb2.Submit, rules: Rules, echo: str) -> None:
+class ReplyBuilder:
+    def __init__(self, model: str, submit: engine_pb2.Submit, rules: OutputSettings, echo: str) -> None:
         sampling = rules.sampling
         self._model = model
         self._submit = submit
         self._rules = rules
-        self._choices = [Choice(rules, choice_seed(sampling.seed, index), echo) for index in range(sampling.n)]
+        self._choices = [ChoiceState(rules, choice_seed(sampling.seed, index), echo) for index in range(sampling.n)]
         self._running = sampling.n
-        self._news: dict[int, Choice] = {}
+        self._news: dict[int, ChoiceState] = {}
         self._cached_tokens: int | None = None
         self._owes_prompt_ids = sampling.return_token_ids
         self.done = False
@@ -79,7 +79,7 @@ class Reply:
         return False
 
     def take(self) -> pb.GenerateResponse | None:
-        """What is new since the last take, up to about a megabyte. Call it again until it gives None."""
+        """What is new since the last take, up to about a megabyte. RequestContext it again until it gives None."""
         choices_ready = self._news and not self._prompt_missing
         if not (choices_ready or (self._started and self._prompt_logprobs)):
             return None
@@ -90,7 +90,7 @@ class Reply:
             response.prompt_token_ids.extend(self._rules.prompt_ids)
         while self._prompt_logprobs and weight < _MESSAGE_WEIGHT:
             entry, token_id = response.prompt_logprobs.add(), self._rules.prompt_ids[self._prompt_taken]
-            write_logprobs(entry, token_id, self._prompt_logprobs.popleft(), self._rules.vocabulary)
+            write_logprobs(entry, token_id, self._prompt_logprobs.popleft(), self._rules.detokenizer)
             self._prompt_taken += 1
             weight += LOGPROB_WEIGHT * (1 + len(entry.top))
         for index in list(self._news) if choices_ready else ():

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 
-class Stops:
+class StopStringMatcher:
     def __init__(self, strings: Iterable[str], *, keep: bool) -> None:
         self._strings = sorted(strings)
         self._first_chars = {string[0] for string in self._strings}

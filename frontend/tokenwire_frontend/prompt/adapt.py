@@ -7,26 +7,26 @@ from dataclasses import replace
 from typing import Any
 
 from tokenwire.errors import RequestError
-from tokenwire_frontend.output.markup import HERMES_CLOSE, HERMES_OPEN, CallFormat
-from tokenwire_frontend.prompt.abilities import Abilities, Message
-from tokenwire_frontend.prompt.conversation import Call, Conversation, Turn, function_of
+from tokenwire_frontend.formats.base import HERMES_CLOSE, HERMES_OPEN, CallFormat
+from tokenwire_frontend.prompt.capabilities import Message, TemplateCapabilities
+from tokenwire_frontend.prompt.conversation import Conversation, PastToolCall, Turn, function_of
 
 Repair = Callable[[Conversation], Conversation]
 _INSTRUCTIONS = ("system", "developer")
 
 
-def template_variables(conversation: Conversation, abilities: Abilities) -> dict[str, Any]:
+def template_variables(conversation: Conversation, capabilities: TemplateCapabilities) -> dict[str, Any]:
     return {
         "documents": None,
         **conversation.variables,
-        "messages": [_message(turn, abilities) for turn in conversation.turns],
-        "tools": list(conversation.tools) or abilities.no_tools,
+        "messages": [_message(turn, capabilities) for turn in conversation.turns],
+        "tools": list(conversation.tools) or capabilities.no_tools,
         "add_generation_prompt": conversation.add_generation_prompt,
     }
 
 
-def check_arguments(conversation: Conversation, abilities: Abilities) -> None:
-    if abilities.string_arguments or not abilities.calls:
+def check_arguments(conversation: Conversation, capabilities: TemplateCapabilities) -> None:
+    if capabilities.string_arguments or not capabilities.calls:
         return
     for index, turn in enumerate(conversation.turns):
         for at, call in enumerate(turn.calls):
@@ -38,7 +38,7 @@ def check_arguments(conversation: Conversation, abilities: Abilities) -> None:
                 )
 
 
-def repairs(conversation: Conversation, abilities: Abilities) -> Iterator[Repair]:
+def repairs(conversation: Conversation, capabilities: TemplateCapabilities) -> Iterator[Repair]:
     """Ways to present a conversation, the most faithful first. The first that the template renders whole is used."""
     yield lambda given: given
     if any("description" not in each or "parameters" not in each for each in map(function_of, conversation.tools)):
@@ -46,8 +46,8 @@ def repairs(conversation: Conversation, abilities: Abilities) -> Iterator[Repair
     leading = _count_instructions(conversation)
     if leading > 1:
         yield lambda given: _with_one_system_message(_with_complete_tools(given))
-    if leading and (not abilities.system or abilities.system_goes_last):
-        yield lambda given: _with_system_in_user_message(_with_complete_tools(given), abilities.system_goes_last)
+    if leading and (not capabilities.system or capabilities.system_goes_last):
+        yield lambda given: _with_system_in_user_message(_with_complete_tools(given), capabilities.system_goes_last)
 
 
 def _count_instructions(conversation: Conversation) -> int:
@@ -82,45 +82,45 @@ def _with_system_in_user_message(conversation: Conversation, last: bool) -> Conv
     return replace(conversation, turns=turns)
 
 
-def _message(turn: Turn, abilities: Abilities) -> Message:
-    role = "system" if turn.role == "developer" and not abilities.developer else turn.role
+def _message(turn: Turn, capabilities: TemplateCapabilities) -> Message:
+    role = "system" if turn.role == "developer" and not capabilities.developer else turn.role
     message: Message = {"role": role}
-    if turn.calls and not abilities.calls and abilities.call_format is CallFormat.HERMES:
+    if turn.calls and not capabilities.calls and capabilities.call_format is CallFormat.HERMES:
         # The template asks the model for this format, and expects to find it in the content.
         message["content"] = "\n".join([*filter(None, turn.parts), *map(_hermes_text, turn.calls)])
     else:
-        if len(turn.parts) > 1 and role in abilities.parts:
+        if len(turn.parts) > 1 and role in capabilities.parts:
             message["content"] = [{"type": "text", "text": part} for part in turn.parts]
         elif turn.parts:
             message["content"] = "\n".join(turn.parts)
         else:
-            message.update(abilities.null_content if abilities.calls else {"content": ""})
+            message.update(capabilities.null_content if capabilities.calls else {"content": ""})
         if turn.calls:
-            message["tool_calls"] = [_call(call, abilities) for call in turn.calls]
-    if role in abilities.only_parts and isinstance(message.get("content"), str):
+            message["tool_calls"] = [_call(call, capabilities) for call in turn.calls]
+    if role in capabilities.only_parts and isinstance(message.get("content"), str):
         message["content"] = [{"type": "text", "text": message["content"]}]
     if turn.name is not None:
         message["name"] = turn.name
-    if turn.call_id is not None or (role == "tool" and abilities.short_ids):
-        message["tool_call_id"] = _call_id(turn.call_id or "", abilities)
+    if turn.call_id is not None or (role == "tool" and capabilities.short_ids):
+        message["tool_call_id"] = _call_id(turn.call_id or "", capabilities)
     if turn.reasoning is not None:
         message["reasoning_content"] = message["thinking"] = turn.reasoning
     return message
 
 
-def _call(call: Call, abilities: Abilities) -> dict[str, Any]:
-    arguments = call.arguments if abilities.object_arguments and call.arguments is not None else call.text
+def _call(call: PastToolCall, capabilities: TemplateCapabilities) -> dict[str, Any]:
+    arguments = call.arguments if capabilities.object_arguments and call.arguments is not None else call.text
     function = {"name": call.name, "arguments": arguments}
-    id = _call_id(call.id, abilities)
+    id = _call_id(call.id, capabilities)
     return ({"id": id} if id else {}) | {"type": "function", "function": function}
 
 
-def _call_id(id: str, abilities: Abilities) -> str:
-    if not abilities.short_ids or len(id) == 9:
+def _call_id(id: str, capabilities: TemplateCapabilities) -> str:
+    if not capabilities.short_ids or len(id) == 9:
         return id
     return hashlib.sha256(id.encode()).hexdigest()[:9]
 
 
-def _hermes_text(call: Call) -> str:
+def _hermes_text(call: PastToolCall) -> str:
     name = json.dumps(call.name, ensure_ascii=False)
     return f'{HERMES_OPEN}\n{{"name": {name}, "arguments": {call.text}}}\n{HERMES_CLOSE}'

@@ -11,13 +11,13 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
-from tokenwire_frontend.prompt.conversation import Call, Conversation, Turn, function_of
+from tokenwire_frontend.prompt.conversation import Conversation, PastToolCall, Turn, function_of
 
 _PREFIX = f"t{secrets.token_hex(4)}n"
 _TAG = re.compile(rf"{_PREFIX}(\d+)x")
 
 
-class Audit:
+class DropDetector:
     def __init__(self, conversation: Conversation, *, functions: bool = True) -> None:
         """Without `functions`, their names and parameters stay as they are, for a template that matches them up."""
         self._functions = functions
@@ -50,12 +50,12 @@ class Audit:
         )
         return Turn(turn.role, parts, name, calls, turn.call_id, reasoning)
 
-    def _call(self, call: Call, where: str) -> Call:
+    def _call(self, call: PastToolCall, where: str) -> PastToolCall:
         name = self._tag(call.name, where) if self._functions else call.name
         if not call.arguments:
-            return Call(call.id, name, call.text, call.arguments)
+            return PastToolCall(call.id, name, call.text, call.arguments)
         arguments = call.arguments | {"tag": self._tag("tag", f"{where}.arguments")}
-        return Call(call.id, name, json.dumps(arguments), arguments)
+        return PastToolCall(call.id, name, json.dumps(arguments), arguments)
 
     def _tool(self, tool: dict[str, Any], where: str) -> dict[str, Any]:
         function = dict(function_of(tool))

@@ -22,7 +22,7 @@ class RenderError(Exception):
     """The template refused its input, failed on it, or passed a limit."""
 
 
-class LimitError(RenderError):
+class RenderLimitError(RenderError):
     pass
 
 
@@ -47,7 +47,7 @@ def cpu_seconds(seconds: float) -> Iterator[None]:
 def step() -> None:
     _clock.steps += 1
     if _clock.steps % 16 == 0 and time.thread_time() > _clock.deadline:
-        raise LimitError("it ran for too long")
+        raise RenderLimitError("it ran for too long")
 
 
 def metered(items: Iterable[Any]) -> Iterator[Any]:
@@ -131,4 +131,4 @@ def _weight(value: Any) -> int:
 
 
 def _too_large() -> NoReturn:
-    raise LimitError("it built a value that is too large")
+    raise RenderLimitError("it built a value that is too large")

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.output.markup import MISTRAL_ARGS, REASONING_PARSERS, CallFormat, Markup, ReasoningMarkers
+from tokenwire_frontend.formats.base import MISTRAL_ARGS, REASONING_PARSERS, CallFormat, ReasoningMarkers, ReplyFormat
 from tokenwire_frontend.prompt.adapt import Repair
 from tokenwire_frontend.prompt.budget import RenderError
 from tokenwire_frontend.prompt.control import ControlTokens, unmask
 from tokenwire_frontend.prompt.conversation import Conversation, ToolUse, read_conversation, read_tool_use
 from tokenwire_frontend.prompt.diagnose import diagnose
-from tokenwire_frontend.prompt.encoder import Encoder
+from tokenwire_frontend.prompt.encoder import TextEncoder
 from tokenwire_frontend.prompt.options import PromptOptions
 from tokenwire_frontend.prompt.templates import ChatTemplate, read_flag, refused
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ChatFormat:
     """A template, and what follows from it for this tokenizer and these flags."""
 
     template: ChatTemplate
@@ -33,19 +33,19 @@ class ChatPrompt:
     token_ids: list[int]
     template: pb.Template
     tools: ToolUse | None
-    markup: Markup
+    markup: ReplyFormat
 
 
 class ChatRenderer:
     def __init__(
-        self, files: ModelFiles, eos_token_ids: Collection[int], options: PromptOptions, encoder: Encoder
+        self, files: ModelFiles, eos_token_ids: Collection[int], options: PromptOptions, encoder: TextEncoder
     ) -> None:
         self._options = options
         self._encoder = encoder
         self._special_tokens = files.special_tokens
-        self.dialects: dict[str, Dialect] = {}
+        self.formats: dict[str, ChatFormat] = {}
         """By template name. Like transformers, a request with tools gets "tool_use" if there is one."""
-        self.notes: list[str] = []
+        self.summary: list[str] = []
         self.problems: list[tuple[str, str]] = []
         """Warnings, each with its kind."""
 
@@ -58,7 +58,7 @@ class ChatRenderer:
                 continue
             text, source = templates[name]
             try:
-                dialect = self.dialects[name] = self._dialect(ChatTemplate(text, source, files.special_tokens))
+                chat_format = self.formats[name] = self._chat_format(ChatTemplate(text, source, files.special_tokens))
             except RenderError as error:
                 self.why_none = f"the chat template ({source}) is not usable: {error}"
                 if options.chat_template:
@@ -66,57 +66,57 @@ class ChatRenderer:
                 if name != "default":
                     self.problems.append(("render", self.why_none))
                 continue
-            self.notes.append(_describe(dialect))
-            self.problems += diagnose(dialect.template, eos_token_ids, encoder).items()
-        if "default" not in self.dialects:
+            self.summary.append(_describe(chat_format))
+            self.problems += diagnose(chat_format.template, eos_token_ids, encoder).items()
+        if "default" not in self.formats:
             advice = "Completions work, and chat is refused until you pass --chat-template"
             self.problems.append(("no-template", f"{self.why_none}. {advice}"))
 
     @property
     def identity(self) -> pb.Template | None:
-        return next((dialect.template.identity for dialect in self.dialects.values()), None)
+        return next((chat_format.template.identity for chat_format in self.formats.values()), None)
 
-    def dialect_for(self, chat: pb.Chat) -> Dialect:
-        dialect = (self.dialects.get("tool_use") if chat.tools else None) or self.dialects.get("default")
-        if dialect is None:
+    def format_for(self, chat: pb.Chat) -> ChatFormat:
+        chat_format = (self.formats.get("tool_use") if chat.tools else None) or self.formats.get("default")
+        if chat_format is None:
             raise RequestError(
                 f"{self.why_none}: start the server with --chat-template, or send a prompt instead of messages",
                 field="messages",
             )
-        return dialect
+        return chat_format
 
     def render(self, chat: pb.Chat, limit: int, *, constrained: bool = False) -> ChatPrompt:
         """`limit` is in tokens. `constrained` says that the request has structured outputs."""
-        dialect = self.dialect_for(chat)
+        chat_format = self.format_for(chat)
         conversation = read_conversation(chat, self._options)
         tools = read_tool_use(chat, conversation.tools, self._options)
-        text, repair = dialect.template.render_whole(conversation)
+        text, repair = chat_format.template.render_whole(conversation)
         self._encoder.refuse_if_far_too_long(text, limit, "messages")
         if self._options.allow_control_tokens:
             token_ids = self._encoder.encode(text)
         else:
-            text, token_ids = self._encode_as_text(dialect, conversation, repair, text)
+            text, token_ids = self._encode_as_text(chat_format, conversation, repair, text)
 
-        markup = _reasoning_at_start(dialect.reasoning, conversation, text)
+        markup = _reasoning_at_start(chat_format.reasoning, conversation, text)
         # Where the model's own format is unknown, a grammar can still force calls in a plain one.
-        if tools and (dialect.calls or tools.required or constrained):
+        if tools and (chat_format.calls or tools.required or constrained):
             markup = replace(
                 markup,
-                calls=dialect.calls or CallFormat.LLAMA,
+                calls=chat_format.calls or CallFormat.LLAMA,
                 tool_names=frozenset(function["name"] for function in tools.functions),
                 one_call=tools.one_call,
             )
-            if not dialect.template.abilities.parallel_calls:
+            if not chat_format.template.capabilities.parallel_calls:
                 tools = replace(tools, one_call=True)
-        return ChatPrompt(text, token_ids, dialect.template.identity, tools, markup)
+        return ChatPrompt(text, token_ids, chat_format.template.identity, tools, markup)
 
     def _encode_as_text(
-        self, dialect: Dialect, conversation: Conversation, repair: Repair, text: str
+        self, chat_format: ChatFormat, conversation: Conversation, repair: Repair, text: str
     ) -> tuple[str, list[int]]:
-        controls = dialect.controls
+        controls = chat_format.controls
         masked = controls.mask(conversation, self._special_tokens)
         try:
-            masked_text = text if masked == conversation else dialect.template.render(repair(masked))
+            masked_text = text if masked == conversation else chat_format.template.render(repair(masked))
         except RenderError as error:
             raise refused(unmask(str(error))) from None
         true_tokens = controls.pattern.findall(masked_text)
@@ -127,21 +127,21 @@ class ChatRenderer:
                 return text, token_ids
         return unmask(masked_text), controls.encode(masked_text)
 
-    def _dialect(self, template: ChatTemplate) -> Dialect:
-        options, abilities, tokenizer = self._options, template.abilities, self._encoder.tokenizer
-        calls = abilities.call_format
+    def _chat_format(self, template: ChatTemplate) -> ChatFormat:
+        options, capabilities, tokenizer = self._options, template.capabilities, self._encoder.tokenizer
+        calls = capabilities.call_format
         if options.tool_call_parser != "auto" and (calls is None or calls.parser != options.tool_call_parser):
             named = tokenizer.token_to_id(MISTRAL_ARGS) is not None
             mistral = CallFormat.MISTRAL_NAMED if named else CallFormat.MISTRAL_LIST
             formats = {each.parser: each for each in (CallFormat.HERMES, CallFormat.LLAMA, mistral)}
             calls = formats.get(options.tool_call_parser)
-        reasoning = abilities.reasoning
+        reasoning = capabilities.reasoning
         if options.reasoning_parser != "auto":
             reasoning = REASONING_PARSERS.get(options.reasoning_parser)
         # A template may also build its markup from pieces, as in '<|' + role + '|>'.
-        markers = [*Markup(reasoning, calls=calls).markers, abilities.sample]
+        markers = [*ReplyFormat(reasoning, calls=calls).markers, capabilities.sample]
         markers += [each for each in self._special_tokens.values() if isinstance(each, str)]
-        return Dialect(template, ControlTokens(tokenizer, template.program.literals, markers), calls, reasoning)
+        return ChatFormat(template, ControlTokens(tokenizer, template.program.literals, markers), calls, reasoning)
 
 
 def _choose(files: ModelFiles, flag: str | None) -> dict[str, tuple[str, str]]:
@@ -163,26 +163,26 @@ def _source_of(name: str, source: str) -> str:
     return f"additional_chat_templates/{name}.jinja" if source == "chat_template.jinja" else f"{source}: {name}"
 
 
-def _describe(dialect: Dialect) -> str:
-    identity = dialect.template.identity
+def _describe(chat_format: ChatFormat) -> str:
+    identity = chat_format.template.identity
     note = f"chat template: {identity.source} (sha256 {identity.sha256[:12]})"
-    if dialect.calls:
-        note += f", tool-call parser: {dialect.calls.parser}"
-    elif dialect.template.abilities.tools:
+    if chat_format.calls:
+        note += f", tool-call parser: {chat_format.calls.parser}"
+    elif chat_format.template.capabilities.tools:
         note += ", no tool-call parser (with tool_choice auto, calls come back as text)"
-    return note + (f", reasoning in {dialect.reasoning.open}" if dialect.reasoning else "")
+    return note + (f", reasoning in {chat_format.reasoning.open}" if chat_format.reasoning else "")
 
 
-def _reasoning_at_start(markers: ReasoningMarkers | None, conversation: Conversation, prompt: str) -> Markup:
+def _reasoning_at_start(markers: ReasoningMarkers | None, conversation: Conversation, prompt: str) -> ReplyFormat:
     """Reads from the end of the prompt whether the reply starts inside its reasoning, may open one, or is past it."""
     if markers is None:
-        return Markup()
+        return ReplyFormat()
     last = conversation.turns[-1]
     own_text = "".join(last.parts) if conversation.continue_final_message and last.role == "assistant" else ""
     if own_text.strip():
         opened = own_text.rfind(markers.open) > own_text.rfind(markers.close)
-        return Markup(markers, reasoning_opened=True) if opened else Markup()
+        return ReplyFormat(markers, reasoning_opened=True) if opened else ReplyFormat()
     end = prompt[-256:].rstrip()
     if end.endswith(markers.close):
-        return Markup()
-    return Markup(markers, reasoning_opened=end.endswith(markers.open))
+        return ReplyFormat()
+    return ReplyFormat(markers, reasoning_opened=end.endswith(markers.open))

@@ -18,7 +18,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from tokenwire_frontend.prompt.conversation import Call, Conversation, Turn
+from tokenwire_frontend.prompt.conversation import Conversation, PastToolCall, Turn
 from tokenwire_frontend.prompt.encoder import encode_with
 
 # Lower-case letters and digits come through tojson, repr and trim unchanged.
@@ -120,7 +120,9 @@ class ControlTokens:
     def _mask_turn(self, turn: Turn) -> Turn:
         mask = self._mask_value
         parts = turn.parts if turn.role == "assistant" else mask(turn.parts)
-        calls = [Call(mask(call.id), mask(call.name), mask(call.text), mask(call.arguments)) for call in turn.calls]
+        calls = [
+            PastToolCall(mask(call.id), mask(call.name), mask(call.text), mask(call.arguments)) for call in turn.calls
+        ]
         return Turn(turn.role, parts, mask(turn.name), calls, mask(turn.call_id), turn.reasoning)
 
     def _mask_value(self, value: Any) -> Any:

@@ -28,7 +28,7 @@ _RESERVED_VARIABLES = (
 
 
 @dataclass(slots=True)
-class Call:
+class PastToolCall:
     id: str
     name: str
     text: str
@@ -43,7 +43,7 @@ class Turn:
     parts: Sequence[str]
     """The content. Empty for null content."""
     name: str | None = None
-    calls: Sequence[Call] = ()
+    calls: Sequence[PastToolCall] = ()
     call_id: str | None = None
     reasoning: str | None = None
 
@@ -147,14 +147,14 @@ def _read_turn(message: pb.Message, where: str) -> Turn:
     return turn
 
 
-def _read_call(call: pb.ToolCall, where: str) -> Call:
+def _read_call(call: pb.ToolCall, where: str) -> PastToolCall:
     if not call.name:
         raise RequestError(f"{where} has no function name", field=where)
     text = call.arguments if call.arguments.strip() else "{}"
     try:
-        return Call(call.id, call.name, text, read_object(text, where))
+        return PastToolCall(call.id, call.name, text, read_object(text, where))
     except RequestError:
-        return Call(call.id, call.name, text, None)
+        return PastToolCall(call.id, call.name, text, None)
 
 
 def _read_tools(texts: Sequence[str], options: PromptOptions) -> list[dict[str, Any]]:

@@ -4,9 +4,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from tokenwire_frontend.output.markup import CallFormat
-from tokenwire_frontend.output.vocabulary import Vocabulary
-from tokenwire_frontend.prompt.chat import Dialect
+from tokenwire_frontend.formats.base import CallFormat
+from tokenwire_frontend.output.detokenizer import Detokenizer
+from tokenwire_frontend.prompt.chat import ChatFormat
 
 LEGEND = "⟦control token⟧  · space  ↵ newline  → tab"
 _CONTEXT = 8
@@ -14,25 +14,25 @@ _VISIBLE = {" ": "·", "\n": "↵", "\t": "→"}
 
 
 @dataclass(frozen=True)
-class Tokens:
+class DisplayedPrompt:
     """A prompt as its model sees it."""
 
     ids: Sequence[int]
-    vocabulary: Vocabulary
+    detokenizer: Detokenizer
     control_ids: Container[int]
 
     def visible(self, start: int = 0, end: int | None = None, *, lines: bool = False) -> str:
         shown, text = [], bytearray()
         for id in self.ids[start:end]:
             if id in self.control_ids:
-                shown += [_visible(text, lines), f"⟦{_visible(self.vocabulary[id], False)}⟧"]
+                shown += [_visible(text, lines), f"⟦{_visible(self.detokenizer[id], False)}⟧"]
                 text.clear()
             else:
-                text += self.vocabulary[id]
+                text += self.detokenizer[id]
         return "".join(shown) + _visible(text, lines)
 
     def text(self) -> bytes:
-        return b"".join(self.vocabulary[id] for id in self.ids)
+        return b"".join(self.detokenizer[id] for id in self.ids)
 
 
 def _visible(raw: bytes | bytearray, lines: bool) -> str:
@@ -44,10 +44,10 @@ def _visible(raw: bytes | bytearray, lines: bool) -> str:
     return shown.replace("↵", "↵\n") if lines else shown
 
 
-def first_difference(sides: dict[str, Tokens]) -> str | None:
+def first_difference(sides: dict[str, DisplayedPrompt]) -> str | None:
     """Shows where two labelled prompts part, in id or in text. None if they do not."""
     ours, theirs = sides.values()
-    pairs = [[(id, side.vocabulary[id]) for id in side.ids] for side in (ours, theirs)]
+    pairs = [[(id, side.detokenizer[id]) for id in side.ids] for side in (ours, theirs)]
     if pairs[0] == pairs[1]:
         return None
     at = next(at for at, (one, other) in enumerate(zip_longest(*pairs)) if one != other)
@@ -69,8 +69,8 @@ def first_difference(sides: dict[str, Tokens]) -> str | None:
     return "\n".join(lines)
 
 
-def describe_abilities(dialect: Dialect) -> dict[str, str]:
-    able = dialect.template.abilities
+def describe_capabilities(chat_format: ChatFormat) -> dict[str, str]:
+    able = chat_format.template.capabilities
     if able.calls:
         calls = f"arguments as {'an object' if able.object_arguments else 'a string'}"
         calls += "" if able.parallel_calls else ", one call a turn"
@@ -86,9 +86,11 @@ def describe_abilities(dialect: Dialect) -> dict[str, str]:
         "content parts": f"{parts} with newlines",
         "tools": "yes" if able.tools else "refused",
         "earlier tool calls": calls,
-        "tool-call parser": dialect.calls.parser if dialect.calls else "none",
-        "reasoning": f"{dialect.reasoning.open} ... {dialect.reasoning.close}" if dialect.reasoning else "none",
+        "tool-call parser": chat_format.calls.parser if chat_format.calls else "none",
+        "reasoning": f"{chat_format.reasoning.open} ... {chat_format.reasoning.close}"
+        if chat_format.reasoning
+        else "none",
         "generation prompt": prompt[able.generation_prompt],
         "turn ends with": "unknown" if able.turn_end is None else repr(able.turn_end[:40]),
-        "variables": ", ".join(sorted(dialect.template.variables)) or "none",
+        "variables": ", ".join(sorted(chat_format.template.variables)) or "none",
     }

@@ -18,7 +18,7 @@ _LARGE_TEXT_CHARS = 256 << 10
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-class Encoder:
+class TextEncoder:
     def __init__(self, tokenizer_json: str) -> None:
         try:
             self.tokenizer = Tokenizer.from_str(tokenizer_json)

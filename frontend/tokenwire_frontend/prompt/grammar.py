@@ -7,7 +7,7 @@ from typing import Any
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.output.markup import HERMES_CLOSE, MISTRAL_ARGS, CallFormat, Markup
+from tokenwire_frontend.formats.base import HERMES_CLOSE, MISTRAL_ARGS, CallFormat, ReplyFormat
 from tokenwire_frontend.prompt import limits
 from tokenwire_frontend.prompt.conversation import ToolUse
 from tokenwire_frontend.prompt.options import PromptOptions
@@ -45,7 +45,7 @@ def answer_forms(sampling: pb.Sampling, options: PromptOptions) -> list[engine_p
 
 
 def build_grammar(
-    answers: list[engine_pb2.Constraint], tools: ToolUse | None, markup: Markup, added_ids: Mapping[str, int]
+    answers: list[engine_pb2.Constraint], tools: ToolUse | None, markup: ReplyFormat, added_ids: Mapping[str, int]
 ) -> engine_pb2.Grammar | None:
     """A required call leaves no room for an answer. A free one is constrained if the answer is, or a tool is strict."""
     grammar = engine_pb2.Grammar(any_of=answers, field=_FIELD)

@@ -8,7 +8,7 @@ from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.prompt import limits
-from tokenwire_frontend.prompt.encoder import Encoder, check_token_ids
+from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids
 from tokenwire_frontend.prompt.limits import at_most
 from tokenwire_frontend.prompt.options import PromptOptions
 
@@ -24,13 +24,13 @@ _NUMBERS: dict[str, tuple[float, Callable[[float], bool], str]] = {
 }
 
 
-class SamplingRules:
+class SamplingResolver:
     def __init__(
         self,
         generation_config: Mapping[str, Any],
         info: engine_pb2.EngineInfo,
         options: PromptOptions,
-        encoder: Encoder,
+        encoder: TextEncoder,
     ) -> None:
         self._info = info
         self._options = options

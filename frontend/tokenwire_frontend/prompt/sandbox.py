@@ -28,7 +28,7 @@ _UNWEIGHED_FILTERS = frozenset(
 )
 
 
-class Program:
+class SandboxedTemplate:
     """A compiled template. Compiling raises RenderError too."""
 
     def __init__(self, text: str) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.prompt.abilities import probe
 from tokenwire_frontend.prompt.adapt import Repair, check_arguments, repairs, template_variables
-from tokenwire_frontend.prompt.audit import Audit
-from tokenwire_frontend.prompt.budget import LimitError, RenderError
+from tokenwire_frontend.prompt.audit import DropDetector
+from tokenwire_frontend.prompt.budget import RenderError, RenderLimitError
+from tokenwire_frontend.prompt.capabilities import probe
 from tokenwire_frontend.prompt.conversation import Conversation
-from tokenwire_frontend.prompt.sandbox import Program
+from tokenwire_frontend.prompt.sandbox import SandboxedTemplate
 
 _CUT = f"c{secrets.token_hex(6)}"
 _MAX_TEMPLATE_BYTES = 1 << 20
@@ -26,9 +26,9 @@ class ChatTemplate:
         """Raises RenderError if the template cannot be compiled, or passes a limit on the smallest input."""
         self.text = text
         self.identity = pb.Template(source=source, sha256=hashlib.sha256(text.encode()).hexdigest())
-        self.program = Program(text)
+        self.program = SandboxedTemplate(text)
         self._special_tokens = special_tokens
-        self.abilities = probe(self.program, special_tokens)
+        self.capabilities = probe(self.program, special_tokens)
 
     @property
     def variables(self) -> frozenset[str]:
@@ -42,15 +42,15 @@ class ChatTemplate:
         for name in ("documents", "reasoning_effort"):
             if conversation.variables.get(name) and name not in self.program.names:
                 raise self._dropped(name, conversation)
-        check_arguments(conversation, self.abilities)
+        check_arguments(conversation, self.capabilities)
         refusal, missing = "", None
-        for repair in repairs(conversation, self.abilities):
+        for repair in repairs(conversation, self.capabilities):
             try:
                 prompt = self.render(repair(conversation))
                 missing = self._first_missing(replace(conversation, continue_final_message=False), repair)
             except RenderError as error:
                 refusal = str(error)
-                if isinstance(error, LimitError):
+                if isinstance(error, RenderLimitError):
                     break
             else:
                 if missing is None:
@@ -59,7 +59,7 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation) -> str:
         if not conversation.continue_final_message:
-            return self.program.render({**self._special_tokens, **template_variables(conversation, self.abilities)})
+            return self.program.render({**self._special_tokens, **template_variables(conversation, self.capabilities)})
         # The prompt is cut where the message ends. The space after the mark shows whether the template trims.
         *turns, last = conversation.turns
         turns.append(replace(last, parts=[*last.parts[:-1], f"{last.parts[-1]}{_CUT} "]))
@@ -71,17 +71,17 @@ class ChatTemplate:
 
     def _first_missing(self, conversation: Conversation, repair: Repair) -> str | None:
         try:
-            audit = Audit(conversation)
+            audit = DropDetector(conversation)
             return audit.first_missing(self.render(repair(audit.tagged)))
-        except LimitError:
+        except RenderLimitError:
             raise
         except RenderError:
-            audit = Audit(conversation, functions=False)
+            audit = DropDetector(conversation, functions=False)
             return audit.first_missing(self.render(repair(audit.tagged)))
 
     def _dropped(self, field: str, conversation: Conversation) -> RequestError:
         what, fix = field, "remove it"
-        if field.startswith("tools") and not self.abilities.tools:
+        if field.startswith("tools") and not self.capabilities.tools:
             what, field, fix = "tools, as it has no support for them", "tools", "remove them"
         elif field.startswith("messages"):
             turn = conversation.turns[int(field[len("messages[") : field.index("]")])]
@@ -108,7 +108,7 @@ def read_flag(value: str, flag: str = "--chat-template") -> dict[str, str] | Non
     for text in templates.values():
         try:
             text.encode()
-            uses_messages = "messages" in Program(text).names
+            uses_messages = "messages" in SandboxedTemplate(text).names
         except (RenderError, UnicodeError) as error:
             raise SetupError(f"{where} is not a valid Jinja template: {error}") from None
         if not uses_messages:

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.backend.v1 import engine_pb2
+from tokenwire_frontend.core.served_model import ServedModel
 from tokenwire_frontend.prompt.options import PromptOptions
-from tokenwire_frontend.served import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Model:
         return name in self._names
 
 
-class Catalog:
+class ModelCatalog:
     """Loads each model's files once. A model is dropped when no link and no request refers to it."""
 
     def __init__(self, options: PromptOptions) -> None:
@@ -45,7 +45,7 @@ class Catalog:
                     engine.max_model_len,
                     engine.digest,
                 )
-                for note in model.served.notes:
+                for note in model.served.summary:
                     log.info("%s", note)
                 for warning in model.served.warnings:
                     log.warning("%s", warning)

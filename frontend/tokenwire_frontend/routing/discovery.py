@@ -11,7 +11,7 @@ from tokenwire_frontend.options import RoutingOptions
 
 
 @dataclass(frozen=True)
-class Target:
+class BackendTarget:
     """A name or address with a port, or `unix:PATH` with none."""
 
     host: str
@@ -30,7 +30,7 @@ class Target:
         return {host_port(str(entry[4][0]), self.port) for entry in preferred}
 
 
-def read_targets(options: RoutingOptions) -> list[Target]:
+def read_targets(options: RoutingOptions) -> list[BackendTarget]:
     targets = [_parse("--backend", each, 50052) for given in options.backend for each in given.split(",")]
     if options.predictor_host:
         targets.append(_parse("--predictor_host", options.predictor_host, 80))
@@ -39,13 +39,13 @@ def read_targets(options: RoutingOptions) -> list[Target]:
     return list(dict.fromkeys(targets))
 
 
-def _parse(flag: str, text: str, default_port: int) -> Target:
+def _parse(flag: str, text: str, default_port: int) -> BackendTarget:
     if text.startswith("unix:"):
-        return Target(text, None)
+        return BackendTarget(text, None)
     try:
         parts = urlsplit(f"//{text}")
         if parts.netloc == text and parts.hostname and parts.port != 0 and parts.username is None:
-            return Target(parts.hostname.encode("idna").decode(), parts.port or default_port)
+            return BackendTarget(parts.hostname.encode("idna").decode(), parts.port or default_port)
     except ValueError:
         pass
     raise SetupError(f"{flag} must be HOST:PORT, such as 10.0.0.5:50052, backends:50052 or [::1]:50052, not {text!r}")

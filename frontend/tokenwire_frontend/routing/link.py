@@ -18,7 +18,7 @@ import grpc
 from tokenwire._common import network
 from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
 from tokenwire.errors import SetupError
-from tokenwire_frontend.routing.catalog import Catalog, Model
+from tokenwire_frontend.routing.catalog import Model, ModelCatalog
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _QUIET_TICKS = 5
 _SUBMITS_IN_A_MESSAGE = 64
 
 
-class Rider(Protocol):
+class SequenceOwner(Protocol):
     """A request with sequences on a link."""
 
     def admitted(self) -> None: ...
@@ -38,20 +38,20 @@ class Rider(Protocol):
     def stranded(self, reason: str) -> None: ...
 
 
-class Owner(Protocol):
-    catalog: Catalog
+class LinkObserver(Protocol):
+    catalog: ModelCatalog
 
     def changed(self) -> None: ...
     def delivered(self) -> None: ...
-    def rejected(self, link: "Link", error: SetupError) -> None: ...
+    def rejected(self, link: "BackendLink", error: SetupError) -> None: ...
 
 
 class _Broken(Exception):
     """The stream is of no more use. The message says why."""
 
 
-class Link:
-    def __init__(self, address: str, name: str, owner: Owner, tls: network.Tls | None, timeout: float) -> None:
+class BackendLink:
+    def __init__(self, address: str, name: str, owner: LinkObserver, tls: network.Tls | None, timeout: float) -> None:
         """`name` is the host that the backend's certificate must be for."""
         self.address = address
         self.model: Model | None = None
@@ -64,7 +64,7 @@ class Link:
         self._credentials = tls.channel_credentials() if tls else None
         self._state = engine_pb2.STATE_UNSPECIFIED
         self._ids = itertools.count(1)
-        self._sequences: dict[int, tuple[Rider, int]] = {}
+        self._sequences: dict[int, tuple[SequenceOwner, int]] = {}
         self._unadmitted: set[int] = set()
         self._others = 0
         self._silent_ticks = 0
@@ -96,7 +96,7 @@ class Link:
         """Sequences there. Ours are counted here, since a burst is routed before any report can show it."""
         return self._others + len(self._sequences)
 
-    def submit(self, rider: Rider, submits: dict[int, engine_pb2.Submit], *, alone: bool) -> dict[int, int]:
+    def submit(self, rider: SequenceOwner, submits: dict[int, engine_pb2.Submit], *, alone: bool) -> dict[int, int]:
         """Takes submits by the rider's own index, and returns their ids by the same.
 
         In a burst, requests share messages. A backend admits a message whole or not at all, so only a request

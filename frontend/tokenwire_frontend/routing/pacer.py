@@ -14,7 +14,7 @@ _SHORTEST, _LONGEST = 100e-6, 1e-3
 _TIMER_RESOLUTION = 1e-3
 
 
-class Pacer:
+class StreamPacer:
     def __init__(self) -> None:
         self.due: set[asyncio.Event] = set()
         self._began = self._ended = 0.0

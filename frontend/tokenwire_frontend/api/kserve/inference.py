@@ -14,9 +14,9 @@ from tokenwire_frontend.api.kserve.tensors import INPUTS
 from tokenwire_frontend.api.openai import prompts
 from tokenwire_frontend.api.openai.fields import BOOL, TEXT, Fields, Kind, checked, parse_json, shown
 from tokenwire_frontend.api.openai.replies import FINISH_REASONS
-from tokenwire_frontend.api.openai.requests import Completion, named_as_sent, read_completion
-from tokenwire_frontend.call import Call
-from tokenwire_frontend.service import Service
+from tokenwire_frontend.api.openai.requests import CompletionCall, named_as_sent, read_completion
+from tokenwire_frontend.core.context import RequestContext
+from tokenwire_frontend.core.service import Service
 
 VERSION = "1"
 OUTPUTS = ("text_output", "finish_reason")
@@ -35,8 +35,8 @@ Outputs = dict[str, list[str]]  # by tensor: an element for each choice of each 
 
 
 @dataclass(frozen=True)
-class Inference:
-    completion: Completion
+class InferCall:
+    completion: CompletionCall
     with_prompt: bool
     outputs: Sequence[str]
 
@@ -44,10 +44,10 @@ class Inference:
         if self.completion.stream:
             raise RequestError(f"stream is true, but this call has one reply; use {instead}", field="stream")
 
-    async def run(self, service: Service, call: Call) -> Outputs:
+    async def run(self, service: Service, call: RequestContext) -> Outputs:
         return self._whole(await prompts.joined(await prompts.start(service, self.completion, call)))
 
-    async def start(self, service: Service, call: Call) -> AsyncIterator[tuple[Outputs, bool]]:
+    async def start(self, service: Service, call: RequestContext) -> AsyncIterator[tuple[Outputs, bool]]:
         """Returns once admitted. Each item says if it is the last; unless `stream` is set, the first is."""
         responses = await prompts.start(service, self.completion, call)
 
@@ -85,7 +85,7 @@ def read_inference(
     outputs: Sequence[str] = (),
     *,
     stream_by_default: bool = False,
-) -> Inference:
+) -> InferCall:
     """A setting may be an input, a parameter or a key of sampling_parameters, as Triton's clients expect."""
     check_version(version)
     for name in outputs:
@@ -112,7 +112,7 @@ def read_inference(
         own.refuse("text_input", "must be one text when stream is true; send a request for each")
     with_prompt = not (stream if exclude is None else exclude)
     completion = replace(completion, names={**completion.names, **_NAMES})
-    return Inference(completion, with_prompt, list(dict.fromkeys(outputs)) or OUTPUTS)
+    return InferCall(completion, with_prompt, list(dict.fromkeys(outputs)) or OUTPUTS)
 
 
 def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenwire.errors import RequestError
-from tokenwire_frontend.api.http import call_of, read_body
+from tokenwire_frontend.api.http_gate import call_of, read_body
 from tokenwire_frontend.api.kserve.inference import (
     SERVER_METADATA,
     VERSION,
-    Inference,
+    InferCall,
     Outputs,
     is_served,
     model_metadata,
@@ -23,20 +23,20 @@ from tokenwire_frontend.api.kserve.inference import (
 from tokenwire_frontend.api.kserve.tensors import add_input, raw_bytes
 from tokenwire_frontend.api.openai.endpoints import event, event_stream, json_response
 from tokenwire_frontend.api.openai.fields import BOOL, INT32, LIST, OBJECT, TEXT, Fields, Kind, checked, parse_json
-from tokenwire_frontend.service import Service
+from tokenwire_frontend.core.service import Service
 
 _JSON_LENGTH = "inference-header-content-length"  # where the JSON ends and raw tensors begin
 
 
 @dataclass(frozen=True)
-class Parsed:
-    inference: Inference
+class RestCall:
+    inference: InferCall
     head: dict[str, str]  # what each reply starts with
     binary_outputs: frozenset[str] = frozenset()
 
 
 def routes(service: Service) -> list[Route]:
-    api = _Endpoints(service)
+    api = _KServeRoutes(service)
     # A model's name may hold slashes, so the longer patterns come first.
     actions: list[tuple[str, str, Callable[..., Any]]] = [
         ("POST", "/infer", api.infer),
@@ -57,7 +57,7 @@ def routes(service: Service) -> list[Route]:
     ]
 
 
-def read_infer(model: str, version: str, body: bytes, json_length: str | None) -> Parsed:
+def read_infer(model: str, version: str, body: bytes, json_length: str | None) -> RestCall:
     if json_length is None:
         position = len(body)
     elif json_length.isdecimal() and len(json_length) < 12 and int(json_length) <= len(body):
@@ -97,16 +97,16 @@ def read_infer(model: str, version: str, body: bytes, json_length: str | None) -
     inference = read_inference(model, version, inputs, settings, list(wanted))
     inference.refuse_stream("/generate_stream")
     binary = (name for name in inference.outputs if (all_binary if wanted.get(name) is None else wanted[name]))
-    return Parsed(inference, head, frozenset(binary))
+    return RestCall(inference, head, frozenset(binary))
 
 
-def read_generate(model: str, version: str, body: bytes, streams: bool) -> Parsed:
+def read_generate(model: str, version: str, body: bytes, streams: bool) -> RestCall:
     fields = Fields(parse_json(body))
     head, parameters = _head(model, fields.take("id", TEXT)), fields.take("parameters", OBJECT) or {}
     inference = read_inference(model, version, fields.rest(), parameters, stream_by_default=streams)
     if not streams:
         inference.refuse_stream("/generate_stream")
-    return Parsed(inference, head)
+    return RestCall(inference, head)
 
 
 def _flat(data: list[Any], dimensions: int) -> Any:
@@ -121,7 +121,7 @@ def _head(model: str, request_id: str | None) -> dict[str, str]:
     return {"model_name": model, "model_version": VERSION} | ({"id": request_id} if request_id else {})
 
 
-def _generated(parsed: Parsed, outputs: Outputs) -> dict[str, Any]:
+def _generated(parsed: RestCall, outputs: Outputs) -> dict[str, Any]:
     """The generate routes write a tensor of one element as that element."""
     return parsed.head | {name: texts[0] if len(texts) == 1 else texts for name, texts in outputs.items()}
 
@@ -130,7 +130,7 @@ def _model_of(request: Request) -> tuple[str, str]:
     return request.path_params["name"], request.path_params.get("version", "")
 
 
-class _Endpoints:
+class _KServeRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
 
@@ -188,6 +188,6 @@ class _Endpoints:
 
         return event_stream(events())
 
-    async def _read(self, request: Request, read: Callable[..., Parsed], detail: object) -> Parsed:
+    async def _read(self, request: Request, read: Callable[..., RestCall], detail: object) -> RestCall:
         body = await read_body(request)
         return await self._service.offload(len(body), read, *_model_of(request), body, detail)

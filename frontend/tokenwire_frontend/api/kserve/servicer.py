@@ -10,11 +10,11 @@ import grpc
 from tokenwire.errors import RequestError
 from tokenwire.kserve import inference_pb2 as oip
 from tokenwire.kserve import inference_pb2_grpc as oip_grpc
-from tokenwire_frontend.api.grpc import answering, call_for
+from tokenwire_frontend.api.grpc_gate import answering, call_for
 from tokenwire_frontend.api.kserve.inference import (
     SERVER_METADATA,
     VERSION,
-    Inference,
+    InferCall,
     Outputs,
     is_served,
     model_metadata,
@@ -22,7 +22,7 @@ from tokenwire_frontend.api.kserve.inference import (
 )
 from tokenwire_frontend.api.kserve.tensors import add_input, raw_bytes
 from tokenwire_frontend.api.openai.fields import Fields, shown
-from tokenwire_frontend.service import Service
+from tokenwire_frontend.core.service import Service
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -32,11 +32,11 @@ _MOST_AT_ONCE = 1024  # in one stream; further requests wait in gRPC's flow cont
 
 def add_to_server(service: Service, server: grpc.aio.Server) -> list[str]:
     """Returns the names for health checks and reflection."""
-    oip_grpc.add_GRPCInferenceServiceServicer_to_server(_Servicer(service), server)
+    oip_grpc.add_GRPCInferenceServiceServicer_to_server(_KServeServicer(service), server)
     return [oip.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name]
 
 
-def read_request(request: oip.ModelInferRequest) -> Inference:
+def read_request(request: oip.ModelInferRequest) -> InferCall:
     raw = request.raw_input_contents
     if raw and len(raw) != len(request.inputs):
         raise RequestError("raw_input_contents must have one entry for each input", field="raw_input_contents")
@@ -79,7 +79,7 @@ def _response(request: oip.ModelInferRequest, outputs: Outputs) -> oip.ModelInfe
     return response
 
 
-class _Servicer(oip_grpc.GRPCInferenceServiceServicer):
+class _KServeServicer(oip_grpc.GRPCInferenceServiceServicer):
     def __init__(self, service: Service) -> None:
         self._service = service
 

@@ -10,11 +10,11 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from tokenwire.errors import ErrorCode, RequestError
-from tokenwire_frontend.api.http import call_of, error_body, read_body
+from tokenwire_frontend.api.http_gate import call_of, error_body, read_body
 from tokenwire_frontend.api.openai import prompts, replies, requests
 from tokenwire_frontend.api.openai.fields import shown
-from tokenwire_frontend.call import Call
-from tokenwire_frontend.service import Service
+from tokenwire_frontend.core.context import RequestContext
+from tokenwire_frontend.core.service import Service
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def event_stream(events: AsyncIterator[bytes]) -> Response:
 
 
 def routes(service: Service) -> list[Route]:
-    api = _Endpoints(service)
+    api = _OpenAIRoutes(service)
     table: list[tuple[str, str, Callable[..., Any]]] = [
         ("POST", "/v1/chat/completions", api.chat_completions),
         ("POST", "/v1/completions", api.completions),
@@ -48,7 +48,7 @@ def routes(service: Service) -> list[Route]:
     return [Route(root + path, handle, methods=[method]) for root in ("", "/openai") for method, path, handle in table]
 
 
-class _Endpoints:
+class _OpenAIRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._started = int(time.time())
@@ -99,7 +99,7 @@ class _Endpoints:
     async def _write(self, size: int, reply: Callable[[], replies.Json]) -> Response:
         return await self._service.offload(size, lambda: json_response(reply()))
 
-    async def _complete(self, completion: requests.Completion, call: Call) -> Response:
+    async def _complete(self, completion: requests.CompletionCall, call: RequestContext) -> Response:
         pieces = await prompts.start(self._service, completion, call)
         if completion.stream:
             return event_stream(self._events(completion, pieces, call))
@@ -108,7 +108,7 @@ class _Endpoints:
         return await self._write(size, lambda: replies.completion_reply(completion, responses))
 
     async def _events(
-        self, completion: requests.Completion, responses: AsyncIterator[prompts.Placed], call: Call
+        self, completion: requests.CompletionCall, responses: AsyncIterator[prompts.Placed], call: RequestContext
     ) -> AsyncIterator[bytes]:
         chunks = replies.Chunks(completion)
         # Only logprobs make a chunk large enough to hold up other streams. A prompt's wait for a choice to carry them.

@@ -1,6 +1,6 @@
 """Runs a call's prompts side by side. The call is admitted as a whole, and its first failure ends all of it.
 
-Nothing here needs closing: ending the Call stops every generation and task that was started for it.
+Nothing here needs closing: ending the RequestContext stops every generation and task that was started for it.
 """
 
 import asyncio
@@ -9,15 +9,15 @@ from collections.abc import AsyncIterator, Sequence
 from tokenwire._common.replies import join
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.api.openai.requests import Completion, named_as_sent
-from tokenwire_frontend.call import Call
-from tokenwire_frontend.service import Service
+from tokenwire_frontend.api.openai.requests import CompletionCall, named_as_sent
+from tokenwire_frontend.core.context import RequestContext
+from tokenwire_frontend.core.service import Service
 
 Responses = AsyncIterator[pb.GenerateResponse]
 Placed = tuple[int, pb.GenerateResponse]  # a message, after the place of its prompt in the call
 
 
-async def start(service: Service, completion: Completion, call: Call) -> AsyncIterator[Placed]:
+async def start(service: Service, completion: CompletionCall, call: RequestContext) -> AsyncIterator[Placed]:
     """Returns once every prompt is admitted, so that a refusal can still be a status."""
     if len(completion.requests) == 1:
         with named_as_sent(completion.names):
@@ -54,7 +54,7 @@ async def _placed(responses: Responses) -> AsyncIterator[Placed]:
         yield 0, response
 
 
-async def _mixed(generations: Sequence[Responses], call: Call) -> AsyncIterator[Placed]:
+async def _mixed(generations: Sequence[Responses], call: RequestContext) -> AsyncIterator[Placed]:
     # One slot, so that a slow client leaves its backlog in the generations, which merge and bound it.
     queue: asyncio.Queue[Placed | Exception | None] = asyncio.Queue(1)
 

@@ -13,7 +13,7 @@ import msgspec
 
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
-from tokenwire_frontend.api.openai.requests import Completion, Embeddings
+from tokenwire_frontend.api.openai.requests import CompletionCall, EmbeddingsCall
 
 Json = dict[str, Any]
 
@@ -26,7 +26,7 @@ FINISH_REASONS = {
 _encode = msgspec.json.Encoder().encode
 
 
-class _Choices:
+class _ChoiceWriter:
     """Turns the choices of one prompt into JSON, remembering what a stream has already said of each."""
 
     def __init__(self, request: pb.GenerateRequest, place: int) -> None:
@@ -108,7 +108,7 @@ def _tool_call(call: pb.ToolCall, *, indexed: bool) -> Json:
     return result | {"function": {"arguments": call.arguments}}
 
 
-def _head(completion: Completion, first: pb.GenerateResponse, chat_object: str) -> Json:
+def _head(completion: CompletionCall, first: pb.GenerateResponse, chat_object: str) -> Json:
     prefix, kind = ("chatcmpl", chat_object) if completion.is_chat else ("cmpl", "text_completion")
     return {
         "id": f"{prefix}-{first.id}",
@@ -128,11 +128,11 @@ def _usage(usages: Sequence[pb.Usage]) -> Json:
     }
 
 
-def completion_reply(completion: Completion, responses: Sequence[pb.GenerateResponse]) -> Json:
+def completion_reply(completion: CompletionCall, responses: Sequence[pb.GenerateResponse]) -> Json:
     """The body for either route, from the joined response to each of `completion.requests`."""
     reply: Json = _head(completion, responses[0], "chat.completion") | {"choices": []}
     for place, (request, response) in enumerate(zip(completion.requests, responses, strict=True)):
-        choices = _Choices(request, place)
+        choices = _ChoiceWriter(request, place)
         choices.note_prompt(response)
         if completion.is_chat:
             reply["choices"] = [choices.chat(choice, "message") for choice in response.choices]
@@ -142,13 +142,13 @@ def completion_reply(completion: Completion, responses: Sequence[pb.GenerateResp
     return reply | {"usage": _usage([response.usage for response in responses])}
 
 
-class Chunks:
+class ChunkEncoder:
     """One stream's server-sent events. Each holds one choice, since many clients read only `choices[0]`."""
 
-    def __init__(self, completion: Completion) -> None:
+    def __init__(self, completion: CompletionCall) -> None:
         self._completion = completion
         self._is_chat = completion.is_chat
-        self._choices = [_Choices(request, place) for place, request in enumerate(completion.requests)]
+        self._choices = [_ChoiceWriter(request, place) for place, request in enumerate(completion.requests)]
         self._usages: list[pb.Usage] = []
         self._open = b""  # what every event starts with, encoded once
         self._close = b'],"usage":null}\n\n' if completion.include_usage else b"]}\n\n"
@@ -179,7 +179,7 @@ class Chunks:
         return (usage if self._completion.include_usage else b"") + b"data: [DONE]\n\n"
 
 
-def embeddings_reply(embeddings: Embeddings, response: pb.EmbedResponse) -> Json:
+def embeddings_reply(embeddings: EmbeddingsCall, response: pb.EmbedResponse) -> Json:
     def vector(values: Sequence[float]) -> str | list[float]:
         if embeddings.base64:
             return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()

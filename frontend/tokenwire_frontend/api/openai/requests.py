@@ -24,7 +24,7 @@ _HARMLESS = (
 
 
 @dataclass(frozen=True)
-class Completion:
+class CompletionCall:
     """A call of /v1/completions or /v1/chat/completions."""
 
     requests: list[pb.GenerateRequest]  # one for each prompt; a chat has one
@@ -38,22 +38,22 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Embeddings:
+class EmbeddingsCall:
     """A call of /v1/embeddings."""
 
     request: pb.EmbedRequest
     base64: bool
 
 
-def read_chat_completion(body: Body) -> Completion:
+def read_chat_completion(body: Body) -> CompletionCall:
     return _read_chat_completion(Fields(parse_json(body)))
 
 
-def read_completion(body: Body) -> Completion:
+def read_completion(body: Body) -> CompletionCall:
     return _read_completion(Fields(parse_json(body)))
 
 
-def read_render(body: Body) -> Completion:
+def read_render(body: Body) -> CompletionCall:
     fields = Fields(parse_json(body))
     completion = _read_chat_completion(fields) if _has_messages(fields) else _read_completion(fields)
     if len(completion.requests) > 1:
@@ -61,7 +61,7 @@ def read_render(body: Body) -> Completion:
     return completion
 
 
-def read_embeddings(body: Body) -> Embeddings:
+def read_embeddings(body: Body) -> EmbeddingsCall:
     fields = Fields(parse_json(body))
     request = pb.EmbedRequest(
         model=fields.take("model", TEXT),
@@ -77,7 +77,7 @@ def read_embeddings(body: Body) -> Embeddings:
     fields.only_defaults({"add_special_tokens": True})
     fields.skip(*_HARMLESS)
     fields.finish()
-    return Embeddings(request, base64=encoding == "base64")
+    return EmbeddingsCall(request, base64=encoding == "base64")
 
 
 def read_tokenize(body: Body) -> pb.TokenizeRequest:
@@ -127,7 +127,7 @@ def _has_messages(fields: Fields) -> bool:
     return "messages" in fields
 
 
-def _read_chat_completion(fields: Fields) -> Completion:
+def _read_chat_completion(fields: Fields) -> CompletionCall:
     names = {"logprobs": "top_logprobs"}
     request = pb.GenerateRequest(chat=read_chat(fields), sampling=read_sampling(fields, names))
     top = fields.take("top_logprobs", INT32)
@@ -139,7 +139,7 @@ def _read_chat_completion(fields: Fields) -> Completion:
     return _finish(fields, [request], names)
 
 
-def _read_completion(fields: Fields) -> Completion:
+def _read_completion(fields: Fields) -> CompletionCall:
     names: dict[str, str] = {}
     prompts = _read_inputs(fields, "prompt")
     sampling = read_sampling(fields, names)
@@ -160,7 +160,7 @@ def _read_completion(fields: Fields) -> Completion:
     return _finish(fields, requests, names)
 
 
-def _finish(fields: Fields, requests: list[pb.GenerateRequest], names: dict[str, str]) -> Completion:
+def _finish(fields: Fields, requests: list[pb.GenerateRequest], names: dict[str, str]) -> CompletionCall:
     """Reads the fields that the two routes share, and refuses what is left."""
     shared = pb.GenerateRequest(
         model=fields.take("model", TEXT),
@@ -179,7 +179,7 @@ def _finish(fields: Fields, requests: list[pb.GenerateRequest], names: dict[str,
     options.finish()
     fields.skip(*_HARMLESS)
     fields.finish()
-    return Completion(requests, bool(stream), bool(include_usage), names)
+    return CompletionCall(requests, bool(stream), bool(include_usage), names)
 
 
 def _read_inputs(fields: Fields, key: str) -> list[str | pb.TokenIds]:

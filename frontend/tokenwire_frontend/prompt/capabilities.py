@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tokenwire_frontend.output.markup import MISTRAL_THINK, THINK, CallFormat, ReasoningMarkers
-from tokenwire_frontend.prompt.budget import LimitError, RenderError
-from tokenwire_frontend.prompt.sandbox import Program
+from tokenwire_frontend.formats.base import MISTRAL_THINK, THINK, CallFormat, ReasoningMarkers
+from tokenwire_frontend.prompt.budget import RenderError, RenderLimitError
+from tokenwire_frontend.prompt.sandbox import SandboxedTemplate
 
 Message = dict[str, Any]
 
@@ -30,7 +30,7 @@ _FORMATS = {
 
 
 @dataclass(frozen=True)
-class Abilities:
+class TemplateCapabilities:
     failure: str | None
     """Why a lone user message cannot be rendered, if so."""
     no_tools: list[Any] | None
@@ -66,7 +66,7 @@ def _parts(*texts: str) -> list[dict[str, str]]:
 
 
 class _Prober:
-    def __init__(self, program: Program, special_tokens: Mapping[str, Any]) -> None:
+    def __init__(self, program: SandboxedTemplate, special_tokens: Mapping[str, Any]) -> None:
         self._program = program
         self._special_tokens = special_tokens
         self.error = ""
@@ -87,7 +87,7 @@ class _Prober:
         variables["tools"] = (self.tools if tools else None) or self.no_tools
         try:
             return self._program.render({**self._special_tokens, **variables}, _SECONDS)
-        except LimitError:
+        except RenderLimitError:
             raise
         except RenderError as error:
             self.error = str(error)
@@ -131,8 +131,8 @@ class _Prober:
         return (last.strip() or between.strip()) if found else None
 
 
-def probe(program: Program, special_tokens: Mapping[str, Any]) -> Abilities:
-    """Raises LimitError for a template that passes a limit on these small inputs."""
+def probe(program: SandboxedTemplate, special_tokens: Mapping[str, Any]) -> TemplateCapabilities:
+    """Raises RenderLimitError for a template that passes a limit on these small inputs."""
     prober = _Prober(program, special_tokens)
     if not prober.renders_a_user():
         prober.no_tools = []
@@ -160,7 +160,7 @@ def probe(program: Program, special_tokens: Mapping[str, Any]) -> Abilities:
 
     with_system = prober.render(_SYSTEM, _USER, _ASSISTANT, _NEXT_USER)
     literals = "\0".join(program.literals)
-    return Abilities(
+    return TemplateCapabilities(
         failure=failure,
         no_tools=prober.no_tools,
         system="probesystem" in prober.render(_SYSTEM, _USER),

@@ -11,21 +11,21 @@ from starlette.routing import Route
 from tokenwire import __version__
 from tokenwire.errors import RequestError
 from tokenwire_frontend.api import kserve, openai
-from tokenwire_frontend.api.http import Gate, error_response
-from tokenwire_frontend.api.keys import Keys
-from tokenwire_frontend.service import Service
-from tokenwire_frontend.workers import Team
+from tokenwire_frontend.api.http_gate import HttpGate, error_response
+from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.core.service import Service
+from tokenwire_frontend.process.group import WorkerGroup
 
 
-def build_app(service: Service, team: Team, keys: Keys, max_body_bytes: int) -> Starlette:
+def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, max_body_bytes: int) -> Starlette:
     async def health(request: Request) -> Response:
-        if service.ready and await team.others_are_ready():
+        if service.ready and await group.others_are_ready():
             return JSONResponse({"status": "ready"})
         return JSONResponse({"status": "shutting down" if service.draining else "no backend is ready"}, 503)
 
     async def live(request: Request) -> Response:
         # Under `serve` nothing but a restart replaces a backend that hangs.
-        if team.has_backend and service.has_lost_backends:
+        if group.has_backend and service.has_lost_backends:
             return JSONResponse({"status": "the backend does not respond"}, 503)
         return JSONResponse({"status": "live"})
 
@@ -33,7 +33,7 @@ def build_app(service: Service, team: Team, keys: Keys, max_body_bytes: int) -> 
         return JSONResponse({"version": __version__})
 
     async def scrape(request: Request) -> Response:
-        return Response(await team.metrics_page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await group.metrics_page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     app = Starlette(
         routes=[
@@ -44,7 +44,7 @@ def build_app(service: Service, team: Team, keys: Keys, max_body_bytes: int) -> 
             Route("/version", version),
             Route("/metrics", scrape),
         ],
-        middleware=[Middleware(Gate, service, keys, max_body_bytes)],
+        middleware=[Middleware(HttpGate, service, keys, max_body_bytes)],
         exception_handlers={HTTPException: _no_route},
     )
     app.router.redirect_slashes = False

@@ -19,7 +19,7 @@ _MODERATE = 64 << 10
 _MAX_WAITING_BYTES = 256 << 20
 
 
-class Lanes:
+class SizeTieredExecutor:
     def __init__(self) -> None:
         self._moderate = ThreadPoolExecutor(1, "moderate-inputs")
         self._large = ThreadPoolExecutor(1, "large-inputs")

@@ -1,7 +1,7 @@
 """What every API calls: `tokenwire.v1` requests in, `tokenwire.v1` replies or a RequestError out.
 
-A request is accepted, prepared for one model, and run as a Job on the fleet. Its outputs are fed to its
-Reply as they arrive, whether or not the client reads; the client takes whatever is new, merged.
+A request is accepted, prepared for one model, and run as a RoutedRequest on the pool. Its outputs are fed to its
+ReplyBuilder as they arrive, whether or not the client reads; the client takes whatever is new, merged.
 """
 
 import asyncio
@@ -17,17 +17,17 @@ from google.protobuf import text_format
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend import metrics
-from tokenwire_frontend.call import Call
-from tokenwire_frontend.lanes import Lanes
+from tokenwire_frontend.core import metrics
+from tokenwire_frontend.core.context import RequestContext
+from tokenwire_frontend.core.executor import SizeTieredExecutor
+from tokenwire_frontend.core.served_model import PreparedRequest
 from tokenwire_frontend.options import FrontendOptions
-from tokenwire_frontend.output.reply import Reply
+from tokenwire_frontend.output.reply import ReplyBuilder
+from tokenwire_frontend.routing.balancer import affinity_key
 from tokenwire_frontend.routing.catalog import Model
-from tokenwire_frontend.routing.choice import affinity_key
-from tokenwire_frontend.routing.fleet import Fleet
-from tokenwire_frontend.routing.job import Job, Plan, W
-from tokenwire_frontend.routing.pacer import Pacer
-from tokenwire_frontend.served import Prepared
+from tokenwire_frontend.routing.pacer import StreamPacer
+from tokenwire_frontend.routing.pool import BackendPool
+from tokenwire_frontend.routing.routed_request import RoutedRequest, RoutingPlan, W
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ log = logging.getLogger(__name__)
 _SEED_BITS = 48
 
 
-class Generation:
-    """An admitted request's stream of replies. Leaving its `async with` block, or its Call, cancels it."""
+class ResponseStream:
+    """An admitted request's stream of replies. Leaving its `async with` block, or its RequestContext, cancels it."""
 
-    def __init__(self, job: Job[Reply], call: Call, pacer: Pacer) -> None:
+    def __init__(self, job: RoutedRequest[ReplyBuilder], call: RequestContext, pacer: StreamPacer) -> None:
         self._job, self._call, self._pacer = job, call, pacer
         self._ahead: pb.GenerateResponse | None = None
 
@@ -58,7 +58,7 @@ class Generation:
             if not job.ended:
                 await job.news.wait()
                 job.news.clear()
-            # Before the first output the job may still change models, and with them its Reply.
+            # Before the first output the job may still change models, and with them its ReplyBuilder.
             response = job.plan.work.take() if job.has_output else None
             if response is None:
                 job.caught_up()
@@ -72,7 +72,7 @@ class Generation:
         return response
 
 
-class _Vectors:
+class _EmbeddingGroup:
     """The work of an embedding request."""
 
     def __init__(self, submits: list[engine_pb2.Submit]) -> None:
@@ -88,30 +88,30 @@ class _Vectors:
 
 
 class Service:
-    def __init__(self, options: FrontendOptions, fleet: Fleet, worker: int = 0) -> None:
+    def __init__(self, options: FrontendOptions, pool: BackendPool, worker: int = 0) -> None:
         self.draining = False
-        self.offload = Lanes().run
+        self.offload = SizeTieredExecutor().run
         """`await offload(size, function, *arguments)` runs CPU-bound work on `size` bytes without stalling streams."""
-        self._options, self._fleet = options, fleet
+        self._options, self._pool = options, pool
         self._seeds = random.Random(None if options.seed is None else f"{options.seed} {socket.gethostname()} {worker}")
-        self._calls: set[Call] = set()
-        self._jobs: set[Job[Any]] = set()
+        self._calls: set[RequestContext] = set()
+        self._jobs: set[RoutedRequest[Any]] = set()
         self._idle = asyncio.Event()
         self._idle.set()
         self._halted: RequestError | None = None
         metrics.in_flight.set_function(lambda: len(self._calls))
-        metrics.ready_backends.set_function(lambda: len(fleet.ready))
-        metrics.known_backends.set_function(lambda: len(fleet.links))
+        metrics.ready_backends.set_function(lambda: len(pool.ready))
+        metrics.known_backends.set_function(lambda: len(pool.links))
 
     @property
     def ready(self) -> bool:
-        return bool(self._fleet.ready) and not self.draining
+        return bool(self._pool.ready) and not self.draining
 
     @property
     def has_lost_backends(self) -> bool:
-        return self._fleet.newest is not None and not self._fleet.ready and not self.draining
+        return self._pool.newest is not None and not self._pool.ready and not self.draining
 
-    def accept(self, call: Call) -> None:
+    def accept(self, call: RequestContext) -> None:
         """Counts a call as in flight until it ends, or refuses it. The first step of every request."""
         if self.draining:
             raise RequestError("this server is shutting down: try again", code=ErrorCode.UNAVAILABLE)
@@ -134,20 +134,20 @@ class Service:
     def model_info(self) -> pb.GetModelInfoResponse:
         return self._model("").info
 
-    async def generate(self, request: pb.GenerateRequest, call: Call) -> Generation:
+    async def generate(self, request: pb.GenerateRequest, call: RequestContext) -> ResponseStream:
         """Returns once a backend has admitted the request, so that any refusal comes before a stream begins."""
         seed = self._seeds.getrandbits(_SEED_BITS)
 
-        async def plan(model: Model) -> Plan[Reply]:
+        async def plan(model: Model) -> RoutingPlan[ReplyBuilder]:
             return await self.offload(request.ByteSize(), self._plan, model, request, seed, call)
 
-        return Generation(await self._start(call, request.model, plan), call, self._fleet.pacer)
+        return ResponseStream(await self._start(call, request.model, plan), call, self._pool.pacer)
 
-    async def embed(self, request: pb.EmbedRequest, call: Call) -> pb.EmbedResponse:
-        async def plan(model: Model) -> Plan[_Vectors]:
+    async def embed(self, request: pb.EmbedRequest, call: RequestContext) -> pb.EmbedResponse:
+        async def plan(model: Model) -> RoutingPlan[_EmbeddingGroup]:
             submits = await self.offload(request.ByteSize(), model.served.prepare_embed, request)
             lengths = [len(submit.prompt_token_ids) for submit in submits]
-            return Plan(model, _Vectors(submits), len(submits), sum(lengths), max(lengths))
+            return RoutingPlan(model, _EmbeddingGroup(submits), len(submits), sum(lengths), max(lengths))
 
         job = await self._start(call, request.model, plan)
         try:
@@ -164,32 +164,34 @@ class Service:
         response.digest = model.engine.digest
         return response
 
-    async def render(self, request: pb.GenerateRequest, call: Call) -> pb.RenderResponse:
+    async def render(self, request: pb.GenerateRequest, call: RequestContext) -> pb.RenderResponse:
         model, seed = self._model(request.model), self._seeds.getrandbits(_SEED_BITS)
         return await self.offload(request.ByteSize(), lambda: self._prepare(model, request, seed, call).render())
 
-    async def tokenize(self, request: pb.TokenizeRequest, call: Call) -> pb.TokenizeResponse:
+    async def tokenize(self, request: pb.TokenizeRequest, call: RequestContext) -> pb.TokenizeResponse:
         return await self.offload(request.ByteSize(), self._model(request.model).served.tokenize, request)
 
-    async def detokenize(self, request: pb.DetokenizeRequest, call: Call) -> pb.DetokenizeResponse:
+    async def detokenize(self, request: pb.DetokenizeRequest, call: RequestContext) -> pb.DetokenizeResponse:
         return await self.offload(request.ByteSize(), self._model(request.model).served.detokenize, request)
 
-    def _release(self, call: Call) -> None:
+    def _release(self, call: RequestContext) -> None:
         self._calls.remove(call)
         if not self._calls:
             self._idle.set()
 
     def _model(self, name: str) -> Model:
-        newest = self._fleet.newest
+        newest = self._pool.newest
         if newest is None:
             raise RequestError("no backend is ready: try again shortly", code=ErrorCode.UNAVAILABLE)
-        models = (newest, *(link.model for link in self._fleet.ready))
+        models = (newest, *(link.model for link in self._pool.ready))
         return next((model for model in models if model and model.answers_to(name)), newest)
 
-    async def _start(self, call: Call, name: str, plan: Callable[[Model], Awaitable[Plan[W]]]) -> Job[W]:
+    async def _start(
+        self, call: RequestContext, name: str, plan: Callable[[Model], Awaitable[RoutingPlan[W]]]
+    ) -> RoutedRequest[W]:
         if self._halted:
             raise RequestError(self._halted.message, code=ErrorCode.UNAVAILABLE)
-        job = Job(self._fleet, call, name, plan)
+        job = RoutedRequest(self._pool, call, name, plan)
         self._jobs.add(job)
         call.on_end += [lambda: self._jobs.remove(job), job.stop]
         try:
@@ -199,7 +201,7 @@ class Service:
             raise
         return job
 
-    def _prepare(self, model: Model, request: pb.GenerateRequest, seed: int, call: Call) -> Prepared:
+    def _prepare(self, model: Model, request: pb.GenerateRequest, seed: int, call: RequestContext) -> PreparedRequest:
         began = time.perf_counter()
         prepared = model.served.prepare(request, seed)
         metrics.render_time.observe(time.perf_counter() - began)
@@ -208,10 +210,12 @@ class Service:
             log.info("Prompt %r with %s", prepared.prompt, settings, extra={"request_id": call.request_id})
         return prepared
 
-    def _plan(self, model: Model, request: pb.GenerateRequest, seed: int, call: Call) -> Plan[Reply]:
+    def _plan(
+        self, model: Model, request: pb.GenerateRequest, seed: int, call: RequestContext
+    ) -> RoutingPlan[ReplyBuilder]:
         prepared = self._prepare(model, request, seed, call)
         ids, sampling = prepared.token_ids, prepared.sampling
-        return Plan(
+        return RoutingPlan(
             model,
             prepared.reply(),
             sequences=sampling.n,

@@ -25,13 +25,13 @@ from grpc_reflection.v1alpha import reflection
 from tokenwire._common import children, logs, network, tracing
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_frontend.api import kserve
-from tokenwire_frontend.api.app import build_app
-from tokenwire_frontend.api.grpc import SERVICE_NAME, Gate, InferenceServicer, Symbols
-from tokenwire_frontend.api.keys import Keys
+from tokenwire_frontend.api.grpc_gate import SERVICE_NAME, GrpcGate, InferenceServicer, ReflectionPool
+from tokenwire_frontend.api.http_app import build_app
+from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.core.service import Service
 from tokenwire_frontend.options import FrontendOptions
-from tokenwire_frontend.routing.fleet import Fleet
-from tokenwire_frontend.service import Service
-from tokenwire_frontend.workers import Team
+from tokenwire_frontend.process.group import WorkerGroup
+from tokenwire_frontend.routing.pool import BackendPool
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _FLUSH_SECONDS = 1.0
 
 def run(
     options: FrontendOptions,
-    team: Team,
+    group: WorkerGroup,
     backend: children.Child | None = None,
     *,
     is_child: bool = False,
@@ -49,10 +49,10 @@ def run(
     """`announce` is given the gRPC address once requests can be served."""
     logs.configure(options, "frontend")
     if options.disable_log_requests:
-        logging.getLogger("tokenwire_frontend.call").setLevel(logging.WARNING)
-    if team.worker:
+        logging.getLogger("tokenwire_frontend.core.context").setLevel(logging.WARNING)
+    if group.worker:
         # The first worker tells of models and backends. The others would say the same.
-        for name in ("catalog", "fleet", "link"):
+        for name in ("catalog", "pool", "link"):
             logging.getLogger(f"tokenwire_frontend.routing.{name}").setLevel(logging.ERROR)
     tracing.configure(options.otlp_traces_endpoint, "frontend")
     network.allow_many_connections()
@@ -63,7 +63,7 @@ def run(
     gc.set_threshold(20_000)
 
     async def main() -> int:
-        return await _Worker(options, team, backend, announce).run(is_child)
+        return await _Worker(options, group, backend, announce).run(is_child)
 
     try:
         return uvloop.run(main())
@@ -75,15 +75,15 @@ class _Worker:
     def __init__(
         self,
         options: FrontendOptions,
-        team: Team,
+        group: WorkerGroup,
         backend: children.Child | None,
         announce: Callable[[str], None] | None,
     ) -> None:
-        self._options, self._team, self._backend, self._announce = options, team, backend, announce
+        self._options, self._group, self._backend, self._announce = options, group, backend, announce
         self._loop = asyncio.get_running_loop()
-        self._fleet = Fleet(options)
-        self._service = Service(options, self._fleet, team.worker)
-        self._keys = Keys(options.api_key)
+        self._pool = BackendPool(options)
+        self._service = Service(options, self._pool, group.worker)
+        self._keys = ApiKeys(options.api_key)
         self._tls = network.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
         self._health = health.aio.HealthServicer()
         self._other_workers: dict[children.Child, asyncio.Event] = {}
@@ -100,22 +100,22 @@ class _Worker:
         if self._backend:
             self._backend.when_ended(partial(self._from_thread, self._on_death, "backend"))
 
-        options, shared = self._options, self._team.workers > 1
+        options, shared = self._options, self._group.workers > 1
         listener = network.listen(options.host, options.port, "--port", shared=shared)
         rpc, names = self._grpc_server()
         grpc_port = network.bind_grpc(rpc, options.host, options.grpc_port, "--grpc-port", self._tls, shared=shared)
-        app = build_app(self._service, self._team, self._keys, options.max_request_bytes)
+        app = build_app(self._service, self._group, self._keys, options.max_request_bytes)
         servers = [network.HttpServer(app, listener, self._tls)]
         if shared:
-            servers.append(self._team.answer_others(lambda: self._service.ready))
+            servers.append(self._group.answer_others(lambda: self._service.ready))
         await self._show_health(names)
         await asyncio.gather(rpc.start(), *(server.start() for server in servers))
 
-        self._fleet.listeners.append(self._changed.set)
-        routing = asyncio.create_task(self._fleet.run())
+        self._pool.listeners.append(self._changed.set)
+        routing = asyncio.create_task(self._pool.run())
         routing.add_done_callback(lambda _: self._halt("this server cannot go on"))
         tasks = [routing, asyncio.create_task(self._follow_readiness(names))]
-        if self._team.worker == 0:
+        if self._group.worker == 0:
             tasks.append(asyncio.create_task(self._tell_addresses(listener, grpc_port)))
         try:
             self._start_other_workers()
@@ -136,20 +136,20 @@ class _Worker:
     def _grpc_server(self) -> tuple[grpc.aio.Server, list[str]]:
         server = network.grpc_server(
             max_message_bytes=self._options.max_request_bytes,
-            shared=self._team.workers > 1,
-            interceptors=[Gate(self._keys)],
+            shared=self._group.workers > 1,
+            interceptors=[GrpcGate(self._keys)],
         )
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(self._service), server)
         names = [SERVICE_NAME, *kserve.add_to_server(self._service, server)]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        symbols: Any = Symbols()
+        symbols: Any = ReflectionPool()
         reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server, symbols)
         return server, names
 
     def _start_other_workers(self) -> None:
-        for number in range(1, self._team.workers if self._team.worker == 0 else 0):
-            team = dataclasses.replace(self._team, worker=number)
-            settings = {"options": dataclasses.asdict(self._options), "team": dataclasses.asdict(team)}
+        for number in range(1, self._group.workers if self._group.worker == 0 else 0):
+            group = dataclasses.replace(self._group, worker=number)
+            settings = {"options": dataclasses.asdict(self._options), "group": dataclasses.asdict(group)}
             worker, ended = children.Child("tokenwire.cli.frontend", settings), asyncio.Event()
             self._other_workers[worker] = ended
             worker.when_ended(partial(self._from_thread, self._on_worker_end, ended))
@@ -161,11 +161,11 @@ class _Worker:
             (self._tls, "TLS"),
             (self._options.ssl_ca_certs, "client certificates"),
             (self._keys, "API key required"),
-            (self._team.workers > 1, f"{self._team.workers} workers"),
+            (self._group.workers > 1, f"{self._group.workers} workers"),
         )
         log.info("Starting: HTTP on %s, gRPC on %s%s", http, rpc, "".join(f", {name}" for on, name in features if on))
-        while not (self._service.ready and await self._team.others_are_ready()):
-            await self._fleet.wait_for_change(0.1 if self._service.ready else 60)
+        while not (self._service.ready and await self._group.others_are_ready()):
+            await self._pool.wait_for_change(0.1 if self._service.ready else 60)
         log.info("Ready at %s://%s (OpenAI API under /v1) and %s (gRPC)", "https" if self._tls else "http", http, rpc)
         if self._announce:
             self._announce(rpc)
@@ -196,7 +196,7 @@ class _Worker:
         if self._stopping.is_set():
             self._halt("this server was told to stop at once")
             return
-        if self._team.worker == 0:
+        if self._group.worker == 0:
             log.info("Shutting down: requests in flight have %g s to finish", self._options.shutdown_grace)
         self._stop_accepting()
         for worker in self._other_workers:

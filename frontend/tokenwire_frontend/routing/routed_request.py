@@ -19,12 +19,12 @@ from typing import Generic, Protocol, TypeVar
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError
-from tokenwire_frontend import metrics
-from tokenwire_frontend.call import Call
+from tokenwire_frontend.core import metrics
+from tokenwire_frontend.core.context import RequestContext
+from tokenwire_frontend.routing.balancer import choose
 from tokenwire_frontend.routing.catalog import Model
-from tokenwire_frontend.routing.choice import choose
-from tokenwire_frontend.routing.fleet import Fleet
-from tokenwire_frontend.routing.link import Link
+from tokenwire_frontend.routing.link import BackendLink
+from tokenwire_frontend.routing.pool import BackendPool
 
 log = logging.getLogger(__name__)
 
@@ -36,16 +36,16 @@ _RETRY_PAUSE = 0.25
 _SETTLING_TIME = 0.1
 
 
-class Work(Protocol):
+class SequenceGroup(Protocol):
     def submit(self, index: int, /) -> engine_pb2.Submit: ...
     def feed(self, index: int, output: engine_pb2.Output, /) -> bool: ...
 
 
-W = TypeVar("W", bound=Work)
+W = TypeVar("W", bound=SequenceGroup)
 
 
 @dataclass(frozen=True)
-class Plan(Generic[W]):
+class RoutingPlan(Generic[W]):
     """A request as prepared for one model."""
 
     model: Model
@@ -58,7 +58,7 @@ class Plan(Generic[W]):
     token_weight: int = 1
     """What one token adds to the unread count: itself and its logprobs."""
 
-    def fits(self, link: Link) -> bool:
+    def fits(self, link: BackendLink) -> bool:
         ours, theirs = self.model.engine, link.engine
         return link.model is self.model or (
             theirs.digest == ours.digest
@@ -68,19 +68,21 @@ class Plan(Generic[W]):
         )
 
 
-class Job(Generic[W]):
-    plan: Plan[W]
+class RoutedRequest(Generic[W]):
+    plan: RoutingPlan[W]
 
-    def __init__(self, fleet: Fleet, call: Call, name: str, prepare: Callable[[Model], Awaitable[Plan[W]]]) -> None:
+    def __init__(
+        self, pool: BackendPool, call: RequestContext, name: str, prepare: Callable[[Model], Awaitable[RoutingPlan[W]]]
+    ) -> None:
         """`name` is the model that the request asks for."""
         self.news = asyncio.Event()
         """Set when there is something to read, and at the end. The reader clears it."""
         self.ended = False
         self.error: RequestError | None = None
         self.unread = 0
-        self._fleet, self._call, self._name, self._prepare = fleet, call, name, prepare
+        self._pool, self._call, self._name, self._prepare = pool, call, name, prepare
         self._open: set[int] = set()
-        self._link: Link | None = None
+        self._link: BackendLink | None = None
         self._ids: dict[int, int] = {}
         self._unadmitted = 0
         self._alone = False
@@ -164,7 +166,7 @@ class Job(Generic[W]):
         if urgent and self._was_admitted:
             self.news.set()
         elif self._was_admitted:
-            self._fleet.pacer.due.add(self.news)
+            self._pool.pacer.due.add(self.news)
 
     def stranded(self, reason: str) -> None:
         self._leave(reason)
@@ -198,13 +200,13 @@ class Job(Generic[W]):
 
     async def _drive(self) -> None:
         try:
-            refused: set[Link] = set()
+            refused: set[BackendLink] = set()
             since = time.monotonic()
             while not self.ended:
-                link = await self._find_backend(refused, since + self._fleet.options.failover_timeout)
+                link = await self._find_backend(refused, since + self._pool.options.failover_timeout)
                 if self._suspect and not self._in_quarantine:
-                    self._in_quarantine = await self._fleet.quarantine.acquire()
-                    if self._fleet.ready:
+                    self._in_quarantine = await self._pool.quarantine.acquire()
+                    if self._pool.ready:
                         since = time.monotonic()
                     continue
                 self._submit(link)
@@ -225,12 +227,12 @@ class Job(Generic[W]):
     def _release_quarantine(self) -> None:
         if self._in_quarantine:
             self._in_quarantine = False
-            self._fleet.quarantine.release()
+            self._pool.quarantine.release()
 
-    async def _find_backend(self, refused: set[Link], deadline: float) -> Link:
+    async def _find_backend(self, refused: set[BackendLink], deadline: float) -> BackendLink:
         while True:
-            links = [link for link in self._fleet.ready if link not in refused]
-            if self._suspect and len(self._fleet.ready) == 1:
+            links = [link for link in self._pool.ready if link not in refused]
+            if self._suspect and len(self._pool.ready) == 1:
                 links = [link for link in links if link.ready_since > self._first_of_row]
             if self._open and (fitting := [link for link in links if self.plan.fits(link)]):
                 return choose(fitting, self.plan.key)
@@ -245,20 +247,20 @@ class Job(Generic[W]):
             if (left := deadline - time.monotonic()) <= 0:
                 raise RequestError(
                     "the request lost its backend, and no other with the same model could take it "
-                    f"within {self._fleet.options.failover_timeout:g} s (--failover-timeout): send it again",
+                    f"within {self._pool.options.failover_timeout:g} s (--failover-timeout): send it again",
                     code=ErrorCode.UNAVAILABLE,
                 )
-            await self._fleet.wait_for_change(min(left, _RETRY_PAUSE) if refused else left)
+            await self._pool.wait_for_change(min(left, _RETRY_PAUSE) if refused else left)
             refused.clear()
 
-    def _model_among(self, links: list[Link]) -> Model | None:
+    def _model_among(self, links: list[BackendLink]) -> Model | None:
         """By load, so that during a rollout both models' backends stay in use."""
         named = [link for link in links if link.model and link.model.answers_to(self._name)]
         # A name that no model has is refused by preparing the request.
         candidates = named if named or self._open else links
         return choose(candidates, b"").model if candidates else None
 
-    def _submit(self, link: Link) -> None:
+    def _submit(self, link: BackendLink) -> None:
         submits = {index: self.plan.work.submit(index) for index in sorted(self._open)}
         for submit in submits.values():
             submit.request_id, submit.traceparent = self._call.request_id, self._call.span.traceparent
@@ -266,7 +268,7 @@ class Job(Generic[W]):
         self._link, self._ids, self._unadmitted = link, link.submit(self, submits, alone=self._alone), len(submits)
         link.keys[self.plan.key] += 1
 
-    async def _after_leaving(self, link: Link) -> None:
+    async def _after_leaving(self, link: BackendLink) -> None:
         if self._reason == "paused":
             metrics.pauses.inc()
             await self._caught_up.wait()
@@ -280,7 +282,7 @@ class Job(Generic[W]):
             self._losses_in_a_row += 1
             if self._losses_in_a_row == 1:
                 self._first_of_row = time.monotonic()
-            if self._losses > self._fleet.options.max_failovers or self._losses_in_a_row == _LOSSES_IN_A_ROW:
+            if self._losses > self._pool.options.max_failovers or self._losses_in_a_row == _LOSSES_IN_A_ROW:
                 raise RequestError(
                     f"{self._losses} backend(s) failed while running this request, so it is not tried again",
                     code=ErrorCode.FAILED,

@@ -13,13 +13,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenwire._common import network
-from tokenwire_frontend import metrics
+from tokenwire_frontend.core import metrics
 
 _PATIENCE = 5.0
 
 
 @dataclass(frozen=True)
-class Team:
+class WorkerGroup:
     worker: int = 0
     workers: int = 1
     folder: str = ""

@@ -17,7 +17,7 @@ _JSON_OUTSIDE_STRING = re.compile(r'["{}\[\]<]')
 _JSON_INSIDE_STRING = re.compile(r'["\\]')
 
 
-class Reader:
+class TextCursor:
     def __init__(self) -> None:
         self.text = ""
         """What has arrived and is not read yet. A parser that changes its mind puts text back at the front."""

@@ -1,6 +1,6 @@
 """One request to a public API, from its arrival to its end.
 
-Leaving a Call's `with` block stops all work that was started for it, and counts, logs and traces it
+Leaving a RequestContext's `with` block stops all work that was started for it, and counts, logs and traces it
 exactly once, however it ended.
 """
 
@@ -14,14 +14,14 @@ from typing import Self
 
 from tokenwire._common.tracing import Span
 from tokenwire.errors import ErrorCode, RequestError
-from tokenwire_frontend import metrics
+from tokenwire_frontend.core import metrics
 
 log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 
 
-class Call:
+class RequestContext:
     """`api` is one of metrics.APIS. The client's `request_id` is kept if it is safe in a log and a header.
 
     `deadline` is by time.monotonic. gRPC enforces it; here it tells a timeout from a cancellation.

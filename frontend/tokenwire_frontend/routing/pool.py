@@ -8,29 +8,29 @@ from collections.abc import Callable
 from tokenwire._common.network import read_tls
 from tokenwire.errors import SetupError
 from tokenwire_frontend.options import FrontendOptions
-from tokenwire_frontend.routing.catalog import Catalog, Model
-from tokenwire_frontend.routing.discovery import Target, read_targets
-from tokenwire_frontend.routing.link import Link
-from tokenwire_frontend.routing.pacer import Pacer
+from tokenwire_frontend.routing.catalog import Model, ModelCatalog
+from tokenwire_frontend.routing.discovery import BackendTarget, read_targets
+from tokenwire_frontend.routing.link import BackendLink
+from tokenwire_frontend.routing.pacer import StreamPacer
 
 log = logging.getLogger(__name__)
 
 
-class Fleet:
+class BackendPool:
     def __init__(self, options: FrontendOptions) -> None:
         self.options = options
-        self.catalog = Catalog(options)
-        self.pacer = Pacer()
+        self.catalog = ModelCatalog(options)
+        self.pacer = StreamPacer()
         self.quarantine = asyncio.Lock()
         """Held by the one request at a time that is retried under suspicion of killing backends."""
-        self.links: dict[str, Link] = {}
-        self.ready: list[Link] = []
+        self.links: dict[str, BackendLink] = {}
+        self.ready: list[BackendLink] = []
         self.newest: Model | None = None
         """The model last seen for the first time. It stays when its backends go, for requests that need none."""
         self.listeners: list[Callable[[], None]] = []
         self._tls = read_tls("--link", options.link_certfile, options.link_keyfile, options.link_ca_certs)
-        self._addresses: dict[Target, set[str]] = {target: set() for target in read_targets(options)}
-        self._unlisted: set[Link] = set()
+        self._addresses: dict[BackendTarget, set[str]] = {target: set() for target in read_targets(options)}
+        self._unlisted: set[BackendLink] = set()
         self._change = asyncio.Event()
         self._unusable: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -64,13 +64,13 @@ class Fleet:
     def delivered(self) -> None:
         self.pacer.release()
 
-    def rejected(self, link: Link, error: SetupError) -> None:
+    def rejected(self, link: BackendLink, error: SetupError) -> None:
         if self.newest is not None:
             log.error("Backend %s gets no requests, since its model cannot be served: %s", link.address, error)
         elif not self._unusable.done():
             self._unusable.set_exception(error)
 
-    async def _follow(self, target: Target) -> None:
+    async def _follow(self, target: BackendTarget) -> None:
         failing = False
         while True:
             try:
@@ -88,7 +88,7 @@ class Fleet:
     async def _reconcile(self) -> None:
         names = {address: target.host for target, addresses in self._addresses.items() for address in addresses}
         for address in names.keys() - self.links.keys():
-            self.links[address] = Link(address, names[address], self, self._tls, self.options.backend_timeout)
+            self.links[address] = BackendLink(address, names[address], self, self._tls, self.options.backend_timeout)
         # Kubernetes takes a pod out of DNS as it starts to drain, so what runs there may finish.
         for address in self.links.keys() - names.keys():
             log.info("Backend %s is no longer listed, and gets no new requests", address)

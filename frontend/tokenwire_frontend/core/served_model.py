@@ -13,20 +13,20 @@ from tokenwire._common.model_files import ModelFiles
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.output.choice import Rules
-from tokenwire_frontend.output.markup import Markup
-from tokenwire_frontend.output.reply import Reply
-from tokenwire_frontend.output.vocabulary import Vocabulary
+from tokenwire_frontend.formats.base import ReplyFormat
+from tokenwire_frontend.output.choice import OutputSettings
+from tokenwire_frontend.output.detokenizer import Detokenizer
+from tokenwire_frontend.output.reply import ReplyBuilder
 from tokenwire_frontend.prompt import limits
 from tokenwire_frontend.prompt.chat import ChatRenderer
-from tokenwire_frontend.prompt.encoder import Encoder, check_token_ids, too_long
+from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, too_long
 from tokenwire_frontend.prompt.grammar import answer_forms, build_grammar
 from tokenwire_frontend.prompt.options import PromptOptions
-from tokenwire_frontend.prompt.sampling import SamplingRules
+from tokenwire_frontend.prompt.sampling import SamplingResolver
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedRequest:
     """A request that passed every check that needs no backend."""
 
     model: str
@@ -37,19 +37,19 @@ class Prepared:
     _text: str | None
     _template: pb.Template | None
     _submit: engine_pb2.Submit
-    _rules: Rules
+    _rules: OutputSettings
 
     @property
     def prompt(self) -> str:
-        return self._rules.vocabulary.decode(self.token_ids) if self._text is None else self._text
+        return self._rules.detokenizer.decode(self.token_ids) if self._text is None else self._text
 
     def render(self) -> pb.RenderResponse:
         return pb.RenderResponse(
             prompt=self.prompt, token_ids=self.token_ids, template=self._template, sampling=self.sampling
         )
 
-    def reply(self) -> Reply:
-        return Reply(self.model, self._submit, self._rules, self.prompt if self.sampling.echo else "")
+    def reply(self) -> ReplyBuilder:
+        return ReplyBuilder(self.model, self._submit, self._rules, self.prompt if self.sampling.echo else "")
 
 
 class ServedModel:
@@ -59,17 +59,17 @@ class ServedModel:
         if clash := set(self.names) & set(info.adapters):
             raise SetupError(f"{clash.pop()!r} names both the model and an adapter: change --served-model-name")
         self._options = options
-        self.encoder = Encoder(files.tokenizer_json)
-        self.vocabulary = Vocabulary(self.encoder.tokenizer)
+        self.encoder = TextEncoder(files.tokenizer_json)
+        self.detokenizer = Detokenizer(self.encoder.tokenizer)
         if not info.vocab_size:
             info.vocab_size = self.encoder.tokenizer.get_vocab_size()
         self.chat = ChatRenderer(files, info.eos_token_ids, options, self.encoder)
-        self._sampling = SamplingRules(files.generation_config, info, options, self.encoder)
+        self._sampling = SamplingResolver(files.generation_config, info, options, self.encoder)
 
-        eos = ", ".join(f"{id} {self.vocabulary.decode([id])!r}" for id in info.eos_token_ids)
-        self.notes = [*self.chat.notes, f"EOS ids: {eos or 'none'}"]
+        eos = ", ".join(f"{id} {self.detokenizer.decode([id])!r}" for id in info.eos_token_ids)
+        self.summary = [*self.chat.summary, f"EOS ids: {eos or 'none'}"]
         if defaults := ", ".join(f"{name}={value:g}" for name, value in self._sampling.from_model.items()):
-            self.notes.append(f"defaults from generation_config.json: {defaults}")
+            self.summary.append(f"defaults from generation_config.json: {defaults}")
         self.warnings = [*(warning for _, warning in self.chat.problems), *self._sampling.warnings]
 
     @classmethod
@@ -117,13 +117,13 @@ class ServedModel:
             version=__version__,
         )
 
-    def prepare(self, request: pb.GenerateRequest, seed: int) -> Prepared:
+    def prepare(self, request: pb.GenerateRequest, seed: int) -> PreparedRequest:
         """`seed` is for a request that has none."""
         submit = self._submit(request)
         sampling = self._sampling.resolve(request.sampling, seed)
         answers = answer_forms(sampling, self._options)
         kind, context = request.WhichOneof("input"), self.info.max_model_len
-        text, template, markup, tools = None, None, Markup(), None
+        text, template, markup, tools = None, None, ReplyFormat(), None
         if kind == "chat":
             field, chat = "messages", self.chat.render(request.chat, context, constrained=bool(answers))
             token_ids, text, template, markup, tools = chat.token_ids, chat.text, chat.template, chat.markup, chat.tools
@@ -139,10 +139,10 @@ class ServedModel:
 
         submit.prompt_token_ids.extend(token_ids)
         self._sampling.for_engine(sampling, submit.sampling)
-        if grammar := build_grammar(answers, tools, markup, self.vocabulary.added_ids):
+        if grammar := build_grammar(answers, tools, markup, self.detokenizer.added_ids):
             submit.sampling.grammar.CopyFrom(grammar)
-        rules = Rules(self.vocabulary, token_ids, sampling, markup, self._hidden_ids(sampling, markup))
-        return Prepared(submit.adapter or self.names[0], token_ids, sampling, text, template, submit, rules)
+        rules = OutputSettings(self.detokenizer, token_ids, sampling, markup, self._hidden_ids(sampling, markup))
+        return PreparedRequest(submit.adapter or self.names[0], token_ids, sampling, text, template, submit, rules)
 
     def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         """Goes past the context length, since finding out whether a text fits is what it is for."""
@@ -162,7 +162,7 @@ class ServedModel:
         limit = max(self.info.max_model_len, limits.MAX_TOKENIZE_TOKENS)
         token_ids = self._given_ids(request.token_ids, limit, "token_ids")
         check_token_ids(token_ids, self.info.vocab_size, "token_ids")
-        text = self.vocabulary.decode(token_ids, skip_special_tokens=request.skip_special_tokens)
+        text = self.detokenizer.decode(token_ids, skip_special_tokens=request.skip_special_tokens)
         return pb.DetokenizeResponse(text=text)
 
     def prepare_embed(self, request: pb.EmbedRequest) -> list[engine_pb2.Submit]:
@@ -235,10 +235,10 @@ class ServedModel:
         # Text too: a tokenizer may have been given more tokens than the weights have rows.
         check_token_ids(token_ids, self.info.vocab_size, field)
 
-    def _hidden_ids(self, sampling: pb.Sampling, markup: Markup) -> frozenset[int]:
+    def _hidden_ids(self, sampling: pb.Sampling, markup: ReplyFormat) -> frozenset[int]:
         """Special tokens are skipped, but for those that a parser or a stop string waits for."""
         if not sampling.skip_special_tokens:
             return frozenset()
-        special, added = self.vocabulary.special_ids, self.vocabulary.added_ids
+        special, added = self.detokenizer.special_ids, self.detokenizer.added_ids
         awaited = special.intersection(added.get(text) for text in (*markup.markers, *sampling.stop))
         return special - awaited if awaited else special

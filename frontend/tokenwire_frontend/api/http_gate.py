@@ -1,7 +1,7 @@
 """What an HTTP adapter may rely on, and the gate that provides it.
 
 By the time a POST reaches its route, its key has been checked, its body is in memory and within the
-limit, and it has a Call. If the client goes away, the route is cancelled and the Call's work stops,
+limit, and it has a RequestContext. If the client goes away, the route is cancelled and the RequestContext's work stops,
 whether it streams or not. A RequestError that a route raises is answered in OpenAI's shape, or in the
 Open Inference Protocol's under /v2.
 """
@@ -16,9 +16,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenwire.errors import ErrorCode, RequestError
-from tokenwire_frontend.api.keys import Keys
-from tokenwire_frontend.call import Call
-from tokenwire_frontend.service import Service
+from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.core.context import RequestContext
+from tokenwire_frontend.core.service import Service
 
 STATUSES = {
     ErrorCode.INVALID: 400,
@@ -36,9 +36,9 @@ _OPEN_PATHS = re.compile(r"/(health|live|metrics|v2/health/(live|ready)|v2/model
 _BODY_PAUSE = 60.0
 
 
-def call_of(request: Request) -> Call:
-    """The Call of a POST. The gate ends it."""
-    call: Call = request.scope["tokenwire.call"]
+def call_of(request: Request) -> RequestContext:
+    """The RequestContext of a POST. The gate ends it."""
+    call: RequestContext = request.scope["tokenwire.call"]
     return call
 
 
@@ -64,16 +64,18 @@ def _api_of(path: str) -> str:
     return "kserve" if path.startswith("/v2") else "openai"
 
 
-class Gate:
+class HttpGate:
     """ASGI middleware that every request passes."""
 
-    def __init__(self, app: ASGIApp, service: Service, keys: Keys, max_body_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, service: Service, keys: ApiKeys, max_body_bytes: int) -> None:
         self._app, self._service, self._keys, self._max_body_bytes = app, service, keys, max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
         if scope["method"] == "POST":
-            with Call(_api_of(path), headers.get("x-request-id", ""), None, headers.get("traceparent", "")) as call:
+            with RequestContext(
+                _api_of(path), headers.get("x-request-id", ""), None, headers.get("traceparent", "")
+            ) as call:
                 await self._post(call, headers, scope, receive, send)
             return
         try:
@@ -83,7 +85,7 @@ class Gate:
         except RequestError as error:
             await error_response(error, path)(scope, receive, send)
 
-    async def _post(self, call: Call, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _post(self, call: RequestContext, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
 
         async def send_with_id(message: Message) -> None:
@@ -132,7 +134,7 @@ class Gate:
             code=ErrorCode.TOO_LARGE,
         )
 
-    async def _run(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run(self, call: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs the route until it ends or the client goes away."""
         answered = False
 

@@ -42,7 +42,7 @@ class CallFormat(Enum):
 
 
 @dataclass(frozen=True)
-class Markup:
+class ReplyFormat:
     """What to look for in one request's replies."""
 
     reasoning: ReasoningMarkers | None = None

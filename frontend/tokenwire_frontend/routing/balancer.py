@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.routing.link import Link
+from tokenwire_frontend.routing.link import BackendLink
 
 _KEY_TOKENS = 64
 _IMBALANCE = 1.25
@@ -32,7 +32,7 @@ def affinity_key(request: pb.GenerateRequest, token_ids: Sequence[int], block_si
     return key.digest()
 
 
-def choose(links: Sequence[Link], key: bytes) -> Link:
+def choose(links: Sequence[BackendLink], key: bytes) -> BackendLink:
     if len(links) == 1:
         return links[0]
     links = [link for link in links if not link.quiet] or links

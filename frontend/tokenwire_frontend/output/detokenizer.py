@@ -22,7 +22,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 _ALPHABET = _byte_level_alphabet()
 
 
-class Vocabulary(dict[int, bytes]):
+class Detokenizer(dict[int, bytes]):
     """Token id to bytes, filled in on first use so that start-up pays nothing. An id with no token has no bytes."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

@@ -1,4 +1,4 @@
-"""The public gRPC API, and what any gRPC adapter needs: a Call for each request, and the gate before it."""
+"""The public gRPC API, and what any gRPC adapter needs: a RequestContext for each request, and the gate before it."""
 
 import contextlib
 import time
@@ -14,9 +14,9 @@ from tokenwire._common.replies import join
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
-from tokenwire_frontend.api.keys import Keys
-from tokenwire_frontend.call import Call
-from tokenwire_frontend.service import Service
+from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.core.context import RequestContext
+from tokenwire_frontend.core.service import Service
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -30,16 +30,16 @@ _OPEN_METHODS = (
 )
 
 
-def call_for(context: Context, api: str) -> Call:
+def call_for(context: Context, api: str) -> RequestContext:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     left = context.time_remaining()
     deadline = None if left is None else time.monotonic() + left
-    return Call(api, metadata.get("x-request-id", ""), deadline, metadata.get("traceparent", ""))
+    return RequestContext(api, metadata.get("x-request-id", ""), deadline, metadata.get("traceparent", ""))
 
 
 @contextlib.asynccontextmanager
-async def answering(service: Service, context: Context, api: str = "grpc") -> AsyncIterator[Call]:
-    """The Call of an RPC that is one request. An error in the block becomes the RPC's status."""
+async def answering(service: Service, context: Context, api: str = "grpc") -> AsyncIterator[RequestContext]:
+    """The RequestContext of an RPC that is one request. An error in the block becomes the RPC's status."""
     with call_for(context, api) as call:
         try:
             service.accept(call)
@@ -92,7 +92,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             await network.abort(context, error)
 
 
-class Symbols:
+class ReflectionPool:
     """The default descriptor pool, for reflection. That one cannot find a method or a field, and grpcurl asks."""
 
     def __getattr__(self, name: str) -> Any:
@@ -105,12 +105,12 @@ class Symbols:
             return _POOL.FindFileContainingSymbol(symbol.rpartition(".")[0])
 
 
-class Gate(grpc.aio.ServerInterceptor):
+class GrpcGate(grpc.aio.ServerInterceptor):
     """Every service on the server passes it. It checks the key before any message is parsed, and names a
     message that cannot be parsed, for which gRPC would answer UNKNOWN and log a traceback.
     """
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: ApiKeys) -> None:
         self._keys = keys
         self._handlers: dict[str, Any] = {}
 
