@@ -120,12 +120,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show(served: ServedModel, files: ModelFiles, args: argparse.Namespace) -> int:
-    dialects = list(served.chat.formats.values())
+    chat_formats = list(served.chat.formats.values())
     if args.raw:
-        _write_exactly(dialects[0].template.text)
+        _write_exactly(chat_formats[0].template.text)
         return 0
-    for dialect in dialects:
-        template, abilities = dialect.template, describe_capabilities(dialect)
+    for chat_format in chat_formats:
+        template, abilities = chat_format.template, describe_capabilities(chat_format)
         facts = {"source": template.identity.source, "sha256": template.identity.sha256}
         if args.json:
             print(json.dumps(facts | {"abilities": abilities, "template": template.text}))

@@ -39,7 +39,7 @@ inter_token = _histogram("inter_token_latency_seconds", "Between one choice's ou
 latency = _histogram("e2e_request_latency_seconds", "From arrival to the end, aborted or not.", _COARSE)
 render_time = _histogram("render_time_seconds", "Checking, rendering and tokenizing.", (1e-4, 2.5e-4, 5e-4, *_FINE))
 prompt_tokens = _histogram("request_prompt_tokens", "Prompt tokens of a request.", _TOKENS)
-generation_tokens = _histogram("request_generation_tokens", "DisplayedPrompt generated for a request.", _TOKENS)
+generation_tokens = _histogram("request_generation_tokens", "Tokens generated for a request.", _TOKENS)
 
 # A series that first appears at 1 shows no increase, so all start at 0.
 for _api in APIS:

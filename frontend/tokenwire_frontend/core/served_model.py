@@ -37,11 +37,11 @@ class PreparedRequest:
     _text: str | None
     _template: pb.Template | None
     _submit: engine_pb2.Submit
-    _rules: OutputSettings
+    _output: OutputSettings
 
     @property
     def prompt(self) -> str:
-        return self._rules.detokenizer.decode(self.token_ids) if self._text is None else self._text
+        return self._output.detokenizer.decode(self.token_ids) if self._text is None else self._text
 
     def render(self) -> pb.RenderResponse:
         return pb.RenderResponse(
@@ -49,7 +49,7 @@ class PreparedRequest:
         )
 
     def reply(self) -> ReplyBuilder:
-        return ReplyBuilder(self.model, self._submit, self._rules, self.prompt if self.sampling.echo else "")
+        return ReplyBuilder(self.model, self._submit, self._output, self.prompt if self.sampling.echo else "")
 
 
 class ServedModel:
@@ -123,10 +123,11 @@ class ServedModel:
         sampling = self._sampling.resolve(request.sampling, seed)
         answers = answer_forms(sampling, self._options)
         kind, context = request.WhichOneof("input"), self.info.max_model_len
-        text, template, markup, tools = None, None, ReplyFormat(), None
+        text, template, reply_format, tools = None, None, ReplyFormat(), None
         if kind == "chat":
             field, chat = "messages", self.chat.render(request.chat, context, constrained=bool(answers))
-            token_ids, text, template, markup, tools = chat.token_ids, chat.text, chat.template, chat.markup, chat.tools
+            token_ids, text, template = chat.token_ids, chat.text, chat.template
+            reply_format, tools = chat.reply_format, chat.tools
         elif kind == "prompt":
             field, text = "prompt", request.prompt
             token_ids = self._encode(text, context, field)
@@ -139,10 +140,12 @@ class ServedModel:
 
         submit.prompt_token_ids.extend(token_ids)
         self._sampling.for_engine(sampling, submit.sampling)
-        if grammar := build_grammar(answers, tools, markup, self.detokenizer.added_ids):
+        if grammar := build_grammar(answers, tools, reply_format, self.detokenizer.added_ids):
             submit.sampling.grammar.CopyFrom(grammar)
-        rules = OutputSettings(self.detokenizer, token_ids, sampling, markup, self._hidden_ids(sampling, markup))
-        return PreparedRequest(submit.adapter or self.names[0], token_ids, sampling, text, template, submit, rules)
+        output = OutputSettings(
+            self.detokenizer, token_ids, sampling, reply_format, self._hidden_ids(sampling, reply_format)
+        )
+        return PreparedRequest(submit.adapter or self.names[0], token_ids, sampling, text, template, submit, output)
 
     def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         """Goes past the context length, since finding out whether a text fits is what it is for."""
@@ -235,10 +238,10 @@ class ServedModel:
         # Text too: a tokenizer may have been given more tokens than the weights have rows.
         check_token_ids(token_ids, self.info.vocab_size, field)
 
-    def _hidden_ids(self, sampling: pb.Sampling, markup: ReplyFormat) -> frozenset[int]:
+    def _hidden_ids(self, sampling: pb.Sampling, reply_format: ReplyFormat) -> frozenset[int]:
         """Special tokens are skipped, but for those that a parser or a stop string waits for."""
         if not sampling.skip_special_tokens:
             return frozenset()
         special, added = self.detokenizer.special_ids, self.detokenizer.added_ids
-        awaited = special.intersection(added.get(text) for text in (*markup.markers, *sampling.stop))
+        awaited = special.intersection(added.get(text) for text in (*reply_format.markers, *sampling.stop))
         return special - awaited if awaited else special

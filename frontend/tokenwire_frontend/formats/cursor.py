@@ -1,4 +1,4 @@
-"""Reading a text that has not all arrived yet.
+"""A cursor for parsing text that arrives in pieces.
 
 Each method is a generator that yields when it needs more text, so a parser built on them is straight-line code. A
 method decides only on characters that it has seen, which is why no result depends on where the text was cut.
@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Emit = Callable[[str], object]
 
 WHITESPACE = " \t\r\n"
@@ -20,27 +20,27 @@ _JSON_INSIDE_STRING = re.compile(r'["\\]')
 class TextCursor:
     def __init__(self) -> None:
         self.text = ""
-        """What has arrived and is not read yet. A parser that changes its mind puts text back at the front."""
+        """What has arrived and is not consumed yet. To backtrack, a parser puts text back at the front."""
         self.ended = False
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
         return taken
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Parsing[str]:
         """The next character, or "" at the end."""
         while not self.text and not self.ended:
             yield
         return self.text[:1]
 
-    def accept(self, marker: str) -> Reading[bool]:
-        """Reads `marker` if it comes next."""
+    def accept(self, marker: str) -> Parsing[bool]:
+        """Consumes `marker` if it comes next."""
         while len(self.text) < len(marker) and marker.startswith(self.text) and not self.ended:
             yield
         return self.text.startswith(marker) and bool(self.take(len(marker)))
 
-    def span(self, belongs: Callable[[str], bool]) -> Reading[str]:
-        """Reads for as long as the characters belong."""
+    def span(self, belongs: Callable[[str], bool]) -> Parsing[str]:
+        """Consumes characters for as long as `belongs` is true of them."""
         parts = []
         while (yield from self.peek()) and belongs(self.text[0]):
             parts.append(
@@ -48,11 +48,14 @@ class TextCursor:
             )
         return "".join(parts)
 
-    def skip(self, chars: str = WHITESPACE) -> Reading[str]:
+    def skip(self, chars: str = WHITESPACE) -> Parsing[str]:
         return self.span(chars.__contains__)
 
-    def until(self, marker: str, emit: Emit, padding: str) -> Reading[str | None]:
-        """Emits the text before `marker`. Reads the marker with the padding before it and returns both; else None."""
+    def until(self, marker: str, emit: Emit, padding: str) -> Parsing[str | None]:
+        """Emits the text before `marker`, but not the `padding` characters right before the marker.
+
+        Returns that padding and the marker, or None if the text ends with no marker.
+        """
         held: list[str] = []
         while True:
             at = self.text.find(marker)
@@ -68,7 +71,7 @@ class TextCursor:
                 return "".join(held) + self.take(len(marker))
             yield
 
-    def json_string(self, emit: Emit) -> Reading[bool]:
+    def json_string(self, emit: Emit) -> Parsing[bool]:
         """Emits the string that starts here, with its quotes. False if the text ends first."""
         emit(self.take(1))
         while (yield from self.peek()):
@@ -80,8 +83,8 @@ class TextCursor:
                 emit(self.take(1))
         return False
 
-    def json_rest(self, emit: Emit) -> Reading[bool]:
-        """Emits the rest of an object whose brace has been read. False if the text ends, or a tag starts, first."""
+    def json_rest(self, emit: Emit) -> Parsing[bool]:
+        """Emits the rest of an object after its opening brace. False if the text ends or a tag starts inside it."""
         depth = 1
         while depth and (yield from self.peek()):
             found = _JSON_OUTSIDE_STRING.search(self.text)

@@ -23,7 +23,7 @@ _ALPHABET = _byte_level_alphabet()
 
 
 class Detokenizer(dict[int, bytes]):
-    """Token id to bytes, filled in on first use so that start-up pays nothing. An id with no token has no bytes."""
+    """Maps a token id to its bytes, computed on first use to keep start-up fast. An unknown id has no bytes."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -41,7 +41,7 @@ class Detokenizer(dict[int, bytes]):
         return raw
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        """A whole text, so without the space that SentencePiece puts before the first word."""
+        """Decodes a whole text, and drops the space that SentencePiece puts before its first word."""
         if skip_special_tokens:
             token_ids = [id for id in token_ids if id not in self.special_ids]
         raw = b"".join(map(self.__getitem__, token_ids))

@@ -1,7 +1,7 @@
 """The state of one request's `n` choices, between the engine's outputs and the public messages.
 
-It holds all that a choice needs to go on elsewhere: after a backend is lost, `submit` carries the tokens fed so far,
-and held-back text, half a character or half a tool call simply continue. One reply belongs to one thread.
+It holds everything that a choice needs to resume on another backend. `submit` then includes the tokens fed so far,
+and held-back text, half a character or half a tool call simply continue. It is not thread-safe.
 """
 
 import hashlib
@@ -15,21 +15,21 @@ _MESSAGE_WEIGHT = 512 << 10
 
 
 def choice_seed(seed: int, index: int) -> int:
-    """Hashed, so that the choices of seeds 1 and 2 share nothing. 53 bits survive any JSON parser."""
+    """A hash, since with `seed + index` seeds 1 and 2 would share choices. 53 bits are exact in any JSON parser."""
     if index == 0:
         return seed
     return int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:8]) >> 11
 
 
 class ReplyBuilder:
-    def __init__(self, model: str, submit: engine_pb2.Submit, rules: OutputSettings, echo: str) -> None:
-        sampling = rules.sampling
+    def __init__(self, model: str, submit: engine_pb2.Submit, settings: OutputSettings, echo: str) -> None:
+        sampling = settings.sampling
         self._model = model
         self._submit = submit
-        self._rules = rules
-        self._choices = [ChoiceState(rules, choice_seed(sampling.seed, index), echo) for index in range(sampling.n)]
+        self._settings = settings
+        self._choices = [ChoiceState(settings, choice_seed(sampling.seed, index), echo) for index in range(sampling.n)]
         self._running = sampling.n
-        self._news: dict[int, ChoiceState] = {}
+        self._with_deltas: dict[int, ChoiceState] = {}
         self._cached_tokens: int | None = None
         self._owes_prompt_ids = sampling.return_token_ids
         self.done = False
@@ -38,7 +38,7 @@ class ReplyBuilder:
         # Choice 0 alone computes the prompt's logprobs. The first token has none.
         wanted = sampling.HasField("prompt_logprobs")
         self._prompt_logprobs: deque[engine_pb2.Logprobs | None] = deque([None] if wanted else [])
-        self._prompt_missing = len(rules.prompt_ids) - 1 if wanted else 0
+        self._prompt_missing = len(settings.prompt_ids) - 1 if wanted else 0
         self._prompt_taken = 0
         self._prompt_repeats = 0
         self._started = False
@@ -54,7 +54,7 @@ class ReplyBuilder:
         submit.sampling.seed = self._choices[index].seed
         submit.output_token_ids.extend(self._choices[index].token_ids)
         if index == 0 and self._prompt_missing:
-            self._prompt_repeats = len(self._rules.prompt_ids) - 1 - self._prompt_missing
+            self._prompt_repeats = len(self._settings.prompt_ids) - 1 - self._prompt_missing
         else:
             submit.sampling.ClearField("prompt_logprobs")
         return submit
@@ -71,39 +71,39 @@ class ReplyBuilder:
             if self._prompt_missing:
                 self._feed_prompt_logprobs(output)
         choice.feed(output)
-        if choice.has_news:
-            self._news[index] = choice
+        if choice.has_delta:
+            self._with_deltas[index] = choice
         if choice.finish:
             self._running -= 1
             return True
         return False
 
     def take(self) -> pb.GenerateResponse | None:
-        """What is new since the last take, up to about a megabyte. RequestContext it again until it gives None."""
-        choices_ready = self._news and not self._prompt_missing
+        """What is new since the last take, up to about a megabyte. Call it again until it gives None."""
+        choices_ready = self._with_deltas and not self._prompt_missing
         if not (choices_ready or (self._started and self._prompt_logprobs)):
             return None
         response = pb.GenerateResponse(model=self._model)
         weight = 0
         if self._owes_prompt_ids:
             self._owes_prompt_ids = False
-            response.prompt_token_ids.extend(self._rules.prompt_ids)
+            response.prompt_token_ids.extend(self._settings.prompt_ids)
         while self._prompt_logprobs and weight < _MESSAGE_WEIGHT:
-            entry, token_id = response.prompt_logprobs.add(), self._rules.prompt_ids[self._prompt_taken]
-            write_logprobs(entry, token_id, self._prompt_logprobs.popleft(), self._rules.detokenizer)
+            entry, token_id = response.prompt_logprobs.add(), self._settings.prompt_ids[self._prompt_taken]
+            write_logprobs(entry, token_id, self._prompt_logprobs.popleft(), self._settings.detokenizer)
             self._prompt_taken += 1
             weight += LOGPROB_WEIGHT * (1 + len(entry.top))
-        for index in list(self._news) if choices_ready else ():
+        for index in list(self._with_deltas) if choices_ready else ():
             if weight >= _MESSAGE_WEIGHT:
                 break
-            choice = self._news.pop(index)
+            choice = self._with_deltas.pop(index)
             weight += choice.write(response.choices.add(index=index))
-            if choice.has_news:
-                self._news[index] = choice
-        if not self._running and not self._news:
+            if choice.has_delta:
+                self._with_deltas[index] = choice
+        if not self._running and not self._with_deltas:
             self.done = True
             usage = response.usage
-            usage.prompt_tokens, usage.completion_tokens = len(self._rules.prompt_ids), self.completion_tokens
+            usage.prompt_tokens, usage.completion_tokens = len(self._settings.prompt_ids), self.completion_tokens
             usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
             usage.cached_tokens = self._cached_tokens or 0
         return response

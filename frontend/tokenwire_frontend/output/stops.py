@@ -1,7 +1,7 @@
 """Stop strings in a text that arrives in pieces.
 
 The stop that is completed first wins, and the longest if several end together. That rule does not depend on where the
-text is cut or on the order of the list. Text that may be the start of a stop is held back until that is settled.
+text is cut or on the order of the list. Text that may be the start of a stop is held back until it matches or cannot.
 """
 
 from bisect import bisect_left
@@ -17,7 +17,7 @@ class StopStringMatcher:
         self.matched: str | None = None
 
     def push(self, text: str, *, armed: bool) -> str:
-        """Returns the text that is now safe to send. Unless `armed`, a stop that ends within `text` is let through."""
+        """Returns the text that is now safe to send. With `armed` false, as before min_tokens, nothing matches."""
         if not self._held and self._first_chars.isdisjoint(text):
             return text
         old, text = len(self._held), self._held + text

@@ -1,14 +1,12 @@
 """Puts a conversation into the shape that a template wants. Text is moved or joined here, never changed or left out."""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from tokenwire.errors import RequestError
-from tokenwire_frontend.formats.base import HERMES_CLOSE, HERMES_OPEN, CallFormat
-from tokenwire_frontend.prompt.capabilities import Message, TemplateCapabilities
+from tokenwire_frontend.prompt.capabilities import TemplateCapabilities, TemplateMessage
 from tokenwire_frontend.prompt.conversation import Conversation, PastToolCall, Turn, function_of
 
 Repair = Callable[[Conversation], Conversation]
@@ -82,12 +80,11 @@ def _with_system_in_user_message(conversation: Conversation, last: bool) -> Conv
     return replace(conversation, turns=turns)
 
 
-def _message(turn: Turn, capabilities: TemplateCapabilities) -> Message:
+def _message(turn: Turn, capabilities: TemplateCapabilities) -> TemplateMessage:
     role = "system" if turn.role == "developer" and not capabilities.developer else turn.role
-    message: Message = {"role": role}
-    if turn.calls and not capabilities.calls and capabilities.call_format is CallFormat.HERMES:
-        # The template asks the model for this format, and expects to find it in the content.
-        message["content"] = "\n".join([*filter(None, turn.parts), *map(_hermes_text, turn.calls)])
+    message: TemplateMessage = {"role": role}
+    if written := _calls_as_content(turn, capabilities):
+        message["content"] = "\n".join([*filter(None, turn.parts), *written])
     else:
         if len(turn.parts) > 1 and role in capabilities.parts:
             message["content"] = [{"type": "text", "text": part} for part in turn.parts]
@@ -121,6 +118,8 @@ def _call_id(id: str, capabilities: TemplateCapabilities) -> str:
     return hashlib.sha256(id.encode()).hexdigest()[:9]
 
 
-def _hermes_text(call: PastToolCall) -> str:
-    name = json.dumps(call.name, ensure_ascii=False)
-    return f'{HERMES_OPEN}\n{{"name": {name}, "arguments": {call.text}}}\n{HERMES_CLOSE}'
+def _calls_as_content(turn: Turn, capabilities: TemplateCapabilities) -> list[str]:
+    """For a template that tells the model to write calls in a known format, but ignores `tool_calls`."""
+    if capabilities.calls or capabilities.tool_format is None:
+        return []
+    return [text for call in turn.calls if (text := capabilities.tool_format.call_as_content(call.name, call.text))]

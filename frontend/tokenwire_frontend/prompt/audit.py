@@ -1,8 +1,8 @@
 """Finds what a template would leave out of a prompt.
 
 What a template drops depends on the whole conversation: a second system message, text beside a tool call, the second
-call of two. And "Hi" may be in the prompt by chance. So the conversation is rendered once more, with a tag on the end
-of each thing that must arrive, and the tags are counted.
+call of two. Searching the prompt for each text is not enough, since a short one may be there by chance. So the
+conversation is rendered again with a unique tag appended to each part, and every tag must be in the result.
 """
 
 import json
@@ -19,7 +19,7 @@ _TAG = re.compile(rf"{_PREFIX}(\d+)x")
 
 class DropDetector:
     def __init__(self, conversation: Conversation, *, functions: bool = True) -> None:
-        """Without `functions`, their names and parameters stay as they are, for a template that matches them up."""
+        """With `functions` false, function names and parameters get no tags: some templates look a call's tool up."""
         self._functions = functions
         self._fields: list[str] = []
         last = len(conversation.turns) - 1
@@ -43,7 +43,7 @@ class DropDetector:
     def _turn(self, turn: Turn, where: str, last: bool) -> Turn:
         parts = [self._tag(part, f"{where}.content") for part in turn.parts]
         calls = [self._call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(turn.calls)]
-        # A result's name repeats its call's. Models are trained to do without the reasoning of earlier turns.
+        # Two things may be dropped: a tool result's name, which its call has too, and the reasoning of earlier turns.
         name = self._tag(turn.name, f"{where}.name") if turn.name and turn.role != "tool" else turn.name
         reasoning = (
             self._tag(turn.reasoning, f"{where}.reasoning_content") if turn.reasoning and last else turn.reasoning

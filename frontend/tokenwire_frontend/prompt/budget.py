@@ -36,7 +36,7 @@ _clock = _Clock()
 
 @contextmanager
 def cpu_seconds(seconds: float) -> Iterator[None]:
-    """The thread's own CPU time, so that a busy machine refuses nothing."""
+    """Limits the thread's CPU time, not wall time, so that a busy machine does not make templates fail."""
     _clock.deadline = time.thread_time() + seconds
     try:
         yield

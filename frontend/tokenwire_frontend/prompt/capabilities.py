@@ -5,28 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tokenwire_frontend.formats.base import MISTRAL_THINK, THINK, CallFormat, ReasoningMarkers
+from tokenwire_frontend.formats.base import ReasoningFormat, ToolFormat
+from tokenwire_frontend.formats.registry import detect_reasoning_format, detect_tool_format
 from tokenwire_frontend.prompt.budget import RenderError, RenderLimitError
 from tokenwire_frontend.prompt.sandbox import SandboxedTemplate
 
-Message = dict[str, Any]
+TemplateMessage = dict[str, Any]
 
 _SECONDS = 1.0
 _ROLES = ("user", "assistant", "system", "developer", "tool")
-_USER: Message = {"role": "user", "content": "probeuser"}
-_ASSISTANT: Message = {"role": "assistant", "content": "probeassistant"}
-_NEXT_USER: Message = {"role": "user", "content": "probenext"}
-_SYSTEM: Message = {"role": "system", "content": "probesystem"}
+_USER: TemplateMessage = {"role": "user", "content": "probeuser"}
+_ASSISTANT: TemplateMessage = {"role": "assistant", "content": "probeassistant"}
+_NEXT_USER: TemplateMessage = {"role": "user", "content": "probenext"}
+_SYSTEM: TemplateMessage = {"role": "system", "content": "probesystem"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "An x."}}, "required": ["x"]}
 _TOOL = {"type": "function", "function": {"name": "probecall", "description": "A tool.", "parameters": _PARAMETERS}}
 _ARGUMENTS, _ARGUMENTS_TEXT = {"probekey": "probevalue"}, '{"probekey":"probevalue"}'
-_NULLS: tuple[Message, ...] = ({}, {"content": None}, {"content": ""})
-_FORMATS = {
-    CallFormat.HERMES: r'<tool_call>\s*\{\s*"(name|arguments)"',
-    CallFormat.MISTRAL_LIST: r"\[TOOL_CALLS\]\s*\[\s*\{",
-    CallFormat.MISTRAL_NAMED: r"\[TOOL_CALLS\]\s*probecall",
-    CallFormat.LLAMA: r'(^|\n|>)\s*\{\s*"name":\s*"probecall",\s*"parameters"',
-}
+_NULLS: tuple[TemplateMessage, ...] = ({}, {"content": None}, {"content": ""})
 
 
 @dataclass(frozen=True)
@@ -36,23 +31,31 @@ class TemplateCapabilities:
     no_tools: list[Any] | None
     """What `tools` must be in a request that has none."""
     system: bool
+    """A leading system message reaches the prompt."""
     system_goes_last: bool
     """The template puts the system text with the last user message."""
     developer: bool
+    """The template knows the developer role."""
     parts: frozenset[str]
     """The roles whose content may be a list of parts."""
     only_parts: frozenset[str]
     """The roles whose content must be one."""
     tools: bool
+    """Tool definitions reach the prompt."""
     calls: bool
-    """Earlier tool calls are rendered. The next five are about those."""
+    """Earlier tool calls reach the prompt."""
     object_arguments: bool
+    """A call's arguments are passed as a dict."""
     string_arguments: bool
-    null_content: Message
+    """A call's arguments also render correctly as JSON text."""
+    null_content: TemplateMessage
+    """How to spell the content of a message that has only calls: no key, None or an empty string."""
     short_ids: bool
+    """Call ids must have nine characters."""
     parallel_calls: bool
-    call_format: CallFormat | None
-    reasoning: ReasoningMarkers | None
+    """One message may hold several calls."""
+    tool_format: ToolFormat | None
+    reasoning: ReasoningFormat | None
     generation_prompt: Literal["follows", "always", "never"]
     """Whether the opening of the assistant's turn follows `add_generation_prompt`."""
     turn_end: str | None
@@ -74,8 +77,8 @@ class _Prober:
         self.tools: list[Any] | None = None
         self.only_parts: set[str] = set()
 
-    def render(self, *messages: Message, tools: bool = False, prompt: bool = True) -> str:
-        """Empty if the template refuses."""
+    def render(self, *messages: TemplateMessage, tools: bool = False, prompt: bool = True) -> str:
+        """Returns an empty string if the template raises."""
         shaped = [
             each | {"content": _parts(each["content"])}
             if each["role"] in self.only_parts and isinstance(each.get("content"), str)
@@ -93,7 +96,7 @@ class _Prober:
             self.error = str(error)
             return ""
 
-    def calls(self, arguments: Any, content: Message, ids: tuple[str, ...] = ("abcdef123",)) -> str:
+    def calls(self, arguments: Any, content: TemplateMessage, ids: tuple[str, ...] = ("abcdef123",)) -> str:
         """What follows the user's message in a conversation with a call and its result for each id."""
         calls = [
             {"id": id, "type": "function", "function": {"name": "probecall", "arguments": arguments}} for id in ids
@@ -149,7 +152,7 @@ def probe(program: SandboxedTemplate, special_tokens: Mapping[str, Any]) -> Temp
         prober.tools = None
 
     def clean(text: str) -> bool:
-        """Not encoded twice, and not Python's repr."""
+        """The arguments are in the text, neither JSON-encoded twice nor as a Python repr."""
         return "probevalue" in text and '\\"probekey' not in text and "'probekey'" not in text
 
     tried = [(null, prober.calls(_ARGUMENTS, null), prober.calls(_ARGUMENTS_TEXT, null)) for null in _NULLS]
@@ -165,7 +168,7 @@ def probe(program: SandboxedTemplate, special_tokens: Mapping[str, Any]) -> Temp
         no_tools=prober.no_tools,
         system="probesystem" in prober.render(_SYSTEM, _USER),
         system_goes_last=with_system.find("probesystem") > with_system.find("probeassistant") >= 0,
-        # A template that prints any role would also print this one, to a model that has never seen it.
+        # A template that prints any role's name passes the second test, though its model never saw this role.
         developer="developer" in program.literals
         and "probesystem" in prober.render(_SYSTEM | {"role": "developer"}, _USER),
         parts=frozenset(role for role in _ROLES if prober.shows(role, _parts("probeone", "probetwo"))),
@@ -178,10 +181,8 @@ def probe(program: SandboxedTemplate, special_tokens: Mapping[str, Any]) -> Temp
         short_ids=bool(shown) and not prober.calls(arguments, null, ("call_0123456789abcdef",)),
         parallel_calls=not shown or prober.calls(arguments, null, ("abcdef123", "abcdef456")).count("probevalue") > 1,
         # A template that renders no calls may still tell the model how to write them.
-        call_format=next((form for form, sign in _FORMATS.items() if re.search(sign, shown or with_tools)), None),
-        reasoning=next(
-            (each for each in (THINK, MISTRAL_THINK) if each.open in literals or each.close in literals), None
-        ),
+        tool_format=detect_tool_format(shown or with_tools),
+        reasoning=detect_reasoning_format(literals),
         generation_prompt=prober.generation_prompt(),
         turn_end=prober.turn_end(),
         sample=prober.render(_USER, _ASSISTANT, _NEXT_USER) + with_system + with_tools + shown,

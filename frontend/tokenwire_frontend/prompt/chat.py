@@ -1,4 +1,4 @@
-"""From a chat request to its prompt's token ids, and to the markup that its replies may have."""
+"""From a chat request to its prompt's token ids, and to the format of its replies."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.formats.base import MISTRAL_ARGS, REASONING_PARSERS, CallFormat, ReasoningMarkers, ReplyFormat
+from tokenwire_frontend.formats.base import ReasoningFormat, ReplyFormat, ToolFormat
+from tokenwire_frontend.formats.registry import FALLBACK_TOOL_FORMAT, choose_reasoning_format, choose_tool_format
 from tokenwire_frontend.prompt.adapt import Repair
 from tokenwire_frontend.prompt.budget import RenderError
 from tokenwire_frontend.prompt.control import ControlTokens, unmask
@@ -19,12 +20,12 @@ from tokenwire_frontend.prompt.templates import ChatTemplate, read_flag, refused
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """A template, and what follows from it for this tokenizer and these flags."""
+    """A chat template with its control tokens, its tool format and its reasoning format."""
 
     template: ChatTemplate
     controls: ControlTokens
-    calls: CallFormat | None
-    reasoning: ReasoningMarkers | None
+    tools: ToolFormat | None
+    reasoning: ReasoningFormat | None
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class ChatPrompt:
     token_ids: list[int]
     template: pb.Template
     tools: ToolUse | None
-    markup: ReplyFormat
+    reply_format: ReplyFormat
 
 
 class ChatRenderer:
@@ -46,6 +47,7 @@ class ChatRenderer:
         self.formats: dict[str, ChatFormat] = {}
         """By template name. Like transformers, a request with tools gets "tool_use" if there is one."""
         self.summary: list[str] = []
+        """Lines for the start-up log."""
         self.problems: list[tuple[str, str]] = []
         """Warnings, each with its kind."""
 
@@ -97,51 +99,47 @@ class ChatRenderer:
         else:
             text, token_ids = self._encode_as_text(chat_format, conversation, repair, text)
 
-        markup = _reasoning_at_start(chat_format.reasoning, conversation, text)
+        reply_format = _reasoning_at_start(chat_format.reasoning, conversation, text)
         # Where the model's own format is unknown, a grammar can still force calls in a plain one.
-        if tools and (chat_format.calls or tools.required or constrained):
-            markup = replace(
-                markup,
-                calls=chat_format.calls or CallFormat.LLAMA,
-                tool_names=frozenset(function["name"] for function in tools.functions),
+        if tools and (chat_format.tools or tools.required or constrained):
+            reply_format = replace(
+                reply_format,
+                tools=chat_format.tools or FALLBACK_TOOL_FORMAT,
+                functions={function["name"]: function for function in tools.functions},
                 one_call=tools.one_call,
             )
             if not chat_format.template.capabilities.parallel_calls:
                 tools = replace(tools, one_call=True)
-        return ChatPrompt(text, token_ids, chat_format.template.identity, tools, markup)
+        return ChatPrompt(text, token_ids, chat_format.template.identity, tools, reply_format)
 
     def _encode_as_text(
         self, chat_format: ChatFormat, conversation: Conversation, repair: Repair, text: str
     ) -> tuple[str, list[int]]:
+        """The prompt and its ids, with any control token that a user wrote tokenized as plain text."""
         controls = chat_format.controls
         masked = controls.mask(conversation, self._special_tokens)
         try:
             masked_text = text if masked == conversation else chat_format.template.render(repair(masked))
         except RenderError as error:
             raise refused(unmask(str(error))) from None
-        true_tokens = controls.pattern.findall(masked_text)
-        if masked_text is text or true_tokens == controls.pattern.findall(text):
+        template_tokens = controls.pattern.findall(masked_text)
+        if masked_text is text or template_tokens == controls.pattern.findall(text):
             token_ids = self._encoder.encode(text)
             # A tokenizer that normalizes may find a control token in text that only resembles it.
-            if controls.count(token_ids) <= len(true_tokens):
+            if controls.count(token_ids) <= len(template_tokens):
                 return text, token_ids
         return unmask(masked_text), controls.encode(masked_text)
 
     def _chat_format(self, template: ChatTemplate) -> ChatFormat:
         options, capabilities, tokenizer = self._options, template.capabilities, self._encoder.tokenizer
-        calls = capabilities.call_format
-        if options.tool_call_parser != "auto" and (calls is None or calls.parser != options.tool_call_parser):
-            named = tokenizer.token_to_id(MISTRAL_ARGS) is not None
-            mistral = CallFormat.MISTRAL_NAMED if named else CallFormat.MISTRAL_LIST
-            formats = {each.parser: each for each in (CallFormat.HERMES, CallFormat.LLAMA, mistral)}
-            calls = formats.get(options.tool_call_parser)
-        reasoning = capabilities.reasoning
-        if options.reasoning_parser != "auto":
-            reasoning = REASONING_PARSERS.get(options.reasoning_parser)
+        tools = choose_tool_format(
+            options.tool_call_parser, capabilities.tool_format, lambda text: tokenizer.token_to_id(text) is not None
+        )
+        reasoning = choose_reasoning_format(options.reasoning_parser, capabilities.reasoning)
         # A template may also build its markup from pieces, as in '<|' + role + '|>'.
-        markers = [*ReplyFormat(reasoning, calls=calls).markers, capabilities.sample]
+        markers = [*ReplyFormat(reasoning, tools=tools).markers, capabilities.sample]
         markers += [each for each in self._special_tokens.values() if isinstance(each, str)]
-        return ChatFormat(template, ControlTokens(tokenizer, template.program.literals, markers), calls, reasoning)
+        return ChatFormat(template, ControlTokens(tokenizer, template.program.literals, markers), tools, reasoning)
 
 
 def _choose(files: ModelFiles, flag: str | None) -> dict[str, tuple[str, str]]:
@@ -165,15 +163,15 @@ def _source_of(name: str, source: str) -> str:
 
 def _describe(chat_format: ChatFormat) -> str:
     identity = chat_format.template.identity
-    note = f"chat template: {identity.source} (sha256 {identity.sha256[:12]})"
-    if chat_format.calls:
-        note += f", tool-call parser: {chat_format.calls.parser}"
+    line = f"chat template: {identity.source} (sha256 {identity.sha256[:12]})"
+    if chat_format.tools:
+        line += f", tool-call parser: {chat_format.tools.names[0]}"
     elif chat_format.template.capabilities.tools:
-        note += ", no tool-call parser (with tool_choice auto, calls come back as text)"
-    return note + (f", reasoning in {chat_format.reasoning.open}" if chat_format.reasoning else "")
+        line += ", no tool-call parser (with tool_choice auto, calls come back as text)"
+    return line + (f", reasoning in {chat_format.reasoning.open}" if chat_format.reasoning else "")
 
 
-def _reasoning_at_start(markers: ReasoningMarkers | None, conversation: Conversation, prompt: str) -> ReplyFormat:
+def _reasoning_at_start(markers: ReasoningFormat | None, conversation: Conversation, prompt: str) -> ReplyFormat:
     """Reads from the end of the prompt whether the reply starts inside its reasoning, may open one, or is past it."""
     if markers is None:
         return ReplyFormat()

@@ -1,11 +1,11 @@
-"""Keeps the text of control tokens as text, unless the template or an assistant's turn wrote it.
+"""Stops users from forging control tokens: only those written by the template or in an assistant's turn are real.
 
 A template may trim, join, escape or edit a message, so looking for whole tokens in the input is not enough. Instead
 every character of the input that could start a control token is masked, and the conversation is rendered again. The
-control tokens of that prompt are the true ones. If the real prompt has no others, it is tokenized as usual.
+control tokens of that prompt are the real ones. If the unmasked prompt has no others, it is tokenized as usual.
 
-Otherwise the true ones are renamed, and the whole text goes through a twin of the tokenizer that knows them only by
-those secret names. Tokenizing piece by piece would not do: Phi-3's tokens swallow the whitespace after them, and
+Otherwise the real ones get secret names, and the whole text goes through a copy of the tokenizer that knows them only
+by those names. Tokenizing piece by piece would not do: Phi-3's tokens swallow the whitespace after them, and
 SentencePiece puts a space before each piece.
 """
 
@@ -36,7 +36,7 @@ def _masked(char: str) -> str:
 
 
 def _longest_of(texts: list[str]) -> str:
-    """A pattern for sorted texts, as a tree. A flat list of a thousand would be tried in full at every "<"."""
+    """A regular expression for sorted texts, as a trie. A flat list would be tried in full at every "<"."""
     if len(texts) == 1:
         return re.escape(texts[0])
     branches = [
@@ -64,7 +64,7 @@ class ControlTokens:
         starts |= {f"{text[0]}(?={re.escape(text[1:])})" for text in texts if text[0].isalnum() or text[0].isspace()}
         self._start = re.compile("|".join(starts) or _NOTHING)
 
-        # A template that writes '<' + key + '>' leaves the rest of a token to the input.
+        # A template that writes '<' + key + '>' lets the input supply the end of a control token. These are such ends.
         self._endings: dict[str, set[str]] = {}
         for tail in {
             literal[-size:] for literal in literals for size in range(1, 33) if self._start.match(literal[-size:])
@@ -73,21 +73,21 @@ class ControlTokens:
                 if text.startswith(tail) and text != tail:
                     self._endings.setdefault(text[len(tail)], set()).add(text[len(tail) :])
 
-        self._twin = Tokenizer(tokenizer.model)  # shares the model's memory
+        self._renaming_tokenizer = Tokenizer(tokenizer.model)  # shares the model's memory
         if tokenizer.normalizer is not None:
-            self._twin.normalizer = tokenizer.normalizer
+            self._renaming_tokenizer.normalizer = tokenizer.normalizer
         if tokenizer.pre_tokenizer is not None:
-            self._twin.pre_tokenizer = tokenizer.pre_tokenizer
+            self._renaming_tokenizer.pre_tokenizer = tokenizer.pre_tokenizer
         secret = secrets.token_hex(16)
         self._aliases = {text: f"<{secret}:{id}>" for id, text in self.texts.items()}
-        twins = {
+        renamed = {
             id: AddedToken(self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             if id in self.texts
             else token
             for id, token in added.items()
         }
-        self._twin.add_tokens(list(twins.values()))
-        self._real_ids = {self._twin.token_to_id(token.content): id for id, token in twins.items()}
+        self._renaming_tokenizer.add_tokens(list(renamed.values()))
+        self._real_ids = {self._renaming_tokenizer.token_to_id(token.content): id for id, token in renamed.items()}
         self._model_size = tokenizer.get_vocab_size(with_added_tokens=False)
 
     def mask(self, conversation: Conversation, trusted_variables: Iterable[str]) -> Conversation:
@@ -103,7 +103,7 @@ class ControlTokens:
         """The ids of `unmask(masked_prompt)`, with no control token but those that `masked_prompt` shows."""
         text = unmask(self.pattern.sub(lambda found: self._aliases[found[0]], masked_prompt))
         token_ids: list[int] = []
-        for id in encode_with(self._twin, text):
+        for id in encode_with(self._renaming_tokenizer, text):
             if id < self._model_size and id in self.texts and id not in self._real_ids:
                 token_ids += self._spell(id)
             else:
@@ -111,8 +111,8 @@ class ControlTokens:
         return token_ids
 
     def _spell(self, token_id: int) -> list[int]:
-        """A Unigram model has its control tokens among its pieces, and finds them in text by itself."""
-        model = self._twin.model
+        """A control token's text, character by character. A Unigram model would match the token among its pieces."""
+        model = self._renaming_tokenizer.model
         if [piece.id for piece in model.tokenize("\U0010fffd")] == [token_id]:
             return [token_id]  # the unknown token, which stands for some other text
         return [piece.id for char in self.texts[token_id] for piece in model.tokenize(char)]

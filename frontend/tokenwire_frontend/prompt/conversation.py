@@ -1,4 +1,4 @@
-"""A chat request, checked and parsed, before any template has had a say."""
+"""A chat request, checked and parsed. Nothing here depends on the chat template."""
 
 import re
 from collections.abc import Sequence
@@ -29,6 +29,8 @@ _RESERVED_VARIABLES = (
 
 @dataclass(slots=True)
 class PastToolCall:
+    """A call in an earlier assistant message."""
+
     id: str
     name: str
     text: str
@@ -39,6 +41,8 @@ class PastToolCall:
 
 @dataclass(slots=True)
 class Turn:
+    """One message."""
+
     role: str
     parts: Sequence[str]
     """The content. Empty for null content."""

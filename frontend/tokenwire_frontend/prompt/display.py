@@ -4,7 +4,6 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from tokenwire_frontend.formats.base import CallFormat
 from tokenwire_frontend.output.detokenizer import Detokenizer
 from tokenwire_frontend.prompt.chat import ChatFormat
 
@@ -15,7 +14,7 @@ _VISIBLE = {" ": "·", "\n": "↵", "\t": "→"}
 
 @dataclass(frozen=True)
 class DisplayedPrompt:
-    """A prompt as its model sees it."""
+    """A prompt's token ids, with what is needed to print them."""
 
     ids: Sequence[int]
     detokenizer: Detokenizer
@@ -45,7 +44,7 @@ def _visible(raw: bytes | bytearray, lines: bool) -> str:
 
 
 def first_difference(sides: dict[str, DisplayedPrompt]) -> str | None:
-    """Shows where two labelled prompts part, in id or in text. None if they do not."""
+    """Shows where two labelled prompts first differ, in token id or in text. None if they are equal."""
     ours, theirs = sides.values()
     pairs = [[(id, side.detokenizer[id]) for id in side.ids] for side in (ours, theirs)]
     if pairs[0] == pairs[1]:
@@ -76,7 +75,8 @@ def describe_capabilities(chat_format: ChatFormat) -> dict[str, str]:
         calls += "" if able.parallel_calls else ", one call a turn"
         calls += ", ids shortened to 9 characters" if able.short_ids else ""
     else:
-        calls = "written into the content" if able.call_format is CallFormat.HERMES else "refused"
+        as_content = able.tool_format and able.tool_format.call_as_content("name", "{}")
+        calls = "written into the content" if as_content else "refused"
     prompt = {"follows": "yes", "always": "ignored: always there", "never": "ignored: never there"}
     lists = ", ".join(sorted(able.parts | able.only_parts))
     parts = f"as a list for {lists}; otherwise joined" if lists else "joined"
@@ -86,7 +86,7 @@ def describe_capabilities(chat_format: ChatFormat) -> dict[str, str]:
         "content parts": f"{parts} with newlines",
         "tools": "yes" if able.tools else "refused",
         "earlier tool calls": calls,
-        "tool-call parser": chat_format.calls.parser if chat_format.calls else "none",
+        "tool-call parser": chat_format.tools.names[0] if chat_format.tools else "none",
         "reasoning": f"{chat_format.reasoning.open} ... {chat_format.reasoning.close}"
         if chat_format.reasoning
         else "none",

@@ -1,4 +1,4 @@
-"""Text to token ids, with the pipeline that transformers runs. Other threads run meanwhile."""
+"""Text to token ids, with the pipeline that transformers runs. Tokenizing releases the GIL."""
 
 import ctypes
 import os

@@ -1,19 +1,19 @@
 """Turns structured outputs and tool_choice into the grammar that the backend enforces."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.formats.base import HERMES_CLOSE, MISTRAL_ARGS, CallFormat, ReplyFormat
+from tokenwire_frontend.formats.base import ReplyFormat
+from tokenwire_frontend.formats.lark import CallGrammarBuilder
 from tokenwire_frontend.prompt import limits
 from tokenwire_frontend.prompt.conversation import ToolUse
 from tokenwire_frontend.prompt.options import PromptOptions
 
 _FIELD = "structured_outputs"
-# The spacing of the calls in the model's own history. Free whitespace lets a small model pad for ever.
+# Calls get the spacing that templates give them. With free whitespace, a small model may write spaces without end.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 
@@ -45,64 +45,29 @@ def answer_forms(sampling: pb.Sampling, options: PromptOptions) -> list[engine_p
 
 
 def build_grammar(
-    answers: list[engine_pb2.Constraint], tools: ToolUse | None, markup: ReplyFormat, added_ids: Mapping[str, int]
+    answers: list[engine_pb2.Constraint], tools: ToolUse | None, reply_format: ReplyFormat, added_ids: Mapping[str, int]
 ) -> engine_pb2.Grammar | None:
-    """A required call leaves no room for an answer. A free one is constrained if the answer is, or a tool is strict."""
+    """The grammar for the whole reply, or None if it is unconstrained.
+
+    Required calls replace the answer's forms. Optional calls are constrained if the answer is, or if a tool is strict.
+    """
     grammar = engine_pb2.Grammar(any_of=answers, field=_FIELD)
-    if tools and markup.calls and (tools.required or answers or any(each.get("strict") for each in tools.functions)):
-        calls = engine_pb2.Constraint(
-            grammar=_calls_grammar(tools, markup.calls, added_ids, or_text=not (tools.required or answers))
-        )
+    strict = tools is not None and any(function.get("strict") for function in tools.functions)
+    if tools and reply_format.tools and (tools.required or answers or strict):
+        schemas = {function["name"]: _arguments_schema(function) for function in tools.functions}
+        builder = CallGrammarBuilder(schemas, tools.one_call, not (tools.required or answers), added_ids)
+        calls = engine_pb2.Constraint(grammar=reply_format.tools.grammar(builder))
         if answers and not tools.required:
             grammar = engine_pb2.Grammar(any_of=[*answers, calls], field=f"{_FIELD} or tools")
         else:
             grammar = engine_pb2.Grammar(any_of=[calls], field="tools")
     if not grammar.any_of:
         return None
-    if markers := markup.reasoning:
-        grammar.reasoning.opened = markup.reasoning_opened
+    if markers := reply_format.reasoning:
+        grammar.reasoning.opened = reply_format.reasoning_opened
         grammar.reasoning.open.CopyFrom(engine_pb2.Marker(text=markers.open, token_id=added_ids.get(markers.open)))
         grammar.reasoning.close.CopyFrom(engine_pb2.Marker(text=markers.close, token_id=added_ids.get(markers.close)))
     return grammar
-
-
-def _calls_grammar(tools: ToolUse, form: CallFormat, added_ids: Mapping[str, int], *, or_text: bool) -> str:
-    """In llguidance's Lark. `calls` is all that follows the first opening marker."""
-
-    def marker(text: str) -> str:
-        return f"<[{added_ids[text]}]>" if text in added_ids else _literal(text)
-
-    def repeated(one: str, between: str) -> str:
-        return one if tools.one_call else f"{one} ({between} {one})*"
-
-    calls, rules = [], []
-    for index, function in enumerate(tools.functions):
-        name = function["name"]
-        if form is CallFormat.MISTRAL_NAMED:
-            calls.append(f"{_literal(name)} {marker(MISTRAL_ARGS)} arguments_{index}")
-        else:
-            key = "parameters" if form is CallFormat.LLAMA else "arguments"
-            head = _literal(f'{{"name": "{name}", "{key}": ')
-            calls.append(f'{head} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: %json {json.dumps(_arguments_schema(function))}")
-
-    opening = form.markers[0]
-    shape = {
-        CallFormat.HERMES: repeated(rf'"\n" call "\n" {marker(HERMES_CLOSE)}', rf'"\n" {marker(opening)}'),
-        CallFormat.LLAMA: repeated("call", '"; "'),
-        CallFormat.MISTRAL_LIST: '"[" ' + repeated("call", '", "') + ' "]"',
-        CallFormat.MISTRAL_NAMED: repeated("call", marker(opening)),
-    }[form]
-    rules += [f"calls: {shape}", f"call: {' | '.join(calls)}"]
-
-    if form is CallFormat.LLAMA:
-        start = r"start: calls | /\s*[^{\s](?s:.*)/" if or_text else "start: calls"
-    elif not or_text:
-        start = f"start: {marker(opening)} calls"
-    else:
-        start = "start: TEXT | lead calls" + (f" | TEXT? {marker(opening)} calls" if opening in added_ids else "")
-        rules += [f"lead[lazy]: TEXT {_literal(opening)}", "TEXT: /(?s:.*)/"]
-    return "\n".join([start, *rules])
 
 
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +80,3 @@ def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     if plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
         schema["additionalProperties"] = False
     return schema | {"x-guidance": _SPACING}
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

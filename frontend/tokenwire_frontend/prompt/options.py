@@ -1,9 +1,18 @@
 """Flags that decide how requests become prompts and how replies are read."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tokenwire._common.flags import flag
+from tokenwire_frontend.formats.registry import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES
+
+# The choices come from the tables of formats, which a type checker cannot evaluate.
+if TYPE_CHECKING:
+    ToolParserName = str
+    ReasoningParserName = str
+else:
+    ToolParserName = Literal["auto", "none", *TOOL_PARSER_NAMES]
+    ReasoningParserName = Literal["auto", "none", *REASONING_PARSER_NAMES]
 
 
 @dataclass(frozen=True)
@@ -14,11 +23,11 @@ class PromptOptions:
     chat_template: str | None = flag(
         None, "A Jinja file, a template's text, or the name of one of the model's templates", metavar="TEMPLATE"
     )
-    tool_call_parser: Literal["auto", "none", "hermes", "llama3_json", "mistral"] = flag(
+    tool_call_parser: ToolParserName = flag(
         "auto", "The format of tool calls in replies; auto reads it from the template"
     )
     enable_auto_tool_choice: bool = flag(True, "Let the model decide whether to call tools; if off, requests must")
-    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3", "mistral"] = flag(
+    reasoning_parser: ReasoningParserName = flag(
         "auto", "The markers around reasoning in replies; auto reads them from the template"
     )
     allow_control_tokens: bool = flag(

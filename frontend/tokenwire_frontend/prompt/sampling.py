@@ -88,7 +88,7 @@ class SamplingResolver:
                     f"{name} is {value}, but {sizes}: ask for at most {room}, or shorten the prompt", field=name
                 )
         if not given:
-            # A chat reply ends by itself. Raw text may not, which is what a base model's max_new_tokens is for.
+            # A chat reply ends with EOS. A base model may never write one, so its max_new_tokens applies to raw text.
             default = room if chat else int(self.from_model.get("max_new_tokens", room))
             sampling.max_tokens = min(room, max(default, sampling.min_tokens))
 
@@ -103,14 +103,14 @@ class SamplingResolver:
         out.logit_bias.update(sampling.logit_bias)
         out.logits_processors.update(sampling.logits_processors)
         if sampling.bad_words:
-            for run in sorted(self._runs(sampling.bad_words)):
+            for run in sorted(self._token_sequences(sampling.bad_words)):
                 out.bad_words.add(token_ids=run)
 
-    def _runs(self, words: Sequence[str]) -> set[tuple[int, ...]]:
-        """A word has other tokens after a space than at the start of a line or after a quote."""
+    def _token_sequences(self, words: Sequence[str]) -> set[tuple[int, ...]]:
+        """Each way to tokenize the words: after a space, and with no space before them."""
         bare = {word.lstrip(" ") or word for word in words}
         runs = self._encoder.encode_each(list({*words, *bare, *(f" {word}" for word in bare)}))
-        # SentencePiece puts a space before any text, so the form without one shows only after something else.
+        # SentencePiece adds a space at the start of a text, so the form without one is taken from after a newline.
         newline, *lines = self._encoder.encode_each(["\n", *(f"\n{word}" for word in bare)])
         runs += [line[len(newline) :] for line in lines if line[: len(newline)] == newline]
         return {tuple(run) for run in runs if run}

@@ -21,7 +21,8 @@ from tokenwire_frontend.prompt import budget
 from tokenwire_frontend.prompt.budget import RenderError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-# These print nothing. Templates use them on `messages` inside loops, where weighing it would be quadratic.
+# These filters build no text, so their input's size is not checked. Templates apply them to `messages` inside loops,
+# where the check would take quadratic time.
 _UNWEIGHED_FILTERS = frozenset(
     {"length", "count", "first", "last", "list", "items", "default", "d", "reverse", "map"}
     | {"select", "reject", "selectattr", "rejectattr"}
@@ -45,7 +46,7 @@ class SandboxedTemplate:
         self.names = frozenset(node.name for node in found if isinstance(node, nodes.Name))
         own = {node.name for node in found if isinstance(node, nodes.Name) and node.ctx != "load"}
         own |= {node.name for node in found if isinstance(node, nodes.Macro)} | {"loop", *_ENVIRONMENT.globals}
-        # What a template sets after testing it with `is defined` is only a default.
+        # A variable that is tested with `is defined` is an input, even if the template then gives it a default.
         tested = [node.node for node in found if isinstance(node, nodes.Test) and node.name.endswith("defined")]
         self.inputs = (self.names - own) | {node.name for node in tested if isinstance(node, nodes.Name)}
 
@@ -99,7 +100,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # `message.role` is most of what templates do, and Jinja reaches it by way of an exception.
+        # A fast path for `message.role`. Jinja would first try getattr and catch the AttributeError.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else Undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)

@@ -38,7 +38,7 @@ class ChatTemplate:
 
     def render_whole(self, conversation: Conversation) -> tuple[str, Repair]:
         """The prompt, and the repair that it took. Refuses a conversation of which the template would drop a part."""
-        # Clients send switches such as enable_thinking to every model. These two are asked for in earnest.
+        # Clients send switches such as enable_thinking to every model, so most unused variables pass. These do not.
         for name in ("documents", "reasoning_effort"):
             if conversation.variables.get(name) and name not in self.program.names:
                 raise self._dropped(name, conversation)
@@ -60,7 +60,8 @@ class ChatTemplate:
     def render(self, conversation: Conversation) -> str:
         if not conversation.continue_final_message:
             return self.program.render({**self._special_tokens, **template_variables(conversation, self.capabilities)})
-        # The prompt is cut where the message ends. The space after the mark shows whether the template trims.
+        # A marker is appended to the message, and the prompt is cut there. If the space after the marker is gone,
+        # the template trims messages, so the prompt is trimmed too.
         *turns, last = conversation.turns
         turns.append(replace(last, parts=[*last.parts[:-1], f"{last.parts[-1]}{_CUT} "]))
         whole = self.render(replace(conversation, turns=turns, continue_final_message=False))

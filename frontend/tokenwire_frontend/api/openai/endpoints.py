@@ -110,7 +110,7 @@ class _OpenAIRoutes:
     async def _events(
         self, completion: requests.CompletionCall, responses: AsyncIterator[prompts.Placed], call: RequestContext
     ) -> AsyncIterator[bytes]:
-        chunks = replies.Chunks(completion)
+        chunks = replies.ChunkEncoder(completion)
         # Only logprobs make a chunk large enough to hold up other streams. A prompt's wait for a choice to carry them.
         sampling, held = completion.requests[0].sampling, 0
         may_be_large = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
