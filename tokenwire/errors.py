@@ -1,4 +1,4 @@
-"""The two kinds of failure that people see: a command that cannot run, and a request that cannot."""
+"""The errors that users see: `SetupError` for a command, and `RequestError` for one request."""
 
 from enum import StrEnum
 

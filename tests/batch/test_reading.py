@@ -8,10 +8,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tokenwire._common.client_requests import generate_request
 from tokenwire.batch.records import open_dataset
 from tokenwire.batch.rows import Rows
 from tokenwire.cli.batch import translate
+from tokenwire.client._requests import generate_request
 from tokenwire.errors import SetupError
 
 

@@ -13,12 +13,12 @@ from scipy import stats
 from tests.support.commands import write_lines
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import free_port, frontend
-from tokenwire._common.client_options import ConnectionOptions
 from tokenwire.backend.v1 import engine_pb2 as link
 from tokenwire.bench import report
-from tokenwire.bench.load import Run, run_load
-from tokenwire.bench.options import Load
-from tokenwire.bench.targets import Failed, Sample, openai_target
+from tokenwire.bench.load import RunResult, run_load
+from tokenwire.bench.options import LoadPattern
+from tokenwire.bench.targets import RequestFailure, RequestResult, openai_target
+from tokenwire.client._flags import ConnectionOptions
 from tokenwire.v1 import inference_pb2 as pb
 
 
@@ -138,11 +138,11 @@ def test_no_server(bench, api):
 
 def test_figures_of_a_run_worked_out_by_hand():
     samples = [
-        Sample(10.0, 10.5, [10.1, 10.2, 10.5], prompt_tokens=7, output_tokens=5),
-        Sample(11.0, 11.3, [11.3], prompt_tokens=3, output_tokens=1),
-        Sample(11.0, 12.0, [11.9], failure=Failed("timeout", "slow")),
+        RequestResult(10.0, 10.5, [10.1, 10.2, 10.5], prompt_tokens=7, output_tokens=5),
+        RequestResult(11.0, 11.3, [11.3], prompt_tokens=3, output_tokens=1),
+        RequestResult(11.0, 12.0, [11.9], failure=RequestFailure("timeout", "slow")),
     ]
-    result = report.figures(Run(Load(2, None), samples, 0.1))
+    result = report.figures(RunResult(LoadPattern(2, None), samples, 0.1))
     assert (result["requests_per_s"], result["output_tokens_per_s"], result["prompt_tokens_per_s"]) == (1, 3, 5)
     spans = {
         name: (result[f"{name}_ms"]["p50"], result[f"{name}_ms"]["max"]) for name in ("ttft", "itl", "tpot", "e2e")
@@ -163,7 +163,7 @@ async def test_arrivals_are_poisson_however_slow_the_server():
             await asyncio.sleep(0.001)
 
     began = time.perf_counter()
-    run = await run_load(Slow(), [None] * 400, Load(1, 5000), random.Random(0), 60)
+    run = await run_load(Slow(), [None] * 400, LoadPattern(1, 5000), random.Random(0), 60)
     starts = [sample.start for sample in run.samples]
     assert stats.kstest(np.diff(starts), stats.expon(scale=1 / 5000).cdf).pvalue > 0.01
     # The last was due long before its turn came, and that wait is part of its latency.
@@ -193,7 +193,7 @@ async def test_streams_of_other_servers(events, kind):
     app.router.add_post("/v1/completions", complete)
     async with LocalServer(app) as other, openai_target(str(other.make_url("")), ConnectionOptions(), "m") as target:
         request = target.encode(pb.GenerateRequest(prompt="Hi"), {})
-        result = report.figures(await run_load(target, [request], Load(1, None), random.Random(), 60))
+        result = report.figures(await run_load(target, [request], LoadPattern(1, None), random.Random(), 60))
     assert list(result["failures"]) == ([kind] if kind else [])
     if not kind:
         assert (result["output_tokens"], result["tokens_from_usage"]) == (2, False)

@@ -9,10 +9,10 @@ import trustme
 
 from tests.support.fake_backend import letters
 from tests.support.processes import free_port, frontend, wait_until
-from tokenwire._common.client_requests import generate_request
 from tokenwire._common.replies import join
 from tokenwire.backend.v1 import engine_pb2 as link
 from tokenwire.client import AsyncClient, Client, ErrorCode, Options, RequestError
+from tokenwire.client._requests import generate_request
 from tokenwire.v1 import inference_pb2 as pb
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -1,1 +1,1 @@
-"""Internal plumbing that the servers and the commands share."""
+"""Internal code that the two servers and the commands share. Nothing here is public API."""

@@ -16,9 +16,9 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "voc
 _OTHER_FORMATS = ("onnx/*", "original/*", "runs/*", "coreml/*", "openvino/*", "checkpoint-*/*")
 _TOKENIZER_FILES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt", "tekken.json")
 _SINGLE_WEIGHTS = ("model.safetensors", "adapter_model.safetensors")
-_REFUSED = 3
+_EXIT_SETUP_ERROR = 3  # of the child that loads the tokenizer
 
-# The hub's client reads this when it is first imported.
+# huggingface_hub reads this variable on import.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
@@ -45,7 +45,7 @@ def locate(model: str, revision: str | None = None, *, weights: bool = False) ->
         shards = sorted(set(map(str, index.values()))) if isinstance(index, dict) else []
         cached = all if shards else any
         if not cached((folder / name).exists() for name in shards or _SINGLE_WEIGHTS):
-            # The folder's name is its commit, so the weights match the small files even if the branch has moved.
+            # The snapshot folder is named for its commit. Pinning that keeps the weights and the configs in step.
             folder = _download(model, folder.name, tuple(shards) or _SINGLE_WEIGHTS, progress=True)
     return folder
 
@@ -64,18 +64,18 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_model_files(folder: Path) -> ModelFiles:
-    """Lets transformers load the tokenizer, whatever its format, and keeps what it built."""
+    """Loads the tokenizer, in any format, through transformers, with its chat templates and EOS ids."""
     if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         raise SetupError(
             f"{folder} has no tokenizer: copy the model's tokenizer.json and tokenizer_config.json into it"
         )
     config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
-    read_json(folder / "tokenizer_config.json")  # for an error that names the file
+    read_json(folder / "tokenizer_config.json")  # so that invalid JSON gives an error that names the file
     if "torch" in sys.modules:
         return _read_with_transformers(folder, config, generation)
 
-    # transformers imports torch if it can, which costs seconds and hundreds of megabytes that a command with no
-    # weights has no use for. A child can be told that there is no torch without harm to this process.
+    # transformers imports torch if it is installed, which costs seconds and hundreds of megabytes. A command that
+    # loads no weights avoids that by loading the tokenizer in a child process, where the import is blocked.
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__, os.path.abspath(folder)],
         env={**os.environ, "TRANSFORMERS_VERBOSITY": "error", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
@@ -85,7 +85,9 @@ def read_model_files(folder: Path) -> ModelFiles:
     if child.returncode == 0:
         return ModelFiles.from_bytes(child.stdout)
     reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {child.returncode}"
-    raise SetupError(reason if child.returncode == _REFUSED else f"cannot load the tokenizer in {folder}: {reason}")
+    raise SetupError(
+        reason if child.returncode == _EXIT_SETUP_ERROR else f"cannot load the tokenizer in {folder}: {reason}"
+    )
 
 
 def _read_with_transformers(folder: Path, config: dict[str, Any], generation: dict[str, Any]) -> ModelFiles:
@@ -95,7 +97,7 @@ def _read_with_transformers(folder: Path, config: dict[str, Any], generation: di
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception:
-            # The tokenizer is still of use where transformers refuses config.json.
+            # transformers may have refused config.json, which the tokenizer does not need.
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, config=PreTrainedConfig())
         pipeline = tokenizer.backend_tokenizer
     except Exception as error:
@@ -132,7 +134,7 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...], *, pr
     from huggingface_hub import constants, errors, snapshot_download
     from tqdm.auto import tqdm
 
-    class Silent(tqdm):  # type: ignore[type-arg]
+    class SilentProgressBar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             kwargs["disable"] = True
             super().__init__(*args, **kwargs)
@@ -143,7 +145,7 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...], *, pr
             revision=revision,
             allow_patterns=list(patterns),
             ignore_patterns=list(_OTHER_FORMATS),
-            tqdm_class=None if progress else Silent,
+            tqdm_class=None if progress else SilentProgressBar,
         )
     except errors.GatedRepoError:
         raise SetupError(f"{model} is gated: accept its terms on the hub and set HF_TOKEN") from None
@@ -154,7 +156,7 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...], *, pr
             f"{model} is neither a folder nor a model on the hub: check the name, and set HF_TOKEN if it is private"
         ) from None
     except Exception as error:
-        # transformers caches only the files that it reads, and they are all that is needed.
+        # A snapshot that transformers cached is incomplete, but it has every small file that is needed here.
         partial = getattr(error, "snapshot_path", None)
         if partial and not progress and Path(partial, "config.json").exists():
             return Path(partial)
@@ -168,17 +170,17 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...], *, pr
     return Path(str(folder))
 
 
-def _as_child(folder: Path) -> int:
+def _run_as_child(folder: Path) -> int:
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         with contextlib.redirect_stdout(sys.stderr):
             files = read_model_files(folder)
     except SetupError as error:
         print(error, file=sys.stderr)
-        return _REFUSED
+        return _EXIT_SETUP_ERROR
     sys.stdout.buffer.write(files.to_bytes())
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(_as_child(Path(sys.argv[1])))
+    sys.exit(_run_as_child(Path(sys.argv[1])))

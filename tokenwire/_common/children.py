@@ -1,7 +1,7 @@
 """Child processes that cannot outlive their parent.
 
-A child gets its settings as one line of JSON on stdin, where `ps` doesn't show them. The pipe then stays
-open, and the child ends when it closes, which the kernel sees to even if the parent is killed.
+A child gets its settings as one line of JSON on stdin, where `ps` doesn't show them. The parent keeps that
+pipe open, and the child exits when it closes. The kernel closes it even if the parent is killed.
 """
 
 import contextlib
@@ -16,34 +16,36 @@ from typing import Any
 
 
 class Child:
-    def __init__(self, module: str, settings: Mapping[str, Any], *, answers: bool = False) -> None:
-        """Runs `python -m module`. If it `answers`, its stdout is a pipe; otherwise that goes to stderr."""
-        # A session of its own keeps Ctrl-C from it: the parent decides who stops when.
-        # -P keeps files in the working folder from standing in for modules.
+    def __init__(self, module: str, settings: Mapping[str, Any], *, capture_stdout: bool = False) -> None:
+        """Runs `python -m module`. Its stdout is a pipe with `capture_stdout`, and otherwise this process's stderr."""
+        # In a new session the child gets no Ctrl-C from the terminal, so the parent controls the order of shutdown.
+        # -P keeps the working directory off sys.path.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE if answers else 2,
+            stdout=subprocess.PIPE if capture_stdout else 2,
             start_new_session=True,
         )
         assert self.process.stdin is not None
-        self._lifeline = self.process.stdin
+        self._stdin = self.process.stdin
         with contextlib.suppress(BrokenPipeError):
-            self._lifeline.write(json.dumps(settings).encode() + b"\n")
-            self._lifeline.flush()
+            self._stdin.write(json.dumps(settings).encode() + b"\n")
+            self._stdin.flush()
 
-    def when_ended(self, tell: Callable[[int], None]) -> None:
-        """Calls `tell(exit code)` on another thread."""
-        threading.Thread(target=lambda: tell(self.process.wait()), daemon=True).start()
+    def on_exit(self, callback: Callable[[int], None]) -> None:
+        """Calls `callback(exit_code)` on another thread when the child exits."""
+        threading.Thread(target=lambda: callback(self.process.wait()), daemon=True).start()
 
-    def let_go(self) -> None:
+    def request_exit(self) -> None:
+        """Closes the child's stdin, which asks it to exit."""
         with contextlib.suppress(BrokenPipeError):
-            self._lifeline.close()
+            self._stdin.close()
 
-    def stop(self, patience: float = 1.0) -> None:
-        self.let_go()
+    def stop(self, timeout: float = 1.0) -> None:
+        """Asks the child to exit, and kills its process group after `timeout` seconds."""
+        self.request_exit()
         try:
-            self.process.wait(patience)
+            self.process.wait(timeout)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -51,7 +53,7 @@ class Child:
 
 
 def read_settings() -> dict[str, Any]:
-    """In a child: what its parent sent."""
+    """In a child: reads the settings from stdin. JSON lists become tuples."""
     line = sys.stdin.buffer.readline()
     if not line:
         sys.exit(1)
@@ -59,13 +61,13 @@ def read_settings() -> dict[str, Any]:
     return settings
 
 
-def when_orphaned(tell: Callable[[], None]) -> None:
-    """In a child: calls `tell` on another thread once the parent has let go or died."""
+def on_parent_exit(callback: Callable[[], None]) -> None:
+    """In a child: calls `callback` on another thread once the parent has closed stdin or died."""
 
     def wait() -> None:
         while os.read(0, 4096):
             pass
-        tell()
+        callback()
 
     threading.Thread(target=wait, daemon=True).start()
 

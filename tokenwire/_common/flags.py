@@ -1,7 +1,7 @@
 """Command-line flags declared as dataclass fields.
 
 A field `max_model_len` is the flag `--max-model-len`, also spelt with underscores, and the variable
-`TOKENWIRE_MAX_MODEL_LEN`. A flag beats a variable, which beats the default.
+`TOKENWIRE_MAX_MODEL_LEN`. A flag overrides the variable, which overrides the default.
 """
 
 import argparse
@@ -20,15 +20,15 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 T = TypeVar("T")
-Options = TypeVar("Options", bound="DataclassInstance")
+OptionsT = TypeVar("OptionsT", bound="DataclassInstance")
 
-# Kubernetes sets TOKENWIRE_PORT=tcp://10.0.0.1:80 in every pod beside a Service named tokenwire.
+# Values to ignore: a Service named tokenwire makes Kubernetes set TOKENWIRE_PORT=tcp://10.0.0.1:80 in every pod.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Flag:
+class _FlagSpec:
     help: str
     metavar: str | None
     aliases: Sequence[str]
@@ -48,12 +48,12 @@ def flag(
 ) -> T:
     """Declares a field whose type is bool, int, float, str, a Literal, one of those or None, or tuple[str, ...]."""
     return dataclasses.field(
-        default=default, repr=not secret, metadata={"flag": _Flag(help, metavar, aliases, low, high)}
+        default=default, repr=not secret, metadata={"flag": _FlagSpec(help, metavar, aliases, low, high)}
     )
 
 
-def add_flags(parser: argparse.ArgumentParser, options: type[Options], *, skip: Sequence[str] = ()) -> None:
-    """Adds the flags of a dataclass. One that the parser has already is shared, not repeated."""
+def add_flags(parser: argparse.ArgumentParser, options: type[OptionsT], *, skip: Sequence[str] = ()) -> None:
+    """Adds the flags of a dataclass. A flag that the parser already has is skipped, so dataclasses can share one."""
     parser.allow_abbrev = False
     known = {action.dest for action in parser._actions}
     for name, kind, default, declared in _fields(options):
@@ -80,7 +80,7 @@ def with_dashes(argv: Sequence[str]) -> list[str]:
     return [*dashed, *argv[end:]]
 
 
-def read_flags(args: argparse.Namespace, options: type[Options], environ: Mapping[str, str] = os.environ) -> Options:
+def read_flags(args: argparse.Namespace, options: type[OptionsT], environ: Mapping[str, str] = os.environ) -> OptionsT:
     """Builds the dataclass from parsed flags and the environment, checking types and ranges."""
     values = {}
     for name, kind, _, declared in _fields(options):
@@ -94,7 +94,7 @@ def read_flags(args: argparse.Namespace, options: type[Options], environ: Mappin
     return options(**values)
 
 
-def _fields(options: type[Options]) -> list[tuple[str, Any, Any, _Flag]]:
+def _fields(options: type[OptionsT]) -> list[tuple[str, Any, Any, _FlagSpec]]:
     hints = typing.get_type_hints(options)
     found = []
     for field in dataclasses.fields(options):
@@ -106,7 +106,7 @@ def _fields(options: type[Options]) -> list[tuple[str, Any, Any, _Flag]]:
     return found
 
 
-def _convert(source: str, given: Any, kind: Any, declared: _Flag) -> Any:
+def _convert(source: str, given: Any, kind: Any, declared: _FlagSpec) -> Any:
     if typing.get_origin(kind) is tuple:
         return tuple(given.split() if isinstance(given, str) else given)
     if typing.get_origin(kind) is Literal:

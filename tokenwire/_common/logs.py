@@ -11,15 +11,15 @@ from datetime import UTC, datetime
 
 from tokenwire._common.service_options import ServiceOptions
 
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+_RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 # Control characters, line separators, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def configure(options: ServiceOptions, side: str) -> None:
-    """`side` is "frontend" or "backend". The level applies to our own loggers; libraries log from warnings up."""
+    """`side` is "frontend" or "backend". The level applies to our own loggers; libraries log WARNING and above."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json(side) if options.log_format == "json" else _Text(side))
+    handler.setFormatter(_JsonFormatter(side) if options.log_format == "json" else _TextFormatter(side))
     level = logging.getLevelNamesMapping()[options.log_level.upper()]
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING), force=True)
     logging.captureWarnings(True)
@@ -27,7 +27,7 @@ def configure(options: ServiceOptions, side: str) -> None:
         logging.getLogger(name).setLevel(level)
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def __init__(self, side: str) -> None:
         super().__init__()
         self._side = side
@@ -38,7 +38,7 @@ class _Text(logging.Formatter):
         return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} {self._side:<8} {message}"
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, side: str) -> None:
         super().__init__()
         self._side = side
@@ -50,7 +50,7 @@ class _Json(logging.Formatter):
             "side": self._side,
             "pid": record.process,
             "message": record.getMessage(),
-            **{name: value for name, value in vars(record).items() if name not in _STANDARD},
+            **{name: value for name, value in vars(record).items() if name not in _RECORD_ATTRIBUTES},
         }
         if record.exc_info:
             fields["exception"] = self.formatException(record.exc_info)

@@ -1,4 +1,4 @@
-"""All that a frontend needs to know about a model's text. The backend reads it and serves it."""
+"""A model's tokenizer, chat templates and generation defaults. The backend reads them and sends them to frontends."""
 
 import dataclasses
 import json
@@ -8,11 +8,11 @@ from typing import Any, Self
 @dataclasses.dataclass(frozen=True)
 class ModelFiles:
     tokenizer_json: str
-    """The pipeline that transformers really runs, which may differ from the checkpoint's tokenizer.json."""
+    """The tokenizer as transformers built it, which may differ from the checkpoint's tokenizer.json."""
     special_tokens: dict[str, Any]
     """Variables for templates, such as `bos_token`."""
     chat_templates: dict[str, str]
-    """By name; a lone template is "default". Empty if the model has none."""
+    """By name. A single template is named "default". Empty if the model has none."""
     chat_template_source: str
     eos_token_ids: list[int]
     """The union over config.json, generation_config.json and the tokenizer."""

@@ -1,6 +1,6 @@
-"""What both servers need from the network: ports, TLS, gRPC settings and statuses, and an HTTP server.
+"""Networking for both servers: listening sockets, TLS, gRPC settings and statuses, and the HTTP server.
 
-A port that another process holds is always a SetupError, although gRPC would share it silently.
+A port that is in use is always a SetupError. By default gRPC would share it silently, through SO_REUSEPORT.
 """
 
 import asyncio
@@ -15,15 +15,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
-import httptools
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from tokenwire._common.http_protocol import HttpProtocol
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 
 _BACKLOG = 4096
-_MAX_HEAD_BYTES = 64 << 10
 _STATUSES = {
     ErrorCode.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
     ErrorCode.TOO_LARGE: grpc.StatusCode.INVALID_ARGUMENT,
@@ -38,7 +36,7 @@ _STATUSES = {
 
 @dataclasses.dataclass(frozen=True)
 class Tls:
-    """A certificate and its key. With `ca_certs`, the other side must show a certificate signed by them."""
+    """A certificate and its key. With `ca_certs`, TLS is mutual: the peer needs a certificate from those CAs."""
 
     certfile: str
     keyfile: str
@@ -115,7 +113,7 @@ def listen_unix(path: str | Path) -> socket.socket:
 
 
 def allow_many_connections() -> None:
-    """Each waiting HTTP request holds a socket, and the usual soft limit is 1024 of them."""
+    """Raises the soft limit on open files, usually 1024, since each waiting HTTP request holds a socket."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
     with contextlib.suppress(ValueError, OSError):
@@ -123,7 +121,7 @@ def allow_many_connections() -> None:
 
 
 def channel_options(max_message_bytes: int = -1) -> list[tuple[str, Any]]:
-    """For either end of a connection. Pings find a peer that has vanished; -1 lifts the cap on messages."""
+    """gRPC options for a client or a server. Keepalive pings detect a dead peer. A size of -1 means no limit."""
     return [
         ("grpc.max_receive_message_length", max_message_bytes),
         ("grpc.max_send_message_length", -1),
@@ -140,11 +138,11 @@ def grpc_server(
     options = [
         *channel_options(max_message_bytes),
         ("grpc.so_reuseport", int(shared)),
-        # By default a client that pings during a long silent call is hung up on.
+        # By default gRPC disconnects a client that sends keepalive pings during a long call with no output.
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 100),
         ("grpc.http2.max_ping_strikes", 0),
-        # By default gRPC cancels calls when 1,000 arrive at once, or after 30 s. Our own bounds refuse them by name.
+        # By default gRPC cancels calls that queue beyond 1,000 or for 30 s. Our own limits give a clearer error.
         ("grpc.server_max_unrequested_time_in_server", 3600),
         ("grpc.server.max_pending_requests", 1 << 16),
         ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
@@ -156,7 +154,7 @@ def bind_grpc(
     server: grpc.aio.Server, host: str, port: int, flag: str, tls: Tls | None = None, *, shared: bool = False
 ) -> int:
     """Returns the port. A Unix socket needs only `server.add_insecure_port("unix:PATH")`."""
-    # A socket of our own gives the reason for a failure, which gRPC only logs.
+    # Binding a plain socket first gives the reason for a failure, which gRPC would only log.
     with listen(host, port, flag, shared=shared) as probe:
         address = host_port(probe.getsockname()[0], port)
     try:
@@ -167,7 +165,7 @@ def bind_grpc(
 
 async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> NoReturn:
     """Ends a call with the error's status."""
-    # Clients drop trailers above 8 KiB, and each byte outside ASCII takes three there.
+    # Clients drop trailers above 8 KiB, and percent-encoding triples each byte outside ASCII.
     message = error.message.encode(errors="replace")[:2000].decode(errors="ignore")
     trailers = [("tokenwire-code", error.code.value)]
     if error.field:
@@ -175,64 +173,17 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError
     await context.abort(_STATUSES[error.code], message, tuple(trailers))
 
 
-class _HttpProtocol(HttpToolsProtocol):
-    """Mends two habits of uvicorn. It would collect a request's headers without end. And it would drop the body of a
-    request that offers an upgrade, as Java's HTTP client does with every first request.
-    """
-
-    _head_bytes: int | None = None
-    _offers_upgrade = False
-
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        self._offers_upgrade = self.parser.should_upgrade()
-        if not self._offers_upgrade:
-            super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        if not self._offers_upgrade:
-            super().on_message_complete()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(b"")  # Stops the timer for idle connections.
-        # The piece in which a head begins is not counted, since most of it may be the last request's body.
-        continues = self._head_bytes is not None
-        try:
-            self._feed(data)
-        except httptools.HttpParserError:
-            self.send_400_response("This is not a valid HTTP/1.1 request. gRPC has a port of its own.")
-            return
-        if continues and self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                self.send_400_response(f"The request's headers are over the limit of {_MAX_HEAD_BYTES} bytes.")
-
-    def _feed(self, data: bytes) -> None:
-        while data:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserUpgrade as upgrade:
-                # The parser stops at the offer, so a new one reads the request again without it.
-                kept = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
-                if len(kept) == len(self.headers):
-                    raise httptools.HttpParserError from None
-                line = b"%s %s HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
-                data = b"".join([line, *kept, b"\r\n", data[upgrade.args[0] :]])
-                self.parser = httptools.HttpRequestParser(self)
-
-
 class HttpServer:
-    """Runs an ASGI app in the current event loop. It installs no signal handlers and never wakes when idle."""
+    """Runs an ASGI app in the current event loop.
+
+    It calls uvicorn's `startup` and `shutdown` itself, because `Server.serve` would install signal handlers and wake
+    ten times a second when idle.
+    """
 
     def __init__(self, app: ASGIApp, listener: socket.socket, tls: Tls | None = None) -> None:
         config = uvicorn.Config(
             app,
-            http=_HttpProtocol,
+            http=HttpProtocol,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -257,15 +208,11 @@ class HttpServer:
 
     async def stop(self, grace: float = 1.0) -> None:
         """Gives replies `grace` seconds to reach their clients, and then cuts the connections."""
-        state = self._server.server_state
-        for server in self._server.servers:
-            server.close()
-        for connection in list(state.connections):
-            connection.shutdown()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace):
-                while state.connections:
-                    await asyncio.sleep(0.01)
+                await self._server.shutdown()
+        # uvicorn's own timeout would cancel the handlers and log each as an error. This way they see a disconnect.
+        state = self._server.server_state
         for connection in list(state.connections):
             connection.transport.abort()
         if state.tasks:

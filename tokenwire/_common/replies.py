@@ -1,47 +1,47 @@
-"""Joins the messages of a stream. Every whole reply, on any route, is made this way."""
+"""Joins the chunks of a stream. Every non-streaming reply, on any route, is built this way."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from tokenwire.v1 import inference_pb2 as pb
 
-Piece = TypeVar("Piece", pb.Choice, pb.ToolCall)
+Delta = TypeVar("Delta", pb.Choice, pb.ToolCall)
 
 
-def join(pieces: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
+def join(chunks: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
     """The whole reply, with its choices and their tool calls in index order. Takes linear time."""
     whole = pb.GenerateResponse()
-    # Merging appends lists and keeps the last value that is set, which is right for all but the choices.
-    for piece in pieces:
-        whole.MergeFrom(piece)
+    # MergeFrom appends repeated fields and overwrites scalars. Only the choices need more than that.
+    for chunk in chunks:
+        whole.MergeFrom(chunk)
     choices = [_join_choice(group) for group in _by_index(whole.choices)]
     del whole.choices[:]
     whole.choices.extend(choices)
     return whole
 
 
-def _join_choice(pieces: Sequence[pb.Choice]) -> pb.Choice:
+def _join_choice(chunks: Sequence[pb.Choice]) -> pb.Choice:
     whole = pb.Choice()
-    for piece in pieces:
-        whole.MergeFrom(piece)
-    whole.text = "".join(piece.text for piece in pieces)
-    whole.reasoning_content = "".join(piece.reasoning_content for piece in pieces)
+    for chunk in chunks:
+        whole.MergeFrom(chunk)
+    whole.text = "".join(chunk.text for chunk in chunks)
+    whole.reasoning_content = "".join(chunk.reasoning_content for chunk in chunks)
     calls = [_join_call(group) for group in _by_index(whole.tool_calls)]
     del whole.tool_calls[:]
     whole.tool_calls.extend(calls)
     return whole
 
 
-def _join_call(pieces: Sequence[pb.ToolCall]) -> pb.ToolCall:
+def _join_call(chunks: Sequence[pb.ToolCall]) -> pb.ToolCall:
     whole = pb.ToolCall()
-    for piece in pieces:
-        whole.MergeFrom(piece)
-    whole.arguments = "".join(piece.arguments for piece in pieces)
+    for chunk in chunks:
+        whole.MergeFrom(chunk)
+    whole.arguments = "".join(chunk.arguments for chunk in chunks)
     return whole
 
 
-def _by_index(pieces: Iterable[Piece]) -> list[list[Piece]]:
-    groups: dict[int, list[Piece]] = {}
-    for piece in pieces:
-        groups.setdefault(piece.index, []).append(piece)
+def _by_index(chunks: Iterable[Delta]) -> list[list[Delta]]:
+    groups: dict[int, list[Delta]] = {}
+    for chunk in chunks:
+        groups.setdefault(chunk.index, []).append(chunk)
     return [groups[index] for index in sorted(groups)]

@@ -8,7 +8,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spells out controls, as `\\x1b`, and what stdout cannot encode. A stream's pieces may be cut anywhere."""
+    """Escapes control characters, as `\\x1b`, and whatever stdout cannot encode. Safe on any chunk of a stream."""
     encoding = sys.stdout.encoding or "utf-8"
     text = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,7 +1,7 @@
 """OpenTelemetry spans, joined across processes by W3C `traceparent` strings.
 
-Until `configure` is given an endpoint, OpenTelemetry is not imported and a Span does nothing but hand
-its parent's context on. Spans hold ids, counts and outcomes, never a request's text.
+Until `configure` is given an endpoint, OpenTelemetry is not imported and a Span only passes on
+its parent's traceparent. Spans hold ids, counts and outcomes, never a request's text.
 """
 
 import re
@@ -43,7 +43,7 @@ def configure(endpoint: str | None, side: str) -> None:
 
 
 def shutdown() -> None:
-    """Sends the spans that are left. A collector that is down delays the exit by a second at most."""
+    """Flushes the remaining spans. A collector that is down delays the exit by a second at most."""
     if _provider is not None:
         sender = threading.Thread(target=_provider.shutdown, daemon=True)
         sender.start()
@@ -51,7 +51,7 @@ def shutdown() -> None:
 
 
 class Span:
-    """Starts when it is made. `parent` is a traceparent; one that is empty or malformed starts a new trace."""
+    """Starts on construction. `parent` is a traceparent; one that is empty or malformed starts a new trace."""
 
     __slots__ = ("_span", "traceparent")
 

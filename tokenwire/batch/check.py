@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenwire.batch.options import LastTurn
 from tokenwire.batch.rows import Row, Rows
-from tokenwire.batch.summary import Tally, count_of
+from tokenwire.batch.summary import RowCounts, count_of
 from tokenwire.errors import RequestError, SetupError
 
 _LAST_TURNS = {
@@ -20,14 +20,14 @@ _LAST_TURNS = {
 _UNUSED_KEYS = 12
 
 
-class Plan:
+class DatasetScan:
     """A checked data set."""
 
     def __init__(self, rows: Rows, last_turn: LastTurn, inspect: Callable[[Row], None]) -> None:
         """`inspect` sees each well-formed row, and raises the RequestError that the model would give it, if it can."""
         self.rows = rows
-        self.ready = Tally()
-        self.failed = Tally()
+        self.ready = RowCounts()
+        self.failed = RowCounts()
         self.has_chats = False
         self._shapes: Counter[str] = Counter()
         self._unused: dict[str, None] = {}

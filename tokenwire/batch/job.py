@@ -6,19 +6,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from typing import Any, Protocol, TypeVar
 
-from tokenwire._common.client_options import ConnectionOptions
-from tokenwire._common.client_requests import NoAnswer
 from tokenwire._common.terminal import printable
-from tokenwire.batch.check import Plan
+from tokenwire.batch.check import DatasetScan
 from tokenwire.batch.options import BatchOptions
-from tokenwire.batch.output import Output, output_path
-from tokenwire.batch.progress import Progress
+from tokenwire.batch.output import OutputFile, output_path
+from tokenwire.batch.progress import BatchProgress
 from tokenwire.batch.records import Dataset
-from tokenwire.batch.rows import Request, Row, Rows, Translate
-from tokenwire.batch.runner import INFO_TIMEOUT, PASSING, Runner, Server
+from tokenwire.batch.rows import Row, RowRequest, Rows, Translate
+from tokenwire.batch.runner import INFO_TIMEOUT, TRANSIENT_ERRORS, BatchRunner, ServerClients
 from tokenwire.batch.state import model_identity
 from tokenwire.batch.summary import count_of, say
 from tokenwire.client import AsyncClient, Client
+from tokenwire.client._connection import NoAnswer
+from tokenwire.client._flags import ConnectionOptions
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -29,7 +29,7 @@ _CONNECTIONS = 8
 _SHORT_WAIT, _LONG_WAIT = 15.0, 900.0
 
 
-class Model(Protocol):
+class BatchModel(Protocol):
     """What a run knows of its model before any work is sent."""
 
     is_private: bool
@@ -38,13 +38,13 @@ class Model(Protocol):
 
     def info(self) -> pb.GetModelInfoResponse: ...
 
-    def check(self, request: Request) -> pb.RenderResponse | None:
+    def check(self, request: RowRequest) -> pb.RenderResponse | None:
         """Raises the RequestError that the request would get."""
 
     def serving(self) -> AbstractContextManager[ConnectionOptions]: ...
 
 
-class RunningModel:
+class RemoteModel:
     """The model behind --server."""
 
     is_private = False
@@ -59,7 +59,7 @@ class RunningModel:
     def info(self) -> pb.GetModelInfoResponse:
         return self._patiently(lambda: self._client.model_info(timeout=INFO_TIMEOUT), refusals_are_fatal=True)
 
-    def check(self, request: Request) -> pb.RenderResponse | None:
+    def check(self, request: RowRequest) -> pb.RenderResponse | None:
         if isinstance(request, pb.EmbedRequest):
             return None
         return self._patiently(lambda: self._client.render(request), refusals_are_fatal=False)
@@ -74,13 +74,13 @@ class RunningModel:
             except RequestError as error:
                 if error.code is ErrorCode.UNAUTHENTICATED:
                     raise SetupError(f"{error}\nGive the server's key with --api-key.") from None
-                if error.code not in PASSING and not refusals_are_fatal:
+                if error.code not in TRANSIENT_ERRORS and not refusals_are_fatal:
                     raise
                 wrong_address = isinstance(error, NoAnswer) or error.code is ErrorCode.DEADLINE
                 self._has_answered |= not wrong_address
                 default = _LONG_WAIT if self._has_answered else _SHORT_WAIT
                 limit = default if self._max_wait is None else self._max_wait
-                if error.code not in PASSING or time.monotonic() - began >= limit:
+                if error.code not in TRANSIENT_ERRORS or time.monotonic() - began >= limit:
                     advice = "Check that --server is the gRPC address of a running server, or raise --max-wait."
                     raise SetupError(f"{error}\n{advice}") from None
                 if told != limit:
@@ -92,10 +92,10 @@ class RunningModel:
         return nullcontext(self._connection)
 
 
-class _Inspector:
+class _RowChecker:
     """Shows rows to the model, and keeps the first prompt that it accepts."""
 
-    def __init__(self, model: Model | None, *, every_row: bool) -> None:
+    def __init__(self, model: BatchModel | None, *, every_row: bool) -> None:
         self.sample: tuple[Row, pb.RenderResponse] | None = None
         self._model = model
         self._every_row = every_row
@@ -120,7 +120,7 @@ class _Inspector:
 
 
 def run_job(
-    dataset: Dataset, options: BatchOptions, keywords: dict[str, Any], translate: Translate, model: Model | None
+    dataset: Dataset, options: BatchOptions, keywords: dict[str, Any], translate: Translate, model: BatchModel | None
 ) -> int:
     """`keywords` are the client's, for every row. Only a dry run may have no model. Returns the exit code."""
     path = output_path(options.output, dataset) if options.output else None
@@ -128,20 +128,20 @@ def run_job(
     if rows.is_openai and options.last_turn != "regenerate":
         raise SetupError("--last-turn is not for OpenAI Batch input, whose bodies are sent as they are")
     # A running server checks each row as it comes. Asking it twice would only slow the run.
-    inspector = _Inspector(model, every_row=options.dry_run or bool(model and model.is_private))
-    plan = Plan(rows, options.last_turn, inspector)
+    checker = _RowChecker(model, every_row=options.dry_run or bool(model and model.is_private))
+    scan = DatasetScan(rows, options.last_turn, checker)
     if options.dry_run:
-        print(printable(plan.summary()), flush=True)
+        print(printable(scan.summary()), flush=True)
     else:
-        say(plan.summary())
-    if not plan.ready.total:
-        hint = ". Give --request-model to replace the rows' own" if "model_not_found" in plan.summary() else ""
+        say(scan.summary())
+    if not scan.ready.total:
+        hint = ". Give --request-model to replace the rows' own" if "model_not_found" in scan.summary() else ""
         raise SetupError(f"{dataset.name} has no usable row{hint}")
-    if "chat_template_kwargs" in keywords and not plan.has_chats:
+    if "chat_template_kwargs" in keywords and not scan.has_chats:
         raise SetupError(f"--chat-template-kwargs is for conversations, and {dataset.name} has none")
     if options.dry_run:
-        _show(inspector.sample, has_model=model is not None)
-        return int(plan.failed.total > 0)
+        _show(checker.sample, has_model=model is not None)
+        return int(scan.failed.total > 0)
 
     assert path and model
     settings = {name: value for name, value in keywords.items() if name not in ("priority", "model")}
@@ -149,16 +149,16 @@ def run_job(
         settings["request_model"] = options.request_model
     if options.last_turn != "regenerate":
         settings["last_turn"] = options.last_turn
-    with Output(path, plan, settings | model.settings, retry_failed=options.retry_failed) as output:
+    with OutputFile(path, scan, settings | model.settings, retry_failed=options.retry_failed) as output:
         try:
-            speed = _fill(output, plan, model, options)
+            speed = _fill(output, scan, model, options)
         except (SetupError, KeyboardInterrupt, SystemExit):
             if output.has_begun and output.done:
-                say(f"{output.done:,} of {count_of(len(plan))} are saved in {path}. The same command resumes the run.")
+                say(f"{output.done:,} of {count_of(len(scan))} are saved in {path}. The same command resumes the run.")
             raise
     failed = output.failures.total
-    say(f"{options.output}: {count_of(len(plan))}, {len(plan) - failed:,} answered, {failed:,} failed ({speed})")
-    if failed != plan.failed.total:
+    say(f"{options.output}: {count_of(len(scan))}, {len(scan) - failed:,} answered, {failed:,} failed ({speed})")
+    if failed != scan.failed.total:
         say("\n".join(output.failures.lines("error, ")))
     return int(failed > 0)
 
@@ -173,20 +173,20 @@ def _show(sample: tuple[Row, pb.RenderResponse] | None, *, has_model: bool) -> N
         print("\nAdd --model or --server to check the rows against a model, and to see a rendered prompt.")
 
 
-def _fill(output: Output, plan: Plan, model: Model, options: BatchOptions) -> str:
-    async def run(connection: ConnectionOptions, info: pb.GetModelInfoResponse, progress: Progress) -> None:
+def _fill(output: OutputFile, scan: DatasetScan, model: BatchModel, options: BatchOptions) -> str:
+    async def run(connection: ConnectionOptions, info: pb.GetModelInfoResponse, progress: BatchProgress) -> None:
         default_wait = _SHORT_WAIT if model.is_private else _LONG_WAIT
         max_wait = default_wait if options.max_wait is None else options.max_wait
         async with AsyncExitStack() as stack:
             clients = [await stack.enter_async_context(connection.connect(AsyncClient)) for _ in range(_CONNECTIONS)]
-            await Runner(plan, output, Server(clients, info, max_wait), progress, options.concurrency).run()
+            await BatchRunner(scan, output, ServerClients(clients, info, max_wait), progress, options.concurrency).run()
 
     with model.serving() as connection:
-        info = RunningModel(connection, options.max_wait).info()
-        output.begin(model_identity(info, chats=plan.has_chats))
+        info = RemoteModel(connection, options.max_wait).info()
+        output.begin(model_identity(info, chats=scan.has_chats))
         if output.done:
-            say(f"Resuming: {output.done:,} of {count_of(len(plan))} are already in {options.output}")
-        progress = Progress(len(plan), output.done)
+            say(f"Resuming: {output.done:,} of {count_of(len(scan))} are already in {options.output}")
+        progress = BatchProgress(len(scan), output.done)
         try:
             asyncio.run(run(connection, info, progress))
         finally:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenwire._common.client_requests import message_dict
-from tokenwire.batch.rows import Failure, Response, Row
+from tokenwire.batch.rows import Row, RowFailure, RowResponse
 from tokenwire.batch.shapes import Json
+from tokenwire.client._requests import message_dict
 from tokenwire.errors import ErrorCode
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -23,15 +23,15 @@ _ESCAPED = re.compile("[\u2028\u2029\x7f-\x9f\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
-class Saved:
+class SavedLine:
     """What resuming needs to know of a line."""
 
     index: int
     id: Any
-    failure: Failure | None
+    failure: RowFailure | None
 
 
-def answer_line(row: Row, responses: Sequence[Response]) -> bytes:
+def answer_line(row: Row, responses: Sequence[RowResponse]) -> bytes:
     if row.translation:
         body = row.translation.reply(responses)
         body["usage"].pop("prompt_tokens_details", None)
@@ -49,7 +49,7 @@ def answer_line(row: Row, responses: Sequence[Response]) -> bytes:
     return _encode(line)
 
 
-def error_line(row: Row, failure: Failure, *, openai: bool) -> bytes:
+def error_line(row: Row, failure: RowFailure, *, openai: bool) -> bytes:
     error = {"code": failure.code, "message": failure.message}
     if not openai:
         return _encode({"index": row.index, "id": row.id, "error": error})
@@ -60,7 +60,7 @@ def error_line(row: Row, failure: Failure, *, openai: bool) -> bytes:
     return _openai_line(row, status=status, body={"error": {**error, "type": kind, "param": failure.field or None}})
 
 
-def read_line(line: bytes, *, openai: bool) -> Saved | None:
+def read_line(line: bytes, *, openai: bool) -> SavedLine | None:
     """None for anything that is not one of our lines."""
     try:
         fields = json.loads(line)
@@ -70,10 +70,10 @@ def read_line(line: bytes, *, openai: bool) -> Saved | None:
         else:
             index, row_id = fields["index"], fields["id"]
             error = None if "outputs" in fields else fields["error"]
-        failure = None if error is None else Failure(str(error["code"]), str(error["message"]))
+        failure = None if error is None else RowFailure(str(error["code"]), str(error["message"]))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
-    return Saved(index, row_id, failure) if type(index) is int else None
+    return SavedLine(index, row_id, failure) if type(index) is int else None
 
 
 def is_torn_line(data: bytes, *, openai: bool) -> bool:

@@ -19,12 +19,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from tokenwire.batch.check import Plan
+from tokenwire.batch.check import DatasetScan
 from tokenwire.batch.lines import is_torn_line, read_line
 from tokenwire.batch.records import Dataset, is_data_file
-from tokenwire.batch.rows import Failure
-from tokenwire.batch.state import State, changed_model, changed_settings
-from tokenwire.batch.summary import Tally
+from tokenwire.batch.rows import RowFailure
+from tokenwire.batch.state import ResumeState, changed_model, changed_settings
+from tokenwire.batch.summary import RowCounts
 from tokenwire.errors import SetupError
 
 _SYNC_SECONDS = 5.0  # a kill loses nothing that was written, and a power cut at most this much
@@ -50,22 +50,22 @@ def output_path(name: str, dataset: Dataset) -> Path:
     return path
 
 
-class Output:
-    def __init__(self, path: Path, plan: Plan, settings: dict[str, Any], *, retry_failed: bool = False) -> None:
+class OutputFile:
+    def __init__(self, path: Path, scan: DatasetScan, settings: dict[str, Any], *, retry_failed: bool = False) -> None:
         self.path = path
         self.done = 0
         self.has_begun = False
-        self.failures = Tally()
-        self._plan = plan
-        self._input = {"rows": len(plan), "sha256": plan.sha256}
+        self.failures = RowCounts()
+        self._scan = scan
+        self._input = {"rows": len(scan), "sha256": scan.sha256}
         self._settings = json.loads(json.dumps(settings))
         self._retry_failed = retry_failed
         self._state_path = path.with_name(f"{path.name}.resume")
         self._copy_path = path.with_name(f".{path.name}.tokenwire-tmp")
-        self._state: State | None = None
+        self._state: ResumeState | None = None
         # Where each row's line is. A length of 0 means that it has none.
-        self._starts = array("q", bytes(8 * len(plan)))
-        self._lengths = array("q", bytes(8 * len(plan)))
+        self._starts = array("q", bytes(8 * len(scan)))
+        self._lengths = array("q", bytes(8 * len(scan)))
         self._end = 0
         self._synced = time.monotonic()
 
@@ -98,7 +98,7 @@ class Output:
             raise SetupError(f"{self.path} was begun with {change}. {_ELSEWHERE}")
         with self._writing():
             if not self._state:
-                state = State(self._input, self._settings, model)
+                state = ResumeState(self._input, self._settings, model)
                 os.close(self._replace(self._state_path, [state.to_bytes()]))
                 self._state = state
             os.ftruncate(self._file, self._end)
@@ -106,7 +106,7 @@ class Output:
             self._rewrite()
         self.has_begun = True
 
-    def append(self, index: int, line: bytes, failure: Failure | None) -> None:
+    def append(self, index: int, line: bytes, failure: RowFailure | None) -> None:
         with self._writing():
             try:
                 rest = memoryview(line)
@@ -136,7 +136,7 @@ class Output:
                 self._rewrite()
             os.fsync(self._file)
 
-    def _record(self, index: int, length: int, failure: Failure | None) -> None:
+    def _record(self, index: int, length: int, failure: RowFailure | None) -> None:
         self._starts[index], self._lengths[index] = self._end, length
         self.done += 1
         if failure:
@@ -158,24 +158,24 @@ class Output:
         return self.path.exists() and os.path.samestat(os.fstat(file), self.path.stat())
 
     def _read_saved(self) -> None:
-        state = State.read(self._state_path)
+        state = ResumeState.read(self._state_path)
         if not os.fstat(self._file).st_size:
             return  # with no line to keep, any run may take the name
         if not state:
             raise SetupError(f"{self.path} exists, with no {self._state_path.name} to resume it from. {_ELSEWHERE}")
         if state.input != self._input:
-            rows = f"{state.input.get('rows')} rows then, {len(self._plan)} now"
+            rows = f"{state.input.get('rows')} rows then, {len(self._scan)} now"
             raise SetupError(f"{self.path} was begun with another input: the rows have changed ({rows}). {_ELSEWHERE}")
         if changes := changed_settings(state.settings, self._settings):
             raise SetupError(f"{self.path} was begun with other settings: {'; '.join(changes)}. {_ELSEWHERE}")
-        openai = self._plan.rows.is_openai
+        openai = self._scan.rows.is_openai
         with open(self._file, "rb", closefd=False) as lines:
             for number, line in enumerate(lines, 1):
                 if not line.endswith(b"\n") and is_torn_line(line, openai=openai):
                     break
                 if line.strip():
                     saved = read_line(line, openai=openai) if line.endswith(b"\n") else None
-                    if not (saved and self._plan.has(saved.index, saved.id) and self.lacks(saved.index)):
+                    if not (saved and self._scan.has(saved.index, saved.id) and self.lacks(saved.index)):
                         raise SetupError(f"line {number} of {self.path} is not one that this run wrote. {_ELSEWHERE}")
                     if not (saved.failure and self._retry_failed):
                         self._record(saved.index, len(line), saved.failure)

@@ -11,7 +11,7 @@ _LINE_SECONDS = 10.0
 _BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
-class Progress:
+class BatchProgress:
     def __init__(self, total: int, done: int) -> None:
         self.tokens = 0
         self._total = total

@@ -87,7 +87,7 @@ class Dataset:
             try:
                 with _open_text(name, path) as text:
                     yield from _records(text, where)
-            except _SyntaxError as error:
+            except _JsonSyntaxError as error:
                 raise SetupError(f"{name} is not valid JSON: {error}") from None
             except (OSError, EOFError, zlib.error, UnicodeError) as error:
                 raise SetupError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
@@ -107,14 +107,14 @@ def _open_text(name: str, path: Path) -> Iterator[IO[str]]:
 
 
 def _records(text: IO[str], where: str) -> Iterator[Record]:
-    by_line = _is_json_lines(_Scanner(text))
+    by_line = _is_json_lines(_JsonScanner(text))
     text.seek(0)
     if by_line:
         for number, line in enumerate(text, 1):
             if (content := line.strip(_BLANK)) and not content.startswith(_REMARKS):
                 yield _line_record(content, f"{where} {number}")
         return
-    scanner = _Scanner(text)
+    scanner = _JsonScanner(text)
     while scanner.peek():
         for value, source, number in _rows(scanner):
             yield Record(value, f"{where} {number}", _NOT_UTF8 if _UNDECODED.search(source) else "")
@@ -132,7 +132,7 @@ def _line_record(line: str, place: str) -> Record:
     return Record(value, place, _NOT_UTF8 if _UNDECODED.search(line) else "")
 
 
-def _is_json_lines(scanner: "_Scanner") -> bool:
+def _is_json_lines(scanner: "_JsonScanner") -> bool:
     """False for an array, for LMFlow's {"instances": [...]}, and for objects that span several lines."""
     # What follows a title decides, or each line of an indented file would become a bad row.
     while scanner.peek() not in ("{", "[", ""):
@@ -152,16 +152,16 @@ def _is_json_lines(scanner: "_Scanner") -> bool:
                 return False
             keys += 1
             scanner.value()
-    except _SyntaxError:
+    except _JsonSyntaxError:
         return not is_array  # a broken first line must not cost the others
     return scanner.line == start
 
 
-def _opens_instances(key: str, scanner: "_Scanner") -> bool:
+def _opens_instances(key: str, scanner: "_JsonScanner") -> bool:
     return key.strip().lower() == "instances" and scanner.peek() == "["
 
 
-def _rows(scanner: "_Scanner") -> Iterator[tuple[Any, str, int]]:
+def _rows(scanner: "_JsonScanner") -> Iterator[tuple[Any, str, int]]:
     """The rows in one top-level value, each with its source text and its line."""
     if scanner.peek() != "{":
         yield from scanner.elements()
@@ -178,11 +178,11 @@ def _rows(scanner: "_Scanner") -> Iterator[tuple[Any, str, int]]:
         yield row, "".join(sources), line
 
 
-class _SyntaxError(Exception):
+class _JsonSyntaxError(Exception):
     pass
 
 
-class _Scanner:
+class _JsonScanner:
     """Walks the outer levels of a JSON text and leaves each row to `json`, so that a row means the same
     in an array as on a line of its own."""
 
@@ -270,4 +270,4 @@ class _Scanner:
     def _fail(self, reason: str) -> NoReturn:
         near = self._buffer[self._at : self._at + 30]
         place = f"near {near!r}" if near else "where the file ends: is it cut short?"
-        raise _SyntaxError(f"{reason} at line {self.line}, {place}")
+        raise _JsonSyntaxError(f"{reason} at line {self.line}, {place}")

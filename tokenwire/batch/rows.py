@@ -7,15 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from tokenwire._common.client_requests import generate_request
 from tokenwire.batch.options import LastTurn
 from tokenwire.batch.records import Dataset, Record
-from tokenwire.batch.shapes import OPENAI, Example, Json, RowError, plain_keys, read_example, shape_of, take_id
+from tokenwire.batch.shapes import OPENAI, Json, RowContent, RowError, plain_keys, read_example, shape_of, take_id
+from tokenwire.client._requests import generate_request
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 
-Request = pb.GenerateRequest | pb.EmbedRequest
-Response = pb.GenerateResponse | pb.EmbedResponse
+RowRequest = pb.GenerateRequest | pb.EmbedRequest
+RowResponse = pb.GenerateResponse | pb.EmbedResponse
 
 CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL = URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 
@@ -24,8 +24,8 @@ class Translation(Protocol):
     """An OpenAI body, read by the code that serves its route."""
 
     @property
-    def requests(self) -> Sequence[Request]: ...
-    def reply(self, responses: Sequence[Response]) -> Json: ...
+    def requests(self) -> Sequence[RowRequest]: ...
+    def reply(self, responses: Sequence[RowResponse]) -> Json: ...
     def as_sent(self, error: RequestError) -> RequestError: ...
 
 
@@ -33,7 +33,7 @@ Translate = Callable[[str, Json], Translation]
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class RowFailure:
     code: str
     message: str
     field: str = ""
@@ -50,8 +50,8 @@ class Row:
     digest: bytes  # of the record's value, so the same however the file was saved
     id: Any = None
     shape: str | None = None
-    requests: Sequence[Request] = ()
-    failure: Failure | None = None
+    requests: Sequence[RowRequest] = ()
+    failure: RowFailure | None = None
     kept: Json = field(default_factory=dict)  # goes to the output as it is
     unused: Sequence[str] = ()  # keys
     ends_on_assistant: bool = False
@@ -61,8 +61,8 @@ class Row:
     def is_chat(self) -> bool:
         return any(isinstance(each, pb.GenerateRequest) and each.HasField("chat") for each in self.requests)
 
-    def refusal(self, error: RequestError) -> Failure:
-        return Failure.of(self.translation.as_sent(error) if self.translation else error)
+    def refusal(self, error: RequestError) -> RowFailure:
+        return RowFailure.of(self.translation.as_sent(error) if self.translation else error)
 
 
 def row_seed(seed: int, index: int) -> int:
@@ -108,11 +108,11 @@ class Rows:
                 raise RowError(record.problem, "invalid_json")
             self._fill(row, plain_keys(record.value, "the row"))
         except RowError as error:
-            row.failure = Failure(error.code, str(error))
+            row.failure = RowFailure(error.code, str(error))
         except RequestError as error:
-            row.failure = Failure.of(error)
+            row.failure = RowFailure.of(error)
         except RecursionError:
-            row.failure = Failure("invalid_row", "the row is nested too deeply")
+            row.failure = RowFailure("invalid_row", "the row is nested too deeply")
         return row
 
     def _fill(self, row: Row, fields: Json) -> None:
@@ -129,18 +129,18 @@ class Rows:
             row.translation = self._translate(*_openai_call(fields, keywords))
             row.requests, row.unused = row.translation.requests, list(fields)
             return
-        example = read_example(fields)
-        if example.prompt is None:
-            self._settle_last_turn(row, example)
+        content = read_example(fields)
+        if content.prompt is None:
+            self._settle_last_turn(row, content)
         else:
             keywords.pop("chat_template_kwargs", None)
-        if example.reference is not None:
-            row.kept = {"reference": _storable(example.reference), **row.kept}
-        row.unused = example.unused
-        row.requests = [generate_request(example.prompt or example.messages, keywords | example.options)]
+        if content.reference is not None:
+            row.kept = {"reference": _storable(content.reference), **row.kept}
+        row.unused = content.unused
+        row.requests = [generate_request(content.prompt or content.messages, keywords | content.options)]
 
-    def _settle_last_turn(self, row: Row, example: Example) -> None:
-        last = example.messages[-1]
+    def _settle_last_turn(self, row: Row, content: RowContent) -> None:
+        last = content.messages[-1]
         if last["role"] != "assistant":
             return
         # An empty turn is only a place for the answer.
@@ -148,14 +148,14 @@ class Rows:
         if row.ends_on_assistant and self._last_turn == "fail":
             raise RowError("the conversation ends on the assistant, and --last-turn is fail", "ends_on_assistant")
         if row.ends_on_assistant and self._last_turn == "continue":
-            example.options["continue_final_message"] = True
+            content.options["continue_final_message"] = True
             return
-        example.messages.pop()
-        if not example.messages:
+        content.messages.pop()
+        if not content.messages:
             raise RowError("the conversation has nothing but an assistant turn")
         if row.ends_on_assistant:
             [turn] = generate_request([last], {}).chat.messages
-            example.reference = turn.content + "".join(part.text for part in turn.content_parts)
+            content.reference = turn.content + "".join(part.text for part in turn.content_parts)
             if turn.tool_calls:
                 calls = [{"name": call.name, "arguments": call.arguments} for call in turn.tool_calls]
                 row.kept["reference_tool_calls"] = calls

@@ -12,43 +12,45 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tokenwire.batch.check import Plan
+from tokenwire.batch.check import DatasetScan
 from tokenwire.batch.lines import answer_line, error_line
-from tokenwire.batch.output import Output
-from tokenwire.batch.progress import Progress
-from tokenwire.batch.rows import Failure, Request, Response, Row
+from tokenwire.batch.output import OutputFile
+from tokenwire.batch.progress import BatchProgress
+from tokenwire.batch.rows import Row, RowFailure, RowRequest, RowResponse
 from tokenwire.batch.state import changed_model, model_identity
 from tokenwire.client import AsyncClient
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 
-PASSING = (ErrorCode.OVERLOADED, ErrorCode.UNAVAILABLE, ErrorCode.DEADLINE)
+TRANSIENT_ERRORS = (ErrorCode.OVERLOADED, ErrorCode.UNAVAILABLE, ErrorCode.DEADLINE)
 INFO_TIMEOUT = 20.0
 _TICK = 0.25
 _VERIFY_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerClients:
     clients: Sequence[AsyncClient]  # each has its own connection, and so perhaps its own frontend worker
     info: pb.GetModelInfoResponse  # as it was when the run began
     max_wait: float
 
 
-class Runner:
+class BatchRunner:
     """Keeps a window of rows in flight. A refusal shrinks it to what the server holds, and a calm tick doubles it."""
 
-    def __init__(self, plan: Plan, output: Output, server: Server, progress: Progress, concurrency: int) -> None:
-        self._plan = plan
+    def __init__(
+        self, scan: DatasetScan, output: OutputFile, server: ServerClients, progress: BatchProgress, concurrency: int
+    ) -> None:
+        self._scan = scan
         self._output = output
         self._server = server
-        self._model = model_identity(server.info, chats=plan.has_chats)
+        self._model = model_identity(server.info, chats=scan.has_chats)
         self._progress = progress
         self._concurrency = self._window = concurrency
-        self._fresh = plan.rows.where(output.lacks)
+        self._fresh = scan.rows.where(output.lacks)
         self._again: deque[Row] = deque()
-        self._flying: dict[asyncio.Task[Sequence[Response] | Failure], Row] = {}
-        self._landed: list[asyncio.Task[Sequence[Response] | Failure]] = []
+        self._flying: dict[asyncio.Task[Sequence[RowResponse] | RowFailure], Row] = {}
+        self._landed: list[asyncio.Task[Sequence[RowResponse] | RowFailure]] = []
         self._wake = asyncio.Event()
         self._refused = False  # since the last tick
         self._stuck_since: float | None = None  # the first refusal since the last answer
@@ -58,7 +60,7 @@ class Runner:
     async def run(self) -> None:
         next_tick = time.monotonic() + _TICK
         try:
-            while self._output.done < len(self._plan):
+            while self._output.done < len(self._scan):
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + _TICK
                     self._tick()
@@ -94,10 +96,10 @@ class Runner:
         while len(self._flying) < self._window and time.monotonic() < until:
             row = self._again.popleft() if self._again else next(self._fresh, None)
             if row is None:
-                if not self._flying and self._output.done < len(self._plan):
-                    raise self._plan.changed()
+                if not self._flying and self._output.done < len(self._scan):
+                    raise self._scan.changed()
                 return
-            self._plan.confirm(row)
+            self._scan.confirm(row)
             if row.failure:
                 self._save(row, row.failure)
                 self._wake.set()
@@ -106,7 +108,7 @@ class Runner:
                 task.add_done_callback(self._land)
                 self._flying[task] = row
 
-    def _land(self, task: asyncio.Task[Sequence[Response] | Failure]) -> None:
+    def _land(self, task: asyncio.Task[Sequence[RowResponse] | RowFailure]) -> None:
         self._landed.append(task)
         self._wake.set()
 
@@ -123,9 +125,9 @@ class Runner:
                 self._again.append(row)
                 self._back_off(error)
 
-    def _save(self, row: Row, outcome: Sequence[Response] | Failure) -> None:
-        if isinstance(outcome, Failure):
-            self._output.append(row.index, error_line(row, outcome, openai=self._plan.rows.is_openai), outcome)
+    def _save(self, row: Row, outcome: Sequence[RowResponse] | RowFailure) -> None:
+        if isinstance(outcome, RowFailure):
+            self._output.append(row.index, error_line(row, outcome, openai=self._scan.rows.is_openai), outcome)
             self._progress.add(0, failed=True)
         else:
             self._output.append(row.index, answer_line(row, outcome), None)
@@ -148,20 +150,20 @@ class Runner:
             self._complained = True
             self._progress.note(f"Waiting for the server, for up to {self._server.max_wait:g} s: {error}")
 
-    async def _outcome(self, row: Row) -> Sequence[Response] | Failure:
+    async def _outcome(self, row: Row) -> Sequence[RowResponse] | RowFailure:
         """Raises RequestError where the row is to be sent again."""
         client = self._server.clients[row.index % len(self._server.clients)]
         try:
             return [await self._ask(client, request) for request in row.requests]
         except RequestError as error:
-            if error.code in (*PASSING, ErrorCode.UNAUTHENTICATED):
+            if error.code in (*TRANSIENT_ERRORS, ErrorCode.UNAUTHENTICATED):
                 raise
             before, now = self._server.info, await self._verify(client)
             if now.max_model_len < before.max_model_len or not _names(before) <= _names(now):
                 raise SetupError(f"the server has come back with a shorter context or other names: {error}") from None
             return row.refusal(error)
 
-    async def _ask(self, client: AsyncClient, request: Request) -> Response:
+    async def _ask(self, client: AsyncClient, request: RowRequest) -> RowResponse:
         try:
             return await self._call(client, request)
         except RequestError as error:
@@ -180,18 +182,18 @@ class Runner:
         try:
             await client.generate([0], model=model, max_tokens=1, min_tokens=0)
         except RequestError as error:
-            if error.code in PASSING:
+            if error.code in TRANSIENT_ERRORS:
                 raise
             raise RequestError(f"the model fails on any prompt: {error}", code=ErrorCode.UNAVAILABLE) from None
 
-    async def _call(self, client: AsyncClient, request: Request) -> Response:
+    async def _call(self, client: AsyncClient, request: RowRequest) -> RowResponse:
         response = await _send(client, request)
         self._insist_on({**self._model, "digest": response.digest})
         return response
 
     async def _verify(self, client: AsyncClient) -> pb.GetModelInfoResponse:
         info = await client.model_info(timeout=INFO_TIMEOUT)
-        self._insist_on(model_identity(info, chats=self._plan.has_chats))
+        self._insist_on(model_identity(info, chats=self._scan.has_chats))
         return info
 
     def _insist_on(self, model: dict[str, Any]) -> None:
@@ -203,7 +205,7 @@ def _names(info: pb.GetModelInfoResponse) -> set[str]:
     return {info.model, *info.aliases, *info.adapters}
 
 
-async def _send(client: AsyncClient, request: Request) -> Response:
+async def _send(client: AsyncClient, request: RowRequest) -> RowResponse:
     if isinstance(request, pb.GenerateRequest):
         return await client.generate(request)
     return await client.embed(

@@ -1,4 +1,4 @@
-"""The shapes that a data set's rows come in, each read into one `Example`.
+"""The shapes that a data set's rows come in, each read into one `RowContent`.
 
 A row's keys decide its shape. Each reader pops the keys that it uses, so that the rest can be reported.
 """
@@ -31,7 +31,7 @@ class RowError(Exception):
 
 
 @dataclass
-class Example:
+class RowContent:
     prompt: str | list[int] | None = None
     messages: list[Json] = field(default_factory=list)
     options: Json = field(default_factory=dict)  # keywords for the client
@@ -63,29 +63,29 @@ def shape_of(fields: Json) -> str | None:
     return OPENAI if hints >= 2 and (shape is None or isinstance(fields.get("body"), dict)) else shape
 
 
-def read_example(fields: Json) -> Example:
+def read_example(fields: Json) -> RowContent:
     for key, (_, read) in _SHAPES.items():
         if key in fields:
-            example = read(fields, key)
-            if example.reference is None:
-                example.reference = fields.pop("reference", None)
-            example.unused += fields
-            return example
+            content = read(fields, key)
+            if content.reference is None:
+                content.reference = fields.pop("reference", None)
+            content.unused += fields
+            return content
     found = f"has a value only for {', '.join(list(fields)[:8])}" if fields else "has no values"
     raise RowError(f"the row needs one of the keys {', '.join(_SHAPES)} or body, and {found}")
 
 
-def _chat(fields: Json, key: str) -> Example:
-    example = Example()
+def _chat(fields: Json, key: str) -> RowContent:
+    content = RowContent()
     turns = _decoded(fields.pop(key))
     if not isinstance(turns, list) or not turns:
         raise RowError(f"{key} must be a list of one or more messages, not {_kind(turns)}")
-    example.messages = [_message(turn, f"{key}[{at}]", example.unused) for at, turn in enumerate(turns)]
-    _link_calls(example.messages)
-    return _with_context(example, fields)
+    content.messages = [_message(turn, f"{key}[{at}]", content.unused) for at, turn in enumerate(turns)]
+    _link_calls(content.messages)
+    return _with_context(content, fields)
 
 
-def _alpaca(fields: Json, key: str) -> Example:
+def _alpaca(fields: Json, key: str) -> RowContent:
     history = fields.pop("history", None) or []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise RowError("history must be a list of [instruction, output] pairs")
@@ -97,26 +97,26 @@ def _alpaca(fields: Json, key: str) -> Example:
         for pair in (*history, (question, _text(fields, "output")))
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
-    return _with_context(Example(messages=messages), fields)
+    return _with_context(RowContent(messages=messages), fields)
 
 
-def _prompt(fields: Json, key: str) -> Example:
+def _prompt(fields: Json, key: str) -> RowContent:
     given = fields[key]
     if isinstance(given, list) and given and isinstance(given[0], dict):
-        example = _chat(fields, key)
+        content = _chat(fields, key)
     elif isinstance(given, str) or (isinstance(given, list) and all(type(each) is int for each in given)):
         if not given:
             raise RowError(f"{key} is empty")
-        example = Example(prompt=fields.pop(key))
+        content = RowContent(prompt=fields.pop(key))
     else:
         raise RowError(f"{key} must be a string or a list of token ids, not {_kind(given)}")
-    example.reference = next(
+    content.reference = next(
         (fields.pop(name) for name in ("output", "completion", "response") if name in fields), None
     )
-    return example
+    return content
 
 
-_SHAPES: dict[str, tuple[str, Callable[[Json, str], Example]]] = {
+_SHAPES: dict[str, tuple[str, Callable[[Json, str], RowContent]]] = {
     "messages": ("chat", _chat),
     "conversations": ("ShareGPT", _chat),
     "instruction": ("Alpaca", _alpaca),
@@ -126,7 +126,7 @@ _SHAPES: dict[str, tuple[str, Callable[[Json, str], Example]]] = {
 }
 
 
-def _with_context(example: Example, fields: Json) -> Example:
+def _with_context(content: RowContent, fields: Json) -> RowContent:
     """Adds the row's system prompt, tools and chat options."""
     system = [_text(fields, "system")]
     tools = _decoded(fields.pop("tools" if "tools" in fields else "functions", None)) or []
@@ -135,14 +135,14 @@ def _with_context(example: Example, fields: Json) -> Example:
             system.append(tool)
         elif isinstance(tool, dict):
             wrapped = tool if "function" in tool else {"type": "function", "function": tool}
-            example.options.setdefault("tools", []).append(wrapped)
+            content.options.setdefault("tools", []).append(wrapped)
         else:
             raise RowError(f"each of tools must be a JSON object or a string, not {_kind(tool)}")
     opening = {"role": "system", "content": "\n\n".join(filter(None, system))}
-    if opening["content"] and example.messages[0] != opening:
-        example.messages.insert(0, opening)
-    example.options |= {name: fields.pop(name) for name in _CHAT_OPTIONS if name in fields}
-    return example
+    if opening["content"] and content.messages[0] != opening:
+        content.messages.insert(0, opening)
+    content.options |= {name: fields.pop(name) for name in _CHAT_OPTIONS if name in fields}
+    return content
 
 
 def _message(turn: Any, where: str, unused: list[str]) -> Json:

@@ -16,7 +16,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class State:
+class ResumeState:
     input: dict[str, Any]
     """`rows` and `sha256`."""
     settings: dict[str, Any]

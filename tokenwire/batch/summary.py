@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, field
 
 from tokenwire._common.terminal import printable
-from tokenwire.batch.rows import Failure
+from tokenwire.batch.rows import RowFailure
 
 _EXAMPLES = 3
 _CAUSES = 12
@@ -21,29 +21,29 @@ def count_of(number: int, noun: str = "row") -> str:
 
 
 @dataclass
-class _Group:
+class _CountGroup:
     label: str
     count: int = 0
     examples: list[tuple[int, str]] = field(default_factory=list)
 
 
-class Tally:
+class RowCounts:
     """Rows in groups. Messages that differ only in numbers or quoted text are one cause, shown by its first."""
 
     def __init__(self) -> None:
         self.total = 0
-        self._groups: dict[str, _Group] = {}
+        self._groups: dict[str, _CountGroup] = {}
 
     def add(self, label: str, index: int, place: str = "") -> None:
         key = _DETAILS.sub("", label)
         if key not in self._groups and len(self._groups) >= _CAUSES:
             key = label = "other causes"
-        group = self._groups.setdefault(key, _Group(label if len(label) <= 300 else f"{label[:300]}..."))
+        group = self._groups.setdefault(key, _CountGroup(label if len(label) <= 300 else f"{label[:300]}..."))
         group.count += 1
         group.examples = sorted([*group.examples, (index, place)])[:_EXAMPLES]
         self.total += 1
 
-    def add_failure(self, failure: Failure, index: int, place: str = "") -> None:
+    def add_failure(self, failure: RowFailure, index: int, place: str = "") -> None:
         self.add(f"{failure.code}: {' '.join(failure.message.split())}", index, place)
 
     def lines(self, prefix: str = "") -> list[str]:

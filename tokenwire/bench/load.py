@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenwire.bench.options import Load
-from tokenwire.bench.targets import Failed, Sample, Target
+from tokenwire.bench.options import LoadPattern
+from tokenwire.bench.targets import BenchTarget, RequestFailure, RequestResult
 
 
 @dataclass(frozen=True)
-class Run:
-    load: Load
-    samples: list[Sample]  # in the order of sending
+class RunResult:
+    load: LoadPattern
+    samples: list[RequestResult]  # in the order of sending
     cpu_share: float  # of one core, used by this process
 
     @property
@@ -31,22 +31,22 @@ class Run:
 
 
 async def run_load(
-    target: Target,
+    target: BenchTarget,
     requests: Sequence[Any],
-    load: Load,
-    chance: random.Random,
+    load: LoadPattern,
+    rng: random.Random,
     timeout: float,
     on_end: Callable[[], object] = lambda: None,
-) -> Run:
+) -> RunResult:
     slots = asyncio.Semaphore(load.concurrency or len(requests))
 
-    async def send(request: Any, sample: Sample) -> None:
+    async def send(request: Any, sample: RequestResult) -> None:
         try:
             async with asyncio.timeout(timeout):
                 await target.send(request, sample)
         except TimeoutError:
-            sample.failure = Failed("timeout", f"no whole reply within --timeout {timeout:g}")
-        except Failed as failure:
+            sample.failure = RequestFailure("timeout", f"no whole reply within --timeout {timeout:g}")
+        except RequestFailure as failure:
             sample.failure = failure.with_traceback(None)
         sample.end = time.perf_counter()
         slots.release()
@@ -60,8 +60,8 @@ async def run_load(
             if load.rate:
                 await asyncio.sleep(due - time.perf_counter())
             await slots.acquire()
-            samples.append(Sample(start=due if load.rate else time.perf_counter()))
+            samples.append(RequestResult(start=due if load.rate else time.perf_counter()))
             tasks.create_task(send(request, samples[-1]))
             if load.rate:
-                due += chance.expovariate(load.rate)
-    return Run(load, samples, (time.process_time() - cpu) / (time.perf_counter() - began))
+                due += rng.expovariate(load.rate)
+    return RunResult(load, samples, (time.process_time() - cpu) / (time.perf_counter() - began))

@@ -15,7 +15,7 @@ _CLIENTS = 8
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadPattern:
     """With no rate it is a closed loop: each client sends its next request when its last has ended."""
 
     concurrency: int | None
@@ -59,13 +59,13 @@ class BenchOptions:
     output: str | None = flag(None, "Write the results as JSON; - is standard output", metavar="FILE")
     plot: str | None = flag(None, "Draw the results in a .png, .svg or .pdf file", metavar="FILE")
 
-    def loads(self) -> list[Load]:
+    def loads(self) -> list[LoadPattern]:
         rates = [None if math.isinf(rate) else rate for rate in _positive("--request-rate", self.request_rate, float)]
         limits: list[int | None] = [*_positive("--max-concurrency", self.max_concurrency, int)]
         # An infinite rate with no limit sends every request at once.
         default = self.num_prompts if rates else _CLIENTS
         return [
-            Load(limit or (None if rate else default), rate)
+            LoadPattern(limit or (None if rate else default), rate)
             for limit, rate in itertools.product(limits or [None], rates or [None])
         ]
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from tokenwire.bench.load import Run
+from tokenwire.bench.load import RunResult
 from tokenwire.bench.report import figures, latencies
 
 _MOST_POINTS = 2000
 
 
-def draw(runs: Sequence[Run], title: str, path: Path) -> None:
+def draw(runs: Sequence[RunResult], title: str, path: Path) -> None:
     figure = Figure(figsize=(11, 7.5), layout="constrained")
     figure.suptitle(title, parse_math=False)
     first, between, speed, timeline = (figure.add_subplot(2, 2, place) for place in (1, 2, 3, 4))

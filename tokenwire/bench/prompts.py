@@ -4,10 +4,10 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
-from tokenwire._common.client_requests import generate_request
 from tokenwire.batch.rows import Rows
-from tokenwire.batch.summary import Tally, count_of, say
+from tokenwire.batch.summary import RowCounts, count_of, say
 from tokenwire.bench.options import BenchOptions
+from tokenwire.client._requests import generate_request
 from tokenwire.errors import SetupError
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -19,24 +19,24 @@ game line end member law car city name team minute idea body back face level off
 result change morning reason girl moment air teacher force""".split()  # noqa: SIM905
 
 
-def synthetic(options: BenchOptions, ids: Sequence[int], chance: random.Random) -> Iterator[pb.GenerateRequest]:
+def synthetic(options: BenchOptions, ids: Sequence[int], rng: random.Random) -> Iterator[pb.GenerateRequest]:
     """`ids` are the tokens to draw from."""
     own, shared = options.input_len or 128, options.prefix_len or 0
     if options.prompt_form in (None, "ids"):
-        prefix = chance.choices(ids, k=shared)
+        prefix = rng.choices(ids, k=shared)
         # Distinct first tokens make prompts diverge at once, so that they share only the prefix.
-        for first in itertools.cycle(chance.sample(ids, len(ids))):
-            yield generate_request([*prefix, first, *chance.choices(ids, k=own - 1)], {})
-    opening = chance.choices(_WORDS, k=shared)
+        for first in itertools.cycle(rng.sample(ids, len(ids))):
+            yield generate_request([*prefix, first, *rng.choices(ids, k=own - 1)], {})
+    opening = rng.choices(_WORDS, k=shared)
     while True:
-        text = " ".join([*opening, *chance.choices(_WORDS, k=own)])
+        text = " ".join([*opening, *rng.choices(_WORDS, k=own)])
         yield generate_request(text if options.prompt_form == "text" else [{"role": "user", "content": text}], {})
 
 
 def from_rows(rows: Rows, wanted: int) -> Iterator[pb.GenerateRequest]:
     """The first usable rows, repeated if there are too few. A last assistant turn is left out, as in `batch`."""
     found: list[pb.GenerateRequest] = []
-    skipped = Tally()
+    skipped = RowCounts()
     for row in rows:
         if row.failure:
             skipped.add_failure(row.failure, row.index, row.place)

@@ -6,15 +6,15 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from tokenwire.bench.load import Run
-from tokenwire.bench.targets import Sample
+from tokenwire.bench.load import RunResult
+from tokenwire.bench.targets import RequestResult
 
 PERCENTILES = (50, 90, 95, 99)
 _LATENCIES = {"ttft": "first token", "itl": "inter-token", "tpot": "per output token", "e2e": "whole request"}
 _BUSY = 0.9
 
 
-def latencies(run: Run) -> dict[str, list[float]]:
+def latencies(run: RunResult) -> dict[str, list[float]]:
     """In milliseconds."""
     good = [sample for sample in run.samples if not sample.failure]
     seconds = {
@@ -26,7 +26,7 @@ def latencies(run: Run) -> dict[str, list[float]]:
     return {name: [1000 * each for each in values] for name, values in seconds.items()}
 
 
-def figures(run: Run) -> dict[str, Any]:
+def figures(run: RunResult) -> dict[str, Any]:
     good = [sample for sample in run.samples if not sample.failure]
     failures: dict[str, dict[str, Any]] = {}
     for sample in run.samples:
@@ -64,7 +64,7 @@ def spread(values: Sequence[float]) -> dict[str, float] | None:
     }
 
 
-def table(run: Run, result: dict[str, Any]) -> str:
+def table(run: RunResult, result: dict[str, Any]) -> str:
     lines = [
         f"{run.load}: {result['succeeded']:,} succeeded, {result['failed']:,} failed, in {result['seconds']:.2f} s",
         f"  {result['requests_per_s']:,.2f} requests/s, {result['output_tokens_per_s']:,.1f} output tokens/s, "
@@ -85,5 +85,5 @@ def table(run: Run, result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _tokens(sample: Sample) -> int:
+def _tokens(sample: RequestResult) -> int:
     return len(sample.arrivals) if sample.output_tokens is None else sample.output_tokens

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from tokenwire._common.client_options import DEFAULT_SERVER, NO_SERVER_HINT, ConnectionOptions
-from tokenwire._common.client_requests import generate_request
 from tokenwire.client import AsyncClient
+from tokenwire.client._flags import DEFAULT_SERVER, NO_SERVER_HINT, ConnectionOptions
+from tokenwire.client._requests import generate_request
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -23,14 +23,14 @@ _CONNECTIONS = 8  # so that a frontend's workers all get a share
 _ORDINARY_IDS = range(1000, 30_000)  # in any common vocabulary
 
 
-class Failed(Exception):
+class RequestFailure(Exception):
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(" ".join(message.split())[:300])
         self.kind = kind
 
 
 @dataclass
-class Sample:
+class RequestResult:
     """One request. Times are `time.perf_counter`'s."""
 
     start: float
@@ -40,14 +40,14 @@ class Sample:
     prompt_tokens: int = 0
     output_tokens: int | None = None
     cached_tokens: int = 0
-    failure: Failed | None = None
+    failure: RequestFailure | None = None
 
     def note(self, *, has_output: bool, ends: bool) -> None:
         if has_output or (ends and not self.arrivals):
             self.arrivals.append(time.perf_counter())
 
 
-class Target(Protocol):
+class BenchTarget(Protocol):
     about: Json
     """For the report: `api`, `address`, `model`, and whatever else the server tells."""
     ids: Sequence[int]
@@ -56,12 +56,12 @@ class Target(Protocol):
     def encode(self, prompt: pb.GenerateRequest, keywords: Json) -> Any:
         """Done ahead of a run, so that it is not timed."""
 
-    async def send(self, encoded: Any, sample: Sample) -> None:
-        """Raises Failed."""
+    async def send(self, encoded: Any, sample: RequestResult) -> None:
+        """Raises RequestFailure."""
 
 
 @asynccontextmanager
-async def grpc_target(connection: ConnectionOptions, model: str | None) -> AsyncIterator[Target]:
+async def grpc_target(connection: ConnectionOptions, model: str | None) -> AsyncIterator[BenchTarget]:
     async with AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(connection.connect(AsyncClient)) for _ in range(_CONNECTIONS)]
         try:
@@ -70,10 +70,10 @@ async def grpc_target(connection: ConnectionOptions, model: str | None) -> Async
         except RequestError as error:
             hint = "Give the key with --api-key" if error.code is ErrorCode.UNAUTHENTICATED else NO_SERVER_HINT
             raise SetupError(f"{error}\n{hint}.") from None
-        yield _Grpc(clients, info, connection.server or DEFAULT_SERVER, model or info.model)
+        yield _GrpcTarget(clients, info, connection.server or DEFAULT_SERVER, model or info.model)
 
 
-class _Grpc:
+class _GrpcTarget:
     def __init__(self, clients: list[AsyncClient], info: pb.GetModelInfoResponse, address: str, model: str) -> None:
         details = {key: getattr(info, key) for key in ("dtype", "quantization", "device", "kernels", "version")}
         self.about: Json = {"api": "grpc", "address": address, "model": model, **details}
@@ -84,23 +84,23 @@ class _Grpc:
     def encode(self, prompt: pb.GenerateRequest, keywords: Json) -> pb.GenerateRequest:
         return generate_request(prompt, {**keywords, "model": self.about["model"]})
 
-    async def send(self, encoded: pb.GenerateRequest, sample: Sample) -> None:
+    async def send(self, encoded: pb.GenerateRequest, sample: RequestResult) -> None:
         try:
             async with next(self._clients).stream(encoded) as stream:
-                async for piece in stream:
-                    for choice in piece.choices:
+                async for chunk in stream:
+                    for choice in chunk.choices:
                         has_output = bool(choice.text or choice.reasoning_content or choice.tool_calls)
                         sample.note(has_output=has_output, ends=bool(choice.finish_reason))
-                    if piece.HasField("usage"):
-                        sample.prompt_tokens = piece.usage.prompt_tokens
-                        sample.output_tokens = piece.usage.completion_tokens
-                        sample.cached_tokens = piece.usage.cached_tokens
+                    if chunk.HasField("usage"):
+                        sample.prompt_tokens = chunk.usage.prompt_tokens
+                        sample.output_tokens = chunk.usage.completion_tokens
+                        sample.cached_tokens = chunk.usage.cached_tokens
         except RequestError as error:
-            raise Failed(error.code.value, error.message) from None
+            raise RequestFailure(error.code.value, error.message) from None
 
 
 @asynccontextmanager
-async def openai_target(url: str, connection: ConnectionOptions, model: str | None) -> AsyncIterator[Target]:
+async def openai_target(url: str, connection: ConnectionOptions, model: str | None) -> AsyncIterator[BenchTarget]:
     base = _api_base(url)
     secure = base.startswith("https")
     if not secure and (connection.tls or connection.tls_ca_certs or connection.tls_certfile or connection.tls_keyfile):
@@ -114,7 +114,7 @@ async def openai_target(url: str, connection: ConnectionOptions, model: str | No
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=timeout, read_bufsize=1 << 22
     ) as http:
-        yield _OpenAI(http, base, model or await _first_model(http, base))
+        yield _OpenAITarget(http, base, model or await _first_model(http, base))
 
 
 def _api_base(url: str) -> str:
@@ -136,7 +136,7 @@ async def _first_model(http: aiohttp.ClientSession, base: str) -> str:
             return str(json.loads(await response.read())["data"][0]["id"])
     except (aiohttp.ClientError, TimeoutError) as error:
         raise SetupError(f"no answer from {base}/models: check --url ({error or 'timed out'})") from None
-    except (Failed, ValueError, LookupError, TypeError) as error:
+    except (RequestFailure, ValueError, LookupError, TypeError) as error:
         raise SetupError(
             f"{base}/models names no model: check --url and --api-key, or give --model ({error})"
         ) from None
@@ -149,14 +149,14 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
             text = _error_message(json.loads(text)["error"])
         except (ValueError, LookupError, TypeError):
             text = text or response.reason or ""
-        raise Failed(f"http_{response.status}", text)
+        raise RequestFailure(f"http_{response.status}", text)
 
 
 def _error_message(error: Any) -> str:
     return str(error.get("message", error) if isinstance(error, dict) else error)
 
 
-class _OpenAI:
+class _OpenAITarget:
     ids: Sequence[int] = _ORDINARY_IDS
 
     def __init__(self, http: aiohttp.ClientSession, base: str, model: str) -> None:
@@ -171,7 +171,7 @@ class _OpenAI:
             route, body["prompt"] = "completions", prompt.prompt or list(prompt.token_ids.ids)
         return f"{self.about['address']}/{route}", json.dumps(body).encode()
 
-    async def send(self, encoded: tuple[str, bytes], sample: Sample) -> None:
+    async def send(self, encoded: tuple[str, bytes], sample: RequestResult) -> None:
         url, body = encoded
         headers = {"Content-Type": "application/json"}
         ended = False
@@ -182,17 +182,17 @@ class _OpenAI:
                     if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
                         ended |= _read_event(json.loads(data), sample)
         except aiohttp.ClientError as error:
-            raise Failed("connection", str(error) or type(error).__name__) from None
+            raise RequestFailure("connection", str(error) or type(error).__name__) from None
         except (ValueError, TypeError, AttributeError, aiohttp.http.HttpProcessingError) as error:
-            raise Failed("bad_stream", f"an event is not in OpenAI's form: {error}") from None
+            raise RequestFailure("bad_stream", f"an event is not in OpenAI's form: {error}") from None
         if not ended:
-            raise Failed("bad_stream", "the stream ended with no finish_reason")
+            raise RequestFailure("bad_stream", "the stream ended with no finish_reason")
 
 
-def _read_event(event: Json, sample: Sample) -> bool:
+def _read_event(event: Json, sample: RequestResult) -> bool:
     """Whether it ends the reply."""
     if event.get("error"):
-        raise Failed("stream_error", _error_message(event["error"]))
+        raise RequestFailure("stream_error", _error_message(event["error"]))
     if usage := event.get("usage"):
         sample.prompt_tokens = int(usage.get("prompt_tokens") or 0)
         sample.output_tokens = int(usage.get("completion_tokens") or 0)

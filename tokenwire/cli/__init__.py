@@ -1,7 +1,7 @@
 """The `tokenwire` command.
 
-Each subcommand is a module here with `configure(parser)` and `run(args) -> exit code`. Only the one
-that was asked for is imported, so the frontend and the clients start without torch.
+Each name in COMMANDS is a module here with `configure(parser)` and `run(args) -> exit code`. Only the requested
+one is imported, so the frontend and the clients start without torch. The other modules are shared by the commands.
 """
 
 import argparse

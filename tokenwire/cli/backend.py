@@ -10,7 +10,7 @@ import sys
 
 from tokenwire._common import children, logs, tracing
 from tokenwire._common.flags import add_flags, read_flags
-from tokenwire._common.service_options import add_model_arguments, chosen_model
+from tokenwire.cli.model_arguments import add_model_arguments, chosen_model
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions
 
@@ -26,9 +26,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _run(options: BackendOptions) -> int:
     logs.configure(options, "backend")
-    # While it loads there is nothing to drain. As a container's first process it would otherwise ignore the signal.
+    # While the model loads there are no requests to drain, so exit at once. PID 1 ignores SIGTERM without a handler.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    gc.disable()  # importing torch makes a million objects that all live on, and collecting them is wasted time
+    gc.disable()  # importing torch creates a million long-lived objects, which the collector would scan in vain
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":  # torchrun runs this on every rank
         from tokenwire_backend.build import follow
 
@@ -47,13 +47,13 @@ def _run(options: BackendOptions) -> int:
 def _run_as_child() -> int:
     options = BackendOptions(**children.read_settings())
 
-    def leave() -> None:
-        # No frontend is left to drain for, and one that was killed could not clean up.
+    def exit_now() -> None:
+        # The frontend is gone, so there is nothing to drain. If it was killed, it left the socket folder behind.
         shutil.rmtree(options.socket_dir or "", ignore_errors=True)
         tracing.shutdown()
         os._exit(0)
 
-    children.when_orphaned(leave)
+    children.on_parent_exit(exit_now)
     try:
         return _run(options)
     except SetupError as error:

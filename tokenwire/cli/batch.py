@@ -1,4 +1,4 @@
-"""`tokenwire batch`. The work is in tokenwire.batch; this module lends it the parts of the frontend that it needs."""
+"""`tokenwire batch`. The work is in tokenwire.batch, which may not import the frontend: this module passes it in."""
 
 import argparse
 import contextlib
@@ -10,16 +10,16 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from tokenwire._common import checkpoint
-from tokenwire._common.client_options import ConnectionOptions, SamplingOptions
 from tokenwire._common.flags import add_flags, read_flags
-from tokenwire._common.service_options import chosen_model
 from tokenwire._common.terminal import printable
-from tokenwire.batch.job import Model, RunningModel, run_job
+from tokenwire.batch.job import BatchModel, RemoteModel, run_job
 from tokenwire.batch.options import BatchOptions
 from tokenwire.batch.records import open_dataset
-from tokenwire.batch.rows import CHAT_URL, EMBEDDINGS_URL, Request, Response
+from tokenwire.batch.rows import CHAT_URL, EMBEDDINGS_URL, RowRequest, RowResponse
 from tokenwire.batch.summary import say
 from tokenwire.cli import serve
+from tokenwire.cli.model_arguments import chosen_model
+from tokenwire.client._flags import ConnectionOptions, SamplingOptions
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_backend.options import BackendOptions
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     keywords = {name: value for name, value in {**own, "model": options.request_model}.items() if value is not None}
     keywords |= read_flags(args, SamplingOptions).keywords()
     model = _choose_model(args, options)
-    # Unwinding stops the private server and says how far the run got.
+    # SIGTERM raises SystemExit, so that the private server stops and the progress so far is reported.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with open_dataset(args.input) as dataset:
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _choose_model(args: argparse.Namespace, options: BatchOptions) -> Model | None:
+def _choose_model(args: argparse.Namespace, options: BatchOptions) -> BatchModel | None:
     def given(names: Sequence[str]) -> str:
         return ", ".join(f"--{name.replace('_', '-')}" for name in names if getattr(args, name) is not None)
 
@@ -74,7 +74,7 @@ def _choose_model(args: argparse.Namespace, options: BatchOptions) -> Model | No
     if connection.server and not given(_MODEL_FLAGS):
         if flags := given(args.serve_flags):
             raise SetupError(f"{flags} cannot change a running server: restart it so, or use --model")
-        return RunningModel(connection, options.max_wait)
+        return RemoteModel(connection, options.max_wait)
     try:
         name = chosen_model(args)
     except SetupError:
@@ -122,7 +122,7 @@ class _PrivateModel:
             checkpoint.read_model_files(folder),
             config,
             frontend,
-            max_model_len=backend.max_model_len or _stated_context(config),
+            max_model_len=backend.max_model_len or _config_max_model_len(config),
             adapters=[module.partition("=")[0] for module in backend.lora_modules],
             logits_processors=[path.rpartition(":")[2] for path in backend.logits_processors],
         )
@@ -130,7 +130,7 @@ class _PrivateModel:
     def info(self) -> pb.GetModelInfoResponse:
         return self._served.model_info()
 
-    def check(self, request: Request) -> pb.RenderResponse | None:
+    def check(self, request: RowRequest) -> pb.RenderResponse | None:
         if isinstance(request, pb.GenerateRequest):
             return self._served.prepare(request, seed=0).render()
         self._served.prepare_embed(request)
@@ -142,29 +142,29 @@ class _PrivateModel:
             yield ConnectionOptions(server=address)
 
 
-def _stated_context(config: dict[str, Any]) -> int | None:
-    """None where RoPE scaling may stretch it. The server has the last word on each row either way."""
+def _config_max_model_len(config: dict[str, Any]) -> int | None:
+    """The config's context length, or None if RoPE scaling may extend it. The server checks each row again."""
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     positions = config.get("max_position_embeddings")
     stretched = isinstance(scaling, dict) and "factor" in scaling
     return positions if isinstance(positions, int) and 0 < positions < 2**31 and not stretched else None
 
 
-def translate(url: str, body: dict[str, Any]) -> "_Completion | _Embeddings":
+def translate(url: str, body: dict[str, Any]) -> "_CompletionTranslation | _EmbeddingsTranslation":
     if url == EMBEDDINGS_URL:
-        return _Embeddings(requests.read_embeddings(body))
+        return _EmbeddingsTranslation(requests.read_embeddings(body))
     completion = requests.read_chat_completion(body) if url == CHAT_URL else requests.read_completion(body)
     if completion.stream:
         raise RequestError("stream must be false in a batch, where each reply is one line", field="stream")
-    return _Completion(completion)
+    return _CompletionTranslation(completion)
 
 
-class _Completion:
+class _CompletionTranslation:
     def __init__(self, completion: requests.CompletionCall) -> None:
         self.requests = completion.requests
         self._completion = completion
 
-    def reply(self, responses: Sequence[Response]) -> dict[str, Any]:
+    def reply(self, responses: Sequence[RowResponse]) -> dict[str, Any]:
         return replies.completion_reply(self._completion, cast(Sequence[pb.GenerateResponse], responses))
 
     def as_sent(self, error: RequestError) -> RequestError:
@@ -175,12 +175,12 @@ class _Completion:
             return renamed
 
 
-class _Embeddings:
+class _EmbeddingsTranslation:
     def __init__(self, embeddings: requests.EmbeddingsCall) -> None:
         self.requests = [embeddings.request]
         self._embeddings = embeddings
 
-    def reply(self, responses: Sequence[Response]) -> dict[str, Any]:
+    def reply(self, responses: Sequence[RowResponse]) -> dict[str, Any]:
         return replies.embeddings_reply(self._embeddings, cast(pb.EmbedResponse, responses[0]))
 
     def as_sent(self, error: RequestError) -> RequestError:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import importlib.util
 import itertools
 import json
 import os
@@ -14,16 +15,16 @@ from typing import Any
 from tqdm import tqdm
 
 from tokenwire import __version__
-from tokenwire._common.client_options import ConnectionOptions, SamplingOptions
 from tokenwire._common.flags import add_flags, read_flags
 from tokenwire._common.terminal import printable
 from tokenwire.batch.records import open_dataset
 from tokenwire.batch.rows import Rows
 from tokenwire.bench import prompts, report
-from tokenwire.bench.load import Run, run_load
-from tokenwire.bench.options import BenchOptions, Load
-from tokenwire.bench.targets import Target, grpc_target, openai_target
+from tokenwire.bench.load import RunResult, run_load
+from tokenwire.bench.options import BenchOptions, LoadPattern
+from tokenwire.bench.targets import BenchTarget, grpc_target, openai_target
 from tokenwire.cli.batch import translate
+from tokenwire.client._flags import ConnectionOptions, SamplingOptions
 from tokenwire.errors import SetupError
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -40,8 +41,8 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("give --server for our gRPC API or --url for an OpenAI-style one, not both")
     if options.dataset and (options.input_len or options.prefix_len or options.prompt_form):
         raise SetupError("--input-len, --prefix-len and --prompt-form are for synthetic prompts, not for --dataset")
-    _check_paths(options)
-    # Replies of one length make synthetic runs comparable. Servers that lack ignore_eos refuse even `false`.
+    _check_outputs(options)
+    # ignore_eos gives synthetic replies one length. It is never sent as false, which some servers would refuse.
     keywords = {"temperature": 0, "ignore_eos": not options.dataset, **read_flags(args, SamplingOptions).keywords()}
     keywords = {name: value for name, value in keywords.items() if name != "ignore_eos" or value}
     keywords["max_tokens"] = options.output_len
@@ -68,20 +69,20 @@ def run(args: argparse.Namespace) -> int:
 
 async def _measure(
     options: BenchOptions, url: str | None, connection: ConnectionOptions, keywords: dict[str, Any], seed: int
-) -> tuple[dict[str, Any], list[Run]]:
+) -> tuple[dict[str, Any], list[RunResult]]:
     loads, model = options.loads(), options.request_model
     async with openai_target(url, connection, model) if url else grpc_target(connection, model) as target:
-        supply = _supply(options, target, options.num_warmups + len(loads) * options.num_prompts, seed)
+        source = _prompt_source(options, target, options.num_warmups + len(loads) * options.num_prompts, seed)
         arrivals = random.Random(f"arrivals {seed}")
 
         def take(count: int) -> list[Any]:
-            requests = list(itertools.islice(supply, count))
+            requests = list(itertools.islice(source, count))
             if "chat_template_kwargs" in keywords and not all(request.HasField("chat") for request in requests):
                 raise SetupError("--chat-template-kwargs needs conversations: use --prompt-form chat")
             return [target.encode(request, keywords) for request in requests]
 
         if options.num_warmups:
-            warm = await run_load(target, take(options.num_warmups), Load(1, None), arrivals, options.timeout)
+            warm = await run_load(target, take(options.num_warmups), LoadPattern(1, None), arrivals, options.timeout)
             if all(sample.failure for sample in warm.samples) and (failure := warm.samples[0].failure):
                 hint = "Other servers may need --prompt-form text, --no-ignore-eos or --model. " if url else ""
                 raise SetupError(f"the warm-up failed with {failure.kind}: {failure}\n{hint}--num-warmups 0 skips it.")
@@ -96,17 +97,19 @@ async def _measure(
         return target.about, runs
 
 
-def _supply(options: BenchOptions, target: Target, wanted: int, seed: int) -> Iterator[pb.GenerateRequest]:
+def _prompt_source(options: BenchOptions, target: BenchTarget, wanted: int, seed: int) -> Iterator[pb.GenerateRequest]:
     if not options.dataset:
         return prompts.synthetic(options, target.ids, random.Random(f"prompts {seed}"))
     with open_dataset(options.dataset) as dataset:
         return prompts.from_rows(Rows(dataset, {}, translate), wanted)
 
 
-def _check_paths(options: BenchOptions) -> None:
-    """A result must not be lost to a path that could have been refused before the run."""
+def _check_outputs(options: BenchOptions) -> None:
+    """Refuses a bad --output or --plot before the run, so that no result is lost to it."""
     if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise SetupError(f"--plot must end in .png, .svg or .pdf, not {options.plot!r}")
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        raise SetupError("--plot needs matplotlib, which is an extra: pip install '.[plot]' in a checkout")
     taken = {os.path.realpath(options.dataset)} if options.dataset else set()
     for name in (options.output, options.plot):
         if name and name != "-":
@@ -118,7 +121,7 @@ def _check_paths(options: BenchOptions) -> None:
             taken.add(path)
 
 
-def _save(options: BenchOptions, results: dict[str, Any], runs: list[Run]) -> None:
+def _save(options: BenchOptions, results: dict[str, Any], runs: list[RunResult]) -> None:
     text = json.dumps(results, indent=2)
     try:
         if options.output == "-":
@@ -126,7 +129,7 @@ def _save(options: BenchOptions, results: dict[str, Any], runs: list[Run]) -> No
         elif options.output:
             Path(options.output).write_text(text + "\n")
         if options.plot:
-            from tokenwire.bench.plot import draw  # matplotlib takes a second to import
+            from tokenwire.bench.plot import draw  # matplotlib is optional
 
             target, workload = results["target"], results["workload"]
             source = options.dataset or f"{workload['prefix_len'] + workload['input_len']} tokens in"

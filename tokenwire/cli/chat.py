@@ -10,12 +10,12 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from tokenwire._common.client_options import NO_SERVER_HINT, ConnectionOptions, SamplingOptions
-from tokenwire._common.client_requests import message_dict
 from tokenwire._common.flags import add_flags, flag, read_flags
 from tokenwire._common.replies import join
 from tokenwire._common.terminal import printable
 from tokenwire.client import Client
+from tokenwire.client._flags import NO_SERVER_HINT, ConnectionOptions, SamplingOptions
+from tokenwire.client._requests import message_dict
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -23,7 +23,7 @@ HELP = "/clear forgets the conversation, /prompt shows it as the model does, and
 
 
 @dataclass(frozen=True)
-class ChatOptions:
+class ChatCommandOptions:
     system: str | None = flag(None, "A system prompt")
     adapter: str | None = flag(None, "The LoRA adapter to talk to", metavar="NAME", aliases=["model"])
     seed: int | None = flag(None, "The same seed gives the same replies", low=-(2**63), high=2**63 - 1)
@@ -31,23 +31,23 @@ class ChatOptions:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("message", nargs="*", help="Reply to this and exit; `-` stands for all of standard input")
-    for options in (ChatOptions, ConnectionOptions, SamplingOptions):
+    for options in (ChatCommandOptions, ConnectionOptions, SamplingOptions):
         add_flags(parser, options)
 
 
 def run(args: argparse.Namespace) -> int:
-    options = read_flags(args, ChatOptions)
+    options = read_flags(args, ChatCommandOptions)
     keywords = {**read_flags(args, SamplingOptions).keywords(), "model": options.adapter, "seed": options.seed}
-    opening = [] if options.system is None else [{"role": "system", "content": options.system}]
+    system_messages = [] if options.system is None else [{"role": "system", "content": options.system}]
     with read_flags(args, ConnectionOptions).connect(Client) as client:
         model = _model_name(client)
         try:
             if args.message:
                 text = " ".join(sys.stdin.read() if word == "-" else word for word in args.message)
-                _reply(client, [*opening, {"role": "user", "content": text}], keywords)
+                _reply(client, [*system_messages, {"role": "user", "content": text}], keywords)
                 return 0
-            _note(f"Talking to {options.adapter or model}. {HELP}")
-            return _converse(client, opening, keywords)
+            _print_note(f"Talking to {options.adapter or model}. {HELP}")
+            return _converse(client, system_messages, keywords)
         except UnicodeError as error:
             raise SetupError(f"the terminal's encoding does not fit the text: set PYTHONUTF8=1 ({error})") from None
         except BrokenPipeError:  # as with `| head`
@@ -66,12 +66,12 @@ def _model_name(client: Client) -> str:
     return info.model
 
 
-def _converse(client: Client, opening: list[dict[str, Any]], keywords: dict[str, Any]) -> int:
+def _converse(client: Client, system_messages: list[dict[str, Any]], keywords: dict[str, Any]) -> int:
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and history)
-    history, failed = opening, False
+    history, failed = system_messages, False
     while True:
         try:
             line = input("> " if interactive else "")
@@ -82,11 +82,11 @@ def _converse(client: Client, opening: list[dict[str, Any]], keywords: dict[str,
                 case "/exit" | "/quit":
                     return int(failed and not interactive)
                 case "/clear":
-                    history = opening
+                    history = system_messages
                 case "/prompt":
                     print(printable(client.render(history, **keywords).prompt) if history else "", flush=True)
                 case "/help":
-                    _note(HELP)
+                    _print_note(HELP)
                 case "":
                     pass
                 case _:
@@ -95,40 +95,40 @@ def _converse(client: Client, opening: list[dict[str, Any]], keywords: dict[str,
                     history = [*asked, message_dict(_reply(client, asked, keywords))]
         except RequestError as error:
             failed = True
-            _note(f"error: {error}\nThat turn was dropped. /clear starts afresh.")
+            _print_note(f"error: {error}\nThat turn was dropped. /clear starts afresh.")
         except KeyboardInterrupt:
             if not interactive:
                 raise
-            _note("Stopped. That turn was dropped.")
+            _print_note("Stopped. That turn was dropped.")
 
 
 def _reply(client: Client, messages: list[dict[str, Any]], keywords: dict[str, Any]) -> pb.Choice:
-    pieces = []
+    chunks = []
     reasoning = answering = False
     try:
         with client.stream(messages, **keywords) as stream:
-            for piece in stream:
-                pieces.append(piece)
-                for choice in piece.choices:
+            for chunk in stream:
+                chunks.append(chunk)
+                for choice in chunk.choices:
                     if choice.reasoning_content:
-                        _note(choice.reasoning_content, end="")
+                        _print_note(choice.reasoning_content, end="")
                         reasoning = True
                     if choice.text:
                         if reasoning:
-                            _note("")
+                            _print_note("")
                         print(printable(choice.text), end="", flush=True)
                         reasoning, answering = False, True
     finally:
         if reasoning:
-            _note("")
+            _print_note("")
         if answering:
             print(flush=True)
-    whole = join(pieces).choices[0]
+    whole = join(chunks).choices[0]
     if whole.finish_reason == pb.FINISH_REASON_LENGTH:
-        _note("[cut off by --max-tokens or the end of the context]")
+        _print_note("[cut off by --max-tokens or the end of the context]")
     return whole
 
 
-def _note(text: str, end: str = "\n") -> None:
+def _print_note(text: str, end: str = "\n") -> None:
     dim = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
     print(f"\x1b[2m{printable(text)}\x1b[0m" if dim else printable(text), end=end, file=sys.stderr, flush=True)

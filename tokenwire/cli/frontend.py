@@ -1,4 +1,4 @@
-"""`tokenwire frontend`. Run as a module, this is one of its further workers."""
+"""`tokenwire frontend`. Run as a module, it is one of the extra processes of --workers."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from tokenwire.errors import SetupError
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.prompt import templates
 
-# A Unix socket's path has room for about 100 bytes.
+# A Unix socket's path is limited to about 100 bytes.
 _LONGEST_TEMPORARY_FOLDER = 60
 
 
@@ -28,23 +28,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     exit_on_sigterm()
-    options = checked(read_flags(args, FrontendOptions))
+    options = resolve_options(read_flags(args, FrontendOptions))
     if args.model_id or args.model_dir:
         print("tokenwire frontend: the backend decides the model, not --model_id or --model_dir", file=sys.stderr)
     from tokenwire_frontend.process import worker
     from tokenwire_frontend.process.group import WorkerGroup
 
-    with private_folder() if options.workers > 1 else contextlib.nullcontext("") as folder:
+    with socket_folder() if options.workers > 1 else contextlib.nullcontext("") as folder:
         return worker.run(options, WorkerGroup(workers=options.workers, folder=folder))
 
 
 def exit_on_sigterm() -> None:
-    """Until the server runs there is nothing to drain, but children and folders must still be cleaned up."""
+    """Makes SIGTERM raise SystemExit during start-up, so that child processes and temporary folders are cleaned up."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
-def checked(options: FrontendOptions) -> FrontendOptions:
-    """Finds what is wrong with the flags or the ports before anything slow begins, and fills in what they imply."""
+def resolve_options(options: FrontendOptions) -> FrontendOptions:
+    """Validates the flags and ports before the slow part of start-up, and fills in the values that they imply."""
     if options.enable_log_requests and options.disable_log_requests:
         raise SetupError("choose one of --enable-log-requests and --disable-log-requests")
     if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in options.api_key):
@@ -58,7 +58,7 @@ def checked(options: FrontendOptions) -> FrontendOptions:
         network.listen(options.host, options.port, "--port") as http,
         network.listen(options.host, options.grpc_port, "--grpc-port") as rpc,
     ):
-        # Workers share their ports, so they must agree on what port 0 stands for.
+        # All workers bind the same ports, so port 0 is resolved once, here.
         if options.workers > 1:
             options = dataclasses.replace(options, port=http.getsockname()[1], grpc_port=rpc.getsockname()[1])
     if options.model_name:
@@ -68,14 +68,14 @@ def checked(options: FrontendOptions) -> FrontendOptions:
 
 
 @contextlib.contextmanager
-def private_folder() -> Iterator[str]:
-    """For Unix sockets that only this user can reach."""
+def socket_folder() -> Iterator[str]:
+    """A temporary folder for Unix sockets, which only this user can open."""
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix="tokenwire-", dir=parent, ignore_cleanup_errors=True) as folder:
         yield folder
 
 
-def _work() -> int:
+def _run_as_worker() -> int:
     parent, settings = os.getppid(), children.read_settings()
     from tokenwire_frontend.process import worker
     from tokenwire_frontend.process.group import WorkerGroup
@@ -91,4 +91,4 @@ def _work() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_work())
+    sys.exit(_run_as_worker())

@@ -1,6 +1,6 @@
 """`tokenwire serve`: this process is the frontend, and the backend is its child.
 
-Run as a module, it is the private server of another command.
+Run as a module, it is the private server that `tokenwire batch --model` starts.
 """
 
 import argparse
@@ -12,8 +12,8 @@ from typing import Any
 
 from tokenwire._common import children
 from tokenwire._common.flags import add_flags, read_flags
-from tokenwire._common.service_options import add_model_arguments, chosen_model
-from tokenwire.cli.frontend import checked, exit_on_sigterm, private_folder
+from tokenwire.cli.frontend import exit_on_sigterm, resolve_options, socket_folder
+from tokenwire.cli.model_arguments import add_model_arguments, chosen_model
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions
 from tokenwire_frontend.options import FrontendOptions
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def private_server(frontend: FrontendOptions, backend: BackendOptions) -> Iterator[str]:
-    """Runs a server on free loopback ports, and gives its gRPC address once it is ready. It ends with this process."""
+    """Runs a server on free loopback ports, and yields its gRPC address once it is ready. It ends with this process."""
     frontend = dataclasses.replace(
         frontend,
         host="127.0.0.1",
@@ -49,22 +49,22 @@ def private_server(frontend: FrontendOptions, backend: BackendOptions) -> Iterat
         disable_log_requests=not frontend.enable_log_requests,
     )
     settings = {"frontend": dataclasses.asdict(frontend), "backend": dataclasses.asdict(backend)}
-    server = children.Child("tokenwire.cli.serve", settings, answers=True)
+    server = children.Child("tokenwire.cli.serve", settings, capture_stdout=True)
     try:
         assert server.process.stdout is not None
-        with server.process.stdout as answers:
-            address = answers.readline().decode().strip()
+        with server.process.stdout as stdout:
+            address = stdout.readline().decode().strip()
         if not address:
             raise SetupError("the model's server did not start, for the reason given above")
         yield address
     finally:
-        server.stop(patience=10)
+        server.stop(timeout=10)
 
 
 def _serve(frontend: FrontendOptions, backend: BackendOptions, announce: Callable[[str], None] | None = None) -> int:
     exit_on_sigterm()
-    frontend = checked(frontend)
-    with private_folder() as folder:
+    frontend = resolve_options(frontend)
+    with socket_folder() as folder:
         frontend = dataclasses.replace(frontend, backend=(f"unix:{folder}/grpc.sock",), predictor_host=None, **_NO_TLS)
         backend = dataclasses.replace(backend, socket_dir=folder, **_NO_TLS)
         child = children.Child("tokenwire.cli.backend", dataclasses.asdict(backend))
@@ -78,7 +78,7 @@ def _serve(frontend: FrontendOptions, backend: BackendOptions, announce: Callabl
             child.stop()
 
 
-def _serve_privately() -> int:
+def _run_as_private_server() -> int:
     settings = children.read_settings()
     frontend, backend = FrontendOptions(**settings["frontend"]), BackendOptions(**settings["backend"])
     try:
@@ -89,4 +89,4 @@ def _serve_privately() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_serve_privately())
+    sys.exit(_run_as_private_server())

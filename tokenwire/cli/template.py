@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("the model is given twice: use MODEL or --model")
     args.model = args.positional_model or args.model
     where, options = read_flags(args, _ModelOptions), read_flags(args, PromptOptions)
-    # What is cheap to check comes before the seconds that a tokenizer takes to load.
+    # Check the arguments first, since the tokenizer takes seconds to load.
     chats = _read_chats(args) if args.action in ("render", "diff") else {}
     if options.chat_template:
         read_flag(options.chat_template)
@@ -245,7 +245,7 @@ def _read_chats(args: argparse.Namespace) -> dict[str, pb.Chat]:
             chat = chats[name] = read_chat(Fields(fields | {k: v for k, v in overrides.items() if v is not None}))
         except (RequestError, UnicodeError, RecursionError) as error:
             raise SetupError(f"{name} is not in the form of OpenAI's chat API: {error}") from None
-        # Training renders a finished conversation with nothing after it.
+        # Training adds no generation prompt after a final assistant turn.
         finished = bool(chat.messages) and chat.messages[-1].role == "assistant"
         if args.action == "diff" and finished and not chat.HasField("add_generation_prompt"):
             chat.add_generation_prompt = False

@@ -96,9 +96,9 @@ class _Worker:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._on_signal)
         if is_child:
-            children.when_orphaned(partial(self._from_thread, self._halt, "this server is shutting down"))
+            children.on_parent_exit(partial(self._from_thread, self._halt, "this server is shutting down"))
         if self._backend:
-            self._backend.when_ended(partial(self._from_thread, self._on_death, "backend"))
+            self._backend.on_exit(partial(self._from_thread, self._on_death, "backend"))
 
         options, shared = self._options, self._group.workers > 1
         listener = network.listen(options.host, options.port, "--port", shared=shared)
@@ -128,7 +128,7 @@ class _Worker:
                 task.cancel()
             await asyncio.wait(tasks)
             for worker in self._other_workers:
-                worker.stop(patience=0.5)
+                worker.stop(timeout=0.5)
         if not routing.cancelled():
             routing.result()
         return self._exit_code
@@ -152,7 +152,7 @@ class _Worker:
             settings = {"options": dataclasses.asdict(self._options), "group": dataclasses.asdict(group)}
             worker, ended = children.Child("tokenwire.cli.frontend", settings), asyncio.Event()
             self._other_workers[worker] = ended
-            worker.when_ended(partial(self._from_thread, self._on_worker_end, ended))
+            worker.on_exit(partial(self._from_thread, self._on_worker_end, ended))
 
     async def _tell_addresses(self, listener: socket.socket, grpc_port: int) -> None:
         host, port = listener.getsockname()[:2]
@@ -213,7 +213,7 @@ class _Worker:
             self._service.halt(why)
             self._halted.set()
             for worker in self._other_workers:
-                worker.let_go()
+                worker.request_exit()
 
     def _on_worker_end(self, ended: asyncio.Event, code: int) -> None:
         ended.set()

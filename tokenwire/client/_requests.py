@@ -1,6 +1,6 @@
-"""Builds API messages from plain Python values. What cannot be sent is a RequestError that names the field.
+"""Builds API messages from plain Python values. A value of the wrong type is a RequestError that names the field.
 
-Only types are checked here. Ranges and meanings are the server's to check, so that there is one set of rules.
+Only types are checked here. The server checks ranges and combinations, so those rules exist once.
 """
 
 import json
@@ -14,10 +14,6 @@ from tokenwire.v1 import inference_pb2 as pb
 Json: TypeAlias = Mapping[str, Any]
 Messages: TypeAlias = Sequence[Json | pb.Message]
 Prompt: TypeAlias = str | Sequence[int] | Messages | pb.GenerateRequest
-
-
-class NoAnswer(RequestError):
-    """A request reached no frontend, as opposed to one that has no backend."""
 
 
 class ChatOptions(TypedDict, total=False):
@@ -118,7 +114,7 @@ def embed_request(inputs: str | Sequence[str | Sequence[int]], **fields: Any) ->
 
 
 def message_dict(choice: pb.Choice) -> dict[str, Any]:
-    """A choice as the assistant's turn in a list of messages."""
+    """Converts a choice to an OpenAI-style assistant message."""
     turn: dict[str, Any] = {"role": "assistant", "content": choice.text}
     if choice.reasoning_content:
         turn["reasoning_content"] = choice.reasoning_content
@@ -233,6 +229,7 @@ def _object(value: Any) -> Json:
 
 @contextmanager
 def _field(name: str) -> Iterator[None]:
+    """Turns a conversion error inside the block into a RequestError for the field `name`."""
     try:
         yield
     except KeyError as error:

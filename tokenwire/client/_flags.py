@@ -1,4 +1,4 @@
-"""Flags that the commands which call a server share: where it is, and how to sample."""
+"""The connection and sampling flags of `chat`, `batch` and `bench`."""
 
 import dataclasses
 import json
@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import grpc
 
-from tokenwire._common.client_requests import generate_request
 from tokenwire._common.flags import flag
 from tokenwire.client import AsyncClient, Client
+from tokenwire.client._requests import generate_request
 from tokenwire.errors import RequestError, SetupError
 
 AnyClient = TypeVar("AnyClient", Client, AsyncClient)
@@ -36,7 +36,7 @@ class ConnectionOptions:
             raise SetupError(str(error)) from None
 
     def ssl_context(self) -> ssl.SSLContext:
-        """The same trust and identity for HTTPS."""
+        """The same CAs and client certificate, for HTTPS."""
         if self.tls_keyfile and not self.tls_certfile:
             raise SetupError("--tls-keyfile needs --tls-certfile")
         try:
@@ -58,7 +58,7 @@ class ConnectionOptions:
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """Named as the request's fields. An unset one takes the model's default."""
+    """Each flag has the name of a request field. An unset one takes the model's default."""
 
     max_tokens: int | None = flag(None, "The most tokens in a reply; by default until EOS or a full context", low=1)
     min_tokens: int | None = flag(None, "The fewest tokens in a reply", low=0)
@@ -86,7 +86,7 @@ class SamplingOptions:
         for name, value in dataclasses.asdict(self).items():
             if value is None or value == ():
                 continue
-            key = "logits_processors" if name == "logits_processor_args" else name  # that name is a flag of `serve`
+            key = "logits_processors" if name == "logits_processor_args" else name  # serve has --logits-processors
             try:
                 keywords[key] = _parse(key, value)
                 generate_request([{"role": "user"}], {key: keywords[key]})
