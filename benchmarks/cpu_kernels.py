@@ -29,7 +29,7 @@ BLOCK_SIZE = 16
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     layers: int
     hidden: int
     inner: int
@@ -40,14 +40,14 @@ class Shape:
 
 
 SHAPES = {
-    "135m": Shape(30, 576, 1536, 9, 3, 64, 49152),
-    "360m": Shape(32, 960, 2560, 15, 5, 64, 49152),
-    "8b-layer": Shape(1, 4096, 14336, 32, 8, 128, 128256),
+    "135m": ModelShape(30, 576, 1536, 9, 3, 64, 49152),
+    "360m": ModelShape(32, 960, 2560, 15, 5, 64, 49152),
+    "8b-layer": ModelShape(1, 4096, 14336, 32, 8, 128, 128256),
 }
 
 
 @dataclass(frozen=True)
-class Case:
+class KernelCase:
     name: str
     step: Callable[[], object]
     bytes_read: int
@@ -84,7 +84,7 @@ def measure_limits(kernels: CpuKernels, size: int, repeats: int) -> tuple[float,
         return data.numel() / reading, threads * flops / timed(lambda _: library.multiply_add(flops, 0.5))
 
 
-def linear_cases(kernels: CpuKernels, shape: Shape, dtype: str, row_counts: list[int]) -> Iterator[Case]:
+def linear_cases(kernels: CpuKernels, shape: ModelShape, dtype: str, row_counts: list[int]) -> Iterator[KernelCase]:
     """Every layer's four matrices, so that the weights come from memory as they do in a step."""
     sizes = [
         ((shape.heads + 2 * shape.kv_heads) * shape.head_dim, shape.hidden, False),
@@ -108,10 +108,12 @@ def linear_cases(kernels: CpuKernels, shape: Shape, dtype: str, row_counts: list
     for count in row_counts:
         buffers = [(torch.empty(count, n // (1 + gated)), torch.randn(count, k)) for n, k, gated in sizes]
         flops = 2 * count * shape.layers * sum(n * k for n, k, _ in sizes)
-        yield Case(f"linear, {dtype}, {count} rows", kernels.record(partial(step, layers, buffers)), size, flops)
+        yield KernelCase(f"linear, {dtype}, {count} rows", kernels.record(partial(step, layers, buffers)), size, flops)
 
 
-def attention_case(kernels: CpuKernels, shape: Shape, sequences: int, queries: int, length: int, shared: int) -> Case:
+def attention_case(
+    kernels: CpuKernels, shape: ModelShape, sequences: int, queries: int, length: int, shared: int
+) -> KernelCase:
     heads = AttentionParams(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5)
     blocks = -(-length // BLOCK_SIZE)
     table = torch.arange(sequences * blocks, dtype=torch.int32).view(sequences, blocks)
@@ -132,7 +134,7 @@ def attention_case(kernels: CpuKernels, shape: Shape, sequences: int, queries: i
             kernels.attention(out, qkv, cache, batch, heads)
 
     pairs = sequences * queries * (2 * length - queries + 1) // 2
-    return Case(
+    return KernelCase(
         f"attention, {sequences} x {queries} queries, context {length}" + (f" ({shared} shared)" if shared else ""),
         kernels.record(step),
         shape.layers * (shared + sequences * (length - shared)) * shape.kv_heads * shape.head_dim * 4,
@@ -140,7 +142,7 @@ def attention_case(kernels: CpuKernels, shape: Shape, sequences: int, queries: i
     )
 
 
-def sample_cases(kernels: CpuKernels, shape: Shape, rows: int = 16) -> Iterator[Case]:
+def sample_cases(kernels: CpuKernels, shape: ModelShape, rows: int = 16) -> Iterator[KernelCase]:
     logits = 3 * torch.randn(rows, shape.vocabulary)
     for name, temperature, top_k, top_p in [
         ("greedy", 0.0, 0, 1.0),
@@ -150,10 +152,10 @@ def sample_cases(kernels: CpuKernels, shape: Shape, rows: int = 16) -> Iterator[
     ]:
         ones = torch.ones(rows)
         draws = SamplingTensors(ones * temperature, ones.int() * top_k, ones * top_p, ones * 0, torch.arange(rows))
-        yield Case(f"sample, {rows} rows, {name}", partial(kernels.sample, logits, draws), logits.nbytes)
+        yield KernelCase(f"sample, {rows} rows, {name}", partial(kernels.sample, logits, draws), logits.nbytes)
 
 
-def cases(kernels: CpuKernels, arguments: argparse.Namespace) -> Iterator[Case]:
+def cases(kernels: CpuKernels, arguments: argparse.Namespace) -> Iterator[KernelCase]:
     shape = SHAPES[arguments.shape]
     if "linear" in arguments.ops:
         for dtype in arguments.dtypes:

@@ -4,13 +4,13 @@
 runs on all three. Shapes: T tokens, S sequences, R rows, V vocabulary, D head size.
 
 Invariants:
-- Model ops write into tensors that the caller owns and read all that varies between steps from
-  tensors. So a step's ops can be recorded once and replayed.
+- Model ops write into the caller's tensors, and everything that changes between steps is passed in a
+  tensor. So a step's ops can be recorded once and replayed.
 - Tensors are contiguous, except that logits may be a slice of the columns of a wider tensor.
 - Activations have the type `activation_dtype` gives. Logits and small parameters are fp32.
 - The cache may hold anything, NaN included, wherever no live token was written.
-- Where `batch_invariant` is set, the bits of a row's result depend on that row and its own cached
-  tokens alone: not on the other rows, on how a prompt was chunked, on the blocks or the threads.
+- Where `batch_invariant` is set, a row's result is the same bit for bit whatever the other rows,
+  the chunking of its prompt, the placement of its blocks and the number of threads.
 """
 
 from abc import ABC, abstractmethod
@@ -39,7 +39,7 @@ class LoraStack:
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A weight made by `Kernels.pack`. The layout of its tensors is that kernel set's own affair."""
+    """A weight made by `Kernels.pack`. Only the kernel set that packed it knows its tensors' layout."""
 
     out_features: int  # before gating halves it
     in_features: int
@@ -71,7 +71,7 @@ class AttentionParams:
     scale: float
     window: int = 0  # a token sees itself and the window - 1 before it; 0 is no limit
     soft_cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
-    rope: Tensor | None = None  # [positions, rotary] fp32, cosines then sines; turns the first `rotary` dims by halves
+    rope: Tensor | None = None  # [positions, rotary] fp32, cosines then sines; NeoX-style, on the first `rotary` dims
     q_norm: NormParams | None = None  # over each head, before RoPE
     k_norm: NormParams | None = None
 
@@ -143,7 +143,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def new_cache(self, num_blocks: int, block_size: int, heads: AttentionParams, dtype: torch.dtype) -> KVCache:
+    def new_cache(self, num_blocks: int, block_size: int, params: AttentionParams, dtype: torch.dtype) -> KVCache:
         """Allocates a layer's cache without touching its memory. `block_size` is a power of two."""
 
     @abstractmethod
@@ -196,11 +196,11 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
-        """Norms and turns queries and keys, and caches keys and values. Only the queries in `qkv` stay valid."""
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
+        """Applies head norms and RoPE, and caches keys and values. Afterwards only the queries in `qkv` are valid."""
 
     @abstractmethod
-    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         """Causal attention of the queries in `qkv` over the cache. `out` is [T, num_heads * D].
 
         A sequence may read blocks that another one wrote in this same step.
@@ -220,7 +220,7 @@ class Kernels(ABC):
         """A new [R, V] fp32 tensor."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: SamplingTensors) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
         """Chooses a token from each row: [R] int32, with -1 for a row that has NaN, +inf or only -inf.
 
         With z = (logits - max) / temperature, top-k keeps the k largest z, top-p then keeps the
@@ -232,10 +232,10 @@ class Kernels(ABC):
     def record(self, step: Callable[[], None]) -> Callable[[], None] | None:
         """Returns a quicker way to run `step`'s model ops on the same tensors, if this set has one.
 
-        `step` is called once and computes nothing. CUDA graphs are the device's affair, not this.
+        `step` is called once and computes nothing. The runner, not this method, captures CUDA graphs.
         """
         return None
 
     def between_ops(self, action: Callable[[], None]) -> None:
-        """Runs work that is no op, such as a collective, in order with the ops, recorded or not."""
+        """Runs other work, such as an all-reduce, at this point among the ops. A recording repeats it."""
         action()

@@ -46,7 +46,7 @@ class ReferenceKernels(Kernels):
         lora: LoraStack | None = None,
         quantize: Quantization | None = None,
     ) -> PackedWeight:
-        def place(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        def to_device(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
         values, scale = quantize_int8(weight.codes) if quantize else (weight.codes, None)
@@ -54,22 +54,22 @@ class ReferenceKernels(Kernels):
             out_features=weight.shape[-2],
             in_features=weight.shape[-1],
             gated=gated,
-            weight=place(values, values.dtype),
-            scale=None if scale is None else place(scale, torch.float32),
-            bias=None if bias is None else place(bias, torch.float32),
+            weight=to_device(values, values.dtype),
+            scale=None if scale is None else to_device(scale, torch.float32),
+            bias=None if bias is None else to_device(bias, torch.float32),
             lora=None
             if lora is None
-            else LoraStack(place(lora.a, weight.codes.dtype), place(lora.b, weight.codes.dtype)),
+            else LoraStack(to_device(lora.a, weight.codes.dtype), to_device(lora.b, weight.codes.dtype)),
             experts=weight.shape[0] if len(weight.shape) == 3 else 0,
         )
 
-    def new_cache(self, num_blocks: int, block_size: int, heads: AttentionParams, dtype: torch.dtype) -> KVCache:
-        shape = (num_blocks, heads.num_kv_heads, block_size, heads.head_dim)
+    def new_cache(self, num_blocks: int, block_size: int, params: AttentionParams, dtype: torch.dtype) -> KVCache:
+        shape = (num_blocks, params.num_kv_heads, block_size, params.head_dim)
         keys, values = (torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2))
         return KVCache(keys, values, block_size)
 
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
-        out.copy_(_widen(table, ids.long()) * scale)
+        out.copy_(_dequantize(table, ids.long()) * scale)
 
     def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
@@ -89,8 +89,8 @@ class ReferenceKernels(Kernels):
         adapters: Tensor | None = None,
         soft_cap: float = 0.0,
     ) -> None:
-        y = _project(x.float(), matrix, adapters)
-        out.copy_(_cap(_activate(y, activation, matrix.gated), soft_cap))
+        y = _linear(x.float(), matrix, adapters)
+        out.copy_(_soft_cap(_activate(y, activation, matrix.gated), soft_cap))
 
     def experts(
         self,
@@ -113,42 +113,42 @@ class ReferenceKernels(Kernels):
         for expert in range(gate_up.experts):
             rows, ranks = torch.where(chosen == expert)
             if len(rows):
-                theirs = None if adapters is None else adapters[rows]
-                inner = _activate(_project(x[rows].float(), gate_up, theirs, expert), activation, gated=True)
-                total[rows] += weights[rows, ranks, None] * _project(inner, down, theirs, expert)
+                row_adapters = None if adapters is None else adapters[rows]
+                inner = _activate(_linear(x[rows].float(), gate_up, row_adapters, expert), activation, gated=True)
+                total[rows] += weights[rows, ranks, None] * _linear(inner, down, row_adapters, expert)
         out.copy_(total)
 
-    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
-        queries, keys, values = _split(qkv, heads)
-        queries.copy_(_turn(queries, heads.q_norm, heads.rope, batch.positions))
-        turned = _turn(keys, heads.k_norm, heads.rope, batch.positions)
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
+        queries, keys, values = _split_qkv(qkv, params)
+        queries.copy_(_apply_rope(queries, params.q_norm, params.rope, batch.positions))
+        rotated = _apply_rope(keys, params.k_norm, params.rope, batch.positions)
         live = batch.slots >= 0
         slots = batch.slots[live].long()
         blocks, offsets = slots // cache.block_size, slots % cache.block_size
-        cache.keys[blocks, :, offsets] = turned[live].to(cache.keys.dtype)
+        cache.keys[blocks, :, offsets] = rotated[live].to(cache.keys.dtype)
         cache.values[blocks, :, offsets] = values[live].to(cache.values.dtype)
 
-    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
-        queries = _split(qkv, heads)[0]
-        group = heads.num_heads // heads.num_kv_heads
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
+        queries = _split_qkv(qkv, params)[0]
+        group = params.num_heads // params.num_kv_heads
         starts = batch.query_starts.tolist()
         for sequence, (length, row) in enumerate(zip(batch.context_lens.tolist(), batch.table_rows, strict=True)):
             start, stop = starts[sequence], starts[sequence + 1]
             if start == stop:
                 continue
-            seen = torch.arange(length, device=qkv.device)
-            blocks, offsets = batch.block_table[row, seen // cache.block_size].long(), seen % cache.block_size
+            positions = torch.arange(length, device=qkv.device)
+            blocks, offsets = batch.block_table[row, positions // cache.block_size].long(), positions % cache.block_size
             keys = cache.keys[blocks, :, offsets].float().repeat_interleave(group, 1)  # [length, heads, D]
             values = cache.values[blocks, :, offsets].float().repeat_interleave(group, 1)
             for first in range(start, stop, _QUERIES_AT_ONCE):
-                some = slice(first, min(first + _QUERIES_AT_ONCE, stop))
-                scores = torch.einsum("qhd,khd->hqk", queries[some].float(), keys) * heads.scale
+                chunk = slice(first, min(first + _QUERIES_AT_ONCE, stop))
+                scores = torch.einsum("qhd,khd->hqk", queries[chunk].float(), keys) * params.scale
                 distance = (
-                    seen[length - stop + some.start : length - stop + some.stop, None] - seen
+                    positions[length - stop + chunk.start : length - stop + chunk.stop, None] - positions
                 )  # [queries, length]
-                hidden = (distance < 0) | (distance >= (heads.window or length))
-                weights = _cap(scores, heads.soft_cap).masked_fill(hidden, -torch.inf).softmax(-1)
-                out[some] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+                masked = (distance < 0) | (distance >= (params.window or length))
+                weights = _soft_cap(scores, params.soft_cap).masked_fill(masked, -torch.inf).softmax(-1)
+                out[chunk] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         picked = logits[rows, ids]
@@ -162,21 +162,21 @@ class ReferenceKernels(Kernels):
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
 
-    def sample(self, logits: Tensor, draws: SamplingTensors) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
         size = logits.shape[1]
         best = logits.amax(-1, keepdim=True)
-        greedy = draws.temperature[:, None] == 0
-        z = (logits - best) / draws.temperature[:, None].masked_fill(greedy, 1)
+        greedy = sampling.temperature[:, None] == 0
+        z = (logits - best) / sampling.temperature[:, None].masked_fill(greedy, 1)
 
         ranked = z.sort(-1, descending=True).values
-        k = torch.where(draws.top_k > 0, draws.top_k.clamp(max=size), size).long()[:, None]
+        k = torch.where(sampling.top_k > 0, sampling.top_k.clamp(max=size), size).long()[:, None]
         floor = ranked.gather(1, k - 1)
         mass = ranked.double().exp().masked_fill(ranked < floor, 0).cumsum(-1)
-        last = (mass < draws.top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=size - 1)
-        floor = torch.where(draws.top_p[:, None] < 1, torch.maximum(floor, ranked.gather(1, last)), floor)
-        floor = torch.maximum(floor, draws.min_p.log()[:, None])
+        last = (mass < sampling.top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=size - 1)
+        floor = torch.where(sampling.top_p[:, None] < 1, torch.maximum(floor, ranked.gather(1, last)), floor)
+        floor = torch.maximum(floor, sampling.min_p.log()[:, None])
 
-        noisy = (z + gumbel_noise(draws.keys, size)).masked_fill(z < floor, -torch.inf)
+        noisy = (z + gumbel_noise(sampling.keys, size)).masked_fill(z < floor, -torch.inf)
         tokens = torch.where(greedy, logits, noisy).argmax(-1)
         return tokens.masked_fill(~best[:, 0].isfinite(), -1).int()
 
@@ -188,25 +188,25 @@ def gumbel_noise(keys: Tensor, size: int) -> Tensor:
     """
     ids = torch.arange(size, device=keys.device)
     low, high = keys[:, None] & _LOW_32, (keys[:, None] >> 32) & _LOW_32
-    bits = _mix((_mix(ids ^ low) + high) & _LOW_32)
+    bits = _murmur_mix((_murmur_mix(ids ^ low) + high) & _LOW_32)
     uniform = ((bits >> 9).float() + 0.5) * 2.0**-23
     return -(-uniform.log()).log()
 
 
-def _mix(x: Tensor) -> Tensor:
+def _murmur_mix(x: Tensor) -> Tensor:
     """MurmurHash3's finalizer, on unsigned 32-bit numbers held in int64."""
     x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW_32
     x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW_32
     return x ^ (x >> 16)
 
 
-def _widen(matrix: PackedWeight, index: Tensor | slice | int) -> Tensor:
+def _dequantize(matrix: PackedWeight, index: Tensor | slice | int) -> Tensor:
     weight = matrix.weight[index]
     return weight.float() if matrix.scale is None else dequantize(weight, matrix.scale[index])
 
 
-def _project(x: Tensor, matrix: PackedWeight, adapters: Tensor | None, expert: int = 0) -> Tensor:
-    y = functional.linear(x, _widen(matrix, expert if matrix.experts else slice(None)), matrix.bias)
+def _linear(x: Tensor, matrix: PackedWeight, adapters: Tensor | None, expert: int = 0) -> Tensor:
+    y = functional.linear(x, _dequantize(matrix, expert if matrix.experts else slice(None)), matrix.bias)
     if matrix.lora is not None and adapters is not None:
         own = slice(expert, None, matrix.experts or 1)
         for index, (a, b) in enumerate(zip(matrix.lora.a[own], matrix.lora.b[own], strict=True)):
@@ -230,18 +230,18 @@ def _activate(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
     return functional.silu(y) if activation == "silu" else functional.gelu(y, approximate="tanh")
 
 
-def _cap(x: Tensor, cap: float) -> Tensor:
+def _soft_cap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap) if cap else x
 
 
-def _split(qkv: Tensor, heads: AttentionParams) -> tuple[Tensor, Tensor, Tensor]:
+def _split_qkv(qkv: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor, Tensor]:
     """Views of shape [T, heads, D]."""
-    by_head = qkv.view(len(qkv), -1, heads.head_dim)
-    keys_at, values_at = heads.num_heads, heads.num_heads + heads.num_kv_heads
+    by_head = qkv.view(len(qkv), -1, params.head_dim)
+    keys_at, values_at = params.num_heads, params.num_heads + params.num_kv_heads
     return by_head[:, :keys_at], by_head[:, keys_at:values_at], by_head[:, values_at:]
 
 
-def _turn(x: Tensor, norm: NormParams | None, rope: Tensor | None, positions: Tensor) -> Tensor:
+def _apply_rope(x: Tensor, norm: NormParams | None, rope: Tensor | None, positions: Tensor) -> Tensor:
     x = x.float() if norm is None else _normalize(x.float(), norm)
     if rope is None:
         return x

@@ -1,8 +1,8 @@
 """Compares each op with the reference, on the device that will serve and at the model's shapes.
 
 The kernels must use the reference's layouts. Each op is then given the same inputs as the reference
-and no other op's output, so a failure names the op at fault. Matrices keep the model's depth but lose
-most of their columns, to stay quick and small. Where kernels claim to be batch-invariant, that is checked too.
+and no other op's output, so a failure names the op at fault. Matrices keep the model's input size but
+have fewer outputs, to stay quick and small. Where kernels claim to be batch-invariant, that is checked too.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,8 +44,8 @@ def check_ops(
     int8: bool = False,
     lora_rank: int = 0,
 ) -> dict[str, str]:
-    """Says why each op that failed did so. An op that raises has failed, unless memory ran out."""
-    checks = _Checks(kernels, dtype, hidden_size, block_size, int8)
+    """Maps each failed op's name to the reason. An op that raises has failed, unless memory ran out."""
+    checks = _OpChecks(kernels, dtype, hidden_size, block_size, int8)
     kinds = {(h.num_heads, h.num_kv_heads, h.head_dim, h.window, h.soft_cap, h.rope is None): h for h in heads}
     plan: list[tuple[str, Callable[[], None]]] = [
         ("embed", checks.embed),
@@ -67,19 +67,19 @@ def check_ops(
             check()
         except torch.OutOfMemoryError:
             raise
-        except _Mismatch as mismatch:
+        except _OpMismatch as mismatch:
             failures[op] = str(mismatch)
         except Exception as error:
             failures[op] = f"it raised {type(error).__name__}: {' '.join(str(error).split())[-500:]}"
     return failures
 
 
-class _Mismatch(Exception):
+class _OpMismatch(Exception):
     pass
 
 
 @dataclass
-class _Checks:
+class _OpChecks:
     kernels: Kernels
     dtype: torch.dtype
     size: int
@@ -95,19 +95,19 @@ class _Checks:
 
     def embed(self) -> None:
         table, ids = self._matrix(50, self.size), self._ints([49, 0, 7, 7, 20])
-        self._agree("5 tokens", lambda k, out: k.embed(out, table, ids, 1.5), self._blank(5, self.size))
+        self._compare("5 tokens", lambda k, out: k.embed(out, table, ids, 1.5), self._nans(5, self.size))
 
     def gather(self) -> None:
         x, rows = self._random(9, self.size), self._ints([8, 0, 3])
-        self._agree("3 rows", lambda k, out: k.gather(out, x, rows), self._blank(3, self.size))
+        self._compare("3 rows", lambda k, out: k.gather(out, x, rows), self._nans(3, self.size))
 
     def norm(self) -> None:
         x, residual = self._random(2, 9, self.size) + 0.5
         gain, bias = self._random(2, self.size).float()
         rms, layer = NormParams(gain.clone(), 1e-5), NormParams(gain.clone(), 1e-5, bias.clone(), center=True)
-        self._agree("RMSNorm", lambda k, out: k.norm(out, out, rms), x)
-        self._agree("RMSNorm with a residual", lambda k, out, total: k.norm(out, out, rms, total), x, residual)
-        self._agree("LayerNorm with a residual", lambda k, out, total: k.norm(out, out, layer, total), x, residual)
+        self._compare("RMSNorm", lambda k, out: k.norm(out, out, rms), x)
+        self._compare("RMSNorm with a residual", lambda k, out, total: k.norm(out, out, rms, total), x, residual)
+        self._compare("LayerNorm with a residual", lambda k, out, total: k.norm(out, out, layer, total), x, residual)
 
     def linear(self, inner: int, rank: int) -> None:
         up = self._matrix(2 * min(inner, 1024), self.size, gated=True, rank=rank)
@@ -118,13 +118,13 @@ class _Checks:
             kernels.linear(out, x[: len(out)], up, activation="silu", adapters=adapters[: len(out)])
 
         self._at_each_size("a gated matrix", gate, up.out_features // 2)
-        deep, out = self._random(3, inner), self._blank(3, down.out_features)
-        self._agree(
+        deep, out = self._random(3, inner), self._nans(3, down.out_features)
+        self._compare(
             "a bias", lambda k, out: k.linear(out, deep, down, activation="gelu_tanh", adapters=adapters[:3]), out
         )
         head = replace(up, gated=False)
-        self._agree(
-            "logits", lambda k, out: k.linear(out, x[:3], head, soft_cap=5.0), self._blank(3, head.out_features).float()
+        self._compare(
+            "logits", lambda k, out: k.linear(out, x[:3], head, soft_cap=5.0), self._nans(3, head.out_features).float()
         )
 
     def experts(self, count: int, top_k: int, rank: int) -> None:
@@ -148,7 +148,7 @@ class _Checks:
             rows[:, heads.num_heads * heads.head_dim :] = 0  # unspecified, as is the padding token
             rows[-1] = 0
 
-        self._agree("23 tokens", write, qkv, torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
+        self._compare("23 tokens", write, qkv, torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
 
     def attention(self, heads: AttentionParams) -> None:
         prompt = min(self.most_rows, 150)
@@ -160,39 +160,41 @@ class _Checks:
                 kernels.attention(out, queries, cache, batch, heads)
                 out[-1] = 0  # the padding token
 
-            return self._agree(what, call, self._blank(len(queries), heads.num_heads * heads.head_dim))
+            return self._compare(what, call, self._nans(len(queries), heads.num_heads * heads.head_dim))
 
         first = attend("a mixed batch", qkv, mixed)
         # The last token of each sequence again, as a decode step.
         decodes = replace(mixed, query_starts=self._ints([0, 1, 2, 3, 3]), max_query_len=1)
         rows = [0, 3, last, last + 1]
-        self._invariant("a decode step", attend("a decode step", qkv[rows], decodes), first[rows])
+        self._require_same_bits("a decode step", attend("a decode step", qkv[rows], decodes), first[rows])
 
     def adjust(self, size: int) -> None:
         rows, ids = self._ints([0, 2, 2]), self._ints([size - 1, 0, size // 2])
         penalty, offset = self._floats([2, 0.5, 1]), self._floats([3, 0, -torch.inf])
-        self._agree("3 logits", lambda k, x: k.adjust(x, rows, ids, penalty, offset), self._logits(3, size), exact=True)
+        self._compare(
+            "3 logits", lambda k, x: k.adjust(x, rows, ids, penalty, offset), self._logits(3, size), exact=True
+        )
 
     def mask(self, size: int) -> None:
         bits = torch.randint(-(2**31), 2**31, (2, -(-size // 32)), generator=self.generator).int().to(self.device)
-        self._agree("2 rows", lambda k, x: k.mask(x, self._ints([2, 0]), bits), self._logits(3, size), exact=True)
+        self._compare("2 rows", lambda k, x: k.mask(x, self._ints([2, 0]), bits), self._logits(3, size), exact=True)
 
     def log_softmax(self, size: int) -> None:
-        self._agree("3 rows", lambda k, x: x.copy_(k.log_softmax(x)), self._logits(3, size), exact=True)
+        self._compare("3 rows", lambda k, x: x.copy_(k.log_softmax(x)), self._logits(3, size), exact=True)
 
     def sample(self, size: int) -> None:
-        # Temperature, top-k, top-p and min-p. They are hot, so that a token that should be dropped would often win.
+        # Temperature, top-k, top-p and min-p. High temperatures make a wrongly kept token likely to win.
         settings = [(0, 0, 1, 0), (2, 0, 1, 0), (9, 5, 1, 0), (3, 0, 0.2, 0), (3, 0, 1, 0.5), (5, 40, 0.5, 0.01)]
         settings *= max(1, self.most_rows // 256)
         temperature, top_k, top_p, min_p = map(self._floats, zip(*settings, settings[0], strict=True))
         keys = torch.randint(-(2**63), 2**63 - 1, top_p.shape, generator=self.generator).to(self.device)
-        logits, draws = self._logits(len(keys), size), SamplingTensors(temperature, top_k.int(), top_p, min_p, keys)
+        logits, sampling = self._logits(len(keys), size), SamplingTensors(temperature, top_k.int(), top_p, min_p, keys)
         logits[-1, -1] = torch.nan
-        actual, expected = (each.sample(logits, draws).tolist() for each in (self.kernels, self.reference))
+        actual, expected = (each.sample(logits, sampling).tolist() for each in (self.kernels, self.reference))
         if actual != expected:
-            raise _Mismatch(f"it drew the tokens {actual}, and the reference {expected}")
+            raise _OpMismatch(f"it drew the tokens {actual}, and the reference {expected}")
 
-    def _agree(self, what: str, op: Callable[..., object], *written: Tensor, exact: bool = False) -> Tensor:
+    def _compare(self, what: str, op: Callable[..., object], *written: Tensor, exact: bool = False) -> Tensor:
         """Calls `op` with each kernel set and its own copies of the tensors that it writes. Returns the first.
 
         An `exact` op never rounds to the model's type.
@@ -204,18 +206,18 @@ class _Checks:
             scale = expected.float().nan_to_num(neginf=0).abs().amax(-1, keepdim=True).clamp(min=1e-9)
             errors = ((actual.float() - expected.float()).abs() / scale).masked_fill(actual == expected, 0)
             if not (error := errors.max().item()) <= _TOLERANCE[actual.dtype if exact else self.dtype]:
-                raise _Mismatch(f"on {what} it is off by {error:.2g} of a row's largest value")
+                raise _OpMismatch(f"on {what} it is off by {error:.2g} of a row's largest value")
         return ours[0]
 
     def _at_each_size(self, what: str, op: Callable[[Kernels, Tensor], None], width: int) -> None:
-        whole = self._agree(f"{what} with {self.most_rows} rows", op, self._blank(self.most_rows, width))
+        whole = self._compare(f"{what} with {self.most_rows} rows", op, self._nans(self.most_rows, width))
         for rows in (1, 24, 50):
             case = f"{what} with {rows} rows"
-            self._invariant(case, self._agree(case, op, self._blank(rows, width)), whole[:rows])
+            self._require_same_bits(case, self._compare(case, op, self._nans(rows, width)), whole[:rows])
 
-    def _invariant(self, what: str, actual: Tensor, expected: Tensor) -> None:
+    def _require_same_bits(self, what: str, actual: Tensor, expected: Tensor) -> None:
         if self.kernels.batch_invariant and not torch.equal(actual, expected):
-            raise _Mismatch(f"on {what} its bits differ from those of the same rows in a larger batch")
+            raise _OpMismatch(f"on {what} its bits differ from those of the same rows in a larger batch")
 
     def _step(self, heads: AttentionParams, lengths: list[tuple[int, int]]) -> tuple[Tensor, KVCache, TokenBatch]:
         """Sequences of (cached, new) tokens in scattered blocks, NaN elsewhere, and a padding token and sequence."""
@@ -266,7 +268,7 @@ class _Checks:
     def _logits(self, rows: int, size: int) -> Tensor:
         return 3 * torch.randn(rows, size, generator=self.generator).to(self.device)
 
-    def _blank(self, *shape: int) -> Tensor:
+    def _nans(self, *shape: int) -> Tensor:
         return torch.full(shape, torch.nan, dtype=self.dtype, device=self.device)
 
     def _ints(self, values: Sequence[int]) -> Tensor:

@@ -1,4 +1,7 @@
-"""The conformance suite runs on every kernel set. Triton runs on a GPU if there is one, or in its interpreter."""
+"""The conformance suite runs on every kernel set. Triton runs on a GPU if there is one, or in its interpreter.
+
+The interpreter is slow, so `make test` runs only the start-up check on it, which covers each op once.
+"""
 
 import os
 
@@ -11,6 +14,8 @@ from tokenwire_kernels.reference import ReferenceKernels
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+TRITON, DETERMINISTIC = (pytest.param(name, marks=pytest.mark.slow) for name in ("triton", "deterministic"))
 
 
 def build(name):
@@ -28,18 +33,18 @@ def build(name):
     return TritonKernels(device, deterministic=name == "deterministic")
 
 
-@pytest.fixture(scope="module", params=["reference", "cpu", "triton"])
+@pytest.fixture(scope="module", params=["reference", "cpu", TRITON])
 def kernels(request):
     return build(request.param)
 
 
-@pytest.fixture(scope="module", params=["reference", "cpu", "triton", "deterministic"])
+@pytest.fixture(scope="module", params=["reference", "cpu", TRITON, DETERMINISTIC])
 def any_mode(request):
     """For the ops that Triton's deterministic mode computes in another way."""
     return build(request.param)
 
 
-@pytest.fixture(scope="module", params=["cpu", "deterministic"])
+@pytest.fixture(scope="module", params=["cpu", DETERMINISTIC])
 def invariant(request):
     kernels = build(request.param)
     assert kernels.batch_invariant

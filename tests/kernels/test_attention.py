@@ -7,7 +7,7 @@ from torch.nn import functional
 from tests.support.kernel_cases import DTYPES, Pages, assert_near, make_heads, qkv_rows
 
 
-def turn(x, norm, rope):
+def apply_rope(x, norm, rope):
     """x is [heads, length, D]. RoPE is a product of complex numbers."""
     if norm is not None:
         x = functional.rms_norm(x, x.shape[-1:], norm.weight.cpu().double(), norm.eps)
@@ -15,14 +15,14 @@ def turn(x, norm, rope):
         return x
     half = rope.shape[1] // 2
     angles = torch.complex(*rope[: x.shape[1]].cpu().double().chunk(2, -1))
-    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * angles
-    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
+    rotated = torch.complex(x[..., :half], x[..., half : 2 * half]) * angles
+    return torch.cat([rotated.real, rotated.imag, x[..., 2 * half :]], -1)
 
 
 def split(rows, heads):
     by_head = rows.double().view(len(rows), -1, heads.head_dim).transpose(0, 1)
     q, k, v = by_head.split([heads.num_heads, heads.num_kv_heads, heads.num_kv_heads])
-    return turn(q, heads.q_norm, heads.rope), turn(k, heads.k_norm, heads.rope), v
+    return apply_rope(q, heads.q_norm, heads.rope), apply_rope(k, heads.k_norm, heads.rope), v
 
 
 def oracle(rows, heads, start):

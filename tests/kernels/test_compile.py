@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.timeout(3000)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000)]
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 KERNELS = {
-    *("_take", "_normalize", "_rope_and_cache", "_attend", "_merge"),
-    *("_matmul", "_finish", "_shrink", "_add_slices", "_route", "_list_pairs", "_grouped_matmul", "_combine"),
+    *("_gather_rows", "_normalize", "_rope_and_cache", "_attend", "_merge"),
+    *("_matmul", "_epilogue", "_shrink", "_add_slices", "_route", "_list_pairs", "_grouped_matmul", "_combine"),
     *("_adjust", "_mask", "_log_softmax", "_greedy_chunks", "_limits", "_noisy_chunks", "_pick"),
 }
 # Each target compiles every kernel and every matmul tile. The head sizes are shared out to save time, with both
@@ -88,7 +88,7 @@ def test_the_noise_uses_an_exact_logarithm(compiled):
 
 
 def test_fp32_fits_and_is_not_cut_to_tf32(compiled):
-    assert {"_attend", "_shrink", "_finish"} <= {kernel["name"] for kernel in compiled[FP32]}
+    assert {"_attend", "_shrink", "_epilogue"} <= {kernel["name"] for kernel in compiled[FP32]}
     for kernel in compiled[FP32]:
         assert not kernel["mma"] and kernel["shared"] <= SHARED_MEMORY[89], kernel
 

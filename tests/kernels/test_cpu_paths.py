@@ -133,6 +133,7 @@ def test_instruction_sets_that_fuse_give_the_same_bits(isa):
     assert not differing(results(isa), results(FUSED[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")),
     reason="needs gcc-aarch64-linux-gnu and qemu-user",

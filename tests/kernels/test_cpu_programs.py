@@ -19,7 +19,7 @@ def cpu():
     return CpuKernels(2)
 
 
-class Layer:
+class TinyLayer:
     def __init__(self, cpu):
         self.cpu, self.heads, self.norm = cpu, make_heads(cpu, 2, 1, 16), make_norm(cpu, 32)
         self.table = cpu.pack(Weight(noise(50, 32)))
@@ -45,7 +45,7 @@ class Layer:
 
 
 def test_a_recording_computes_nothing_and_replays_with_what_the_tensors_hold_then(cpu):
-    layer, out, expected = Layer(cpu), torch.zeros(2, 32), torch.empty(2, 32)
+    layer, out, expected = TinyLayer(cpu), torch.zeros(2, 32), torch.empty(2, 32)
     static = layer.batch([(0, 0, 2), (1, 0, 2)])
     replay = cpu.record(lambda: layer.run(out, static))
     assert not out.any()
@@ -151,7 +151,7 @@ def test_a_failed_recording_leaves_the_kernels_computing(cpu):
     ],
 )
 def test_an_index_out_of_range_is_an_error_at_replay(cpu, field, value, message):
-    layer = Layer(cpu)
+    layer = TinyLayer(cpu)
     batch = layer.batch([(0, 0, 2), (1, 0, 2)])
     replay = cpu.record(lambda: layer.run(torch.empty(2, 32), batch))
     replay()
@@ -184,7 +184,7 @@ def test_an_index_outside_the_logits_is_an_error(cpu):
 
 
 def test_a_wrong_tensor_is_an_error_when_the_op_is_built(cpu):
-    layer, x, out = Layer(cpu), noise(4, 32), torch.empty(4, 64)
+    layer, x, out = TinyLayer(cpu), noise(4, 32), torch.empty(4, 64)
     heads, cache, batch = layer.heads, layer.pages.cache, layer.batch([(0, 0, 4)])
     reference, stack, replace = ReferenceKernels(cpu.device), cpu.pack(Weight(noise(2, 64, 32))), dataclasses.replace
     for message, mistake in [
@@ -211,7 +211,7 @@ def test_a_wrong_tensor_is_an_error_when_the_op_is_built(cpu):
         ("no power of two", lambda: cpu.new_cache(4, 12, heads, torch.float32)),
         ("not made by", lambda: cpu.attention(x, out, reference.new_cache(4, 16, heads, x.dtype), batch, heads)),
         ("keys must be", lambda: cpu.attention(x, noise(4, 96), cache, batch, replace(heads, num_kv_heads=2))),
-        ("RoPE must turn", lambda: cpu.rope_and_cache(out, cache, batch, replace(heads, rope=noise(9, 18)))),
+        ("RoPE must rotate", lambda: cpu.rope_and_cache(out, cache, batch, replace(heads, rope=noise(9, 18)))),
         ("bitmask must be", lambda: cpu.mask(out, ints(cpu, [0]), ints(cpu, [[0]]))),
         ("temperature must be", lambda: cpu.sample(out, make_draws(cpu, 3))),
     ]:
@@ -220,7 +220,7 @@ def test_a_wrong_tensor_is_an_error_when_the_op_is_built(cpu):
 
 
 def test_no_rows_is_no_work(cpu):
-    layer, none = Layer(cpu), ints(cpu, [])
+    layer, none = TinyLayer(cpu), ints(cpu, [])
     cpu.embed(torch.empty(0, 32), layer.table, none)
     cpu.norm(torch.empty(0, 32), torch.empty(0, 32), layer.norm)
     cpu.linear(torch.empty(0, 64), torch.empty(0, 32), layer.qkv, adapters=none)

@@ -20,6 +20,7 @@ def test_triton_passes(fresh_triton):
     assert check(fresh_triton, torch.bfloat16) == {}
 
 
+@pytest.mark.slow
 def test_deterministic_triton_passes_with_int8_and_lora(fresh_deterministic):
     assert check(fresh_deterministic, torch.float16, int8=True, lora_rank=4) == {}
 
@@ -92,6 +93,7 @@ def test_a_false_claim_of_batch_invariance_fails():
     assert "bits differ" in check(kernels)["linear"]
 
 
+@pytest.mark.slow
 def test_falling_back_mends_an_op_and_says_whether_graphs_still_work(fresh_triton):
     plant(fresh_triton, *FAULTS[0])
     fresh_triton.fall_back("embed")

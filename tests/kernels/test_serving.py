@@ -15,6 +15,7 @@ from tests.support.processes import serve
 from tests.support.tiny import tiny_checkpoint, tiny_model
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 OTHER_DEPENDENCIES = [

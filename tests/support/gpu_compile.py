@@ -28,7 +28,7 @@ META = torch.device("meta")
 OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
 
 
-class Recorder:
+class LaunchRecorder:
     def __init__(self, arch):
         self.target, self.launches, self.case = GPUTarget("cuda", arch, 32), {}, ""
         utils = SimpleNamespace(get_device_properties=lambda index: {"multiprocessor_count": PROCESSORS[arch]})
@@ -70,7 +70,7 @@ class Recorder:
         }
 
 
-class Model:
+class MetaModel:
     """Calls ops as a decoder and a sampler would."""
 
     def __init__(self, dtype, deterministic=False):
@@ -145,7 +145,7 @@ class Model:
 
 
 def cases(dtype):
-    plain, exact, mixed = Model(dtype), Model(dtype, deterministic=True), [2000] + [1] * 30
+    plain, exact, mixed = MetaModel(dtype), MetaModel(dtype, deterministic=True), [2000] + [1] * 30
     shapes = {
         "64": ((14, 2, 64), {}),
         "80": ((32, 32, 80, 32), {}),
@@ -173,7 +173,7 @@ def missed_by_warm_up(recorder, dtype):
 
     def step(lengths):
         tokens = sum(lengths)
-        for model in (Model(dtype), Model(dtype, deterministic=True)):
+        for model in (MetaModel(dtype), MetaModel(dtype, deterministic=True)):
             model.rows(tokens, 4096)
             model.attention(lengths, 32, 8, 128)
             model.linear(tokens, 6144, 4096, bias=True, rank=48)
@@ -196,7 +196,7 @@ def missed_by_warm_up(recorder, dtype):
 
 def main(mode, arch, dtype, *wanted):
     random.seed(0)
-    recorder, dtype = Recorder(int(arch)), getattr(torch, dtype)
+    recorder, dtype = LaunchRecorder(int(arch)), getattr(torch, dtype)
     if mode == "variants":
         print(json.dumps(missed_by_warm_up(recorder, dtype)))
         return

@@ -1,6 +1,6 @@
 """The op interface on the C extension. Each op is checked and written to a program here, and computed there.
 
-Outside `record`, an op is a program of its own that runs at once, so both ways run the same code.
+Outside `record`, each op is a one-op program that runs at once, so eager and recorded steps run the same code.
 """
 
 import threading
@@ -17,12 +17,12 @@ from tokenwire_kernels.cpu.program import (
     ACTIVATIONS,
     NO_ROWS,
     TYPES,
-    Kind,
-    PagedCache,
+    CpuKVCache,
+    OpKind,
     PanelWeight,
     Program,
     cache_shape,
-    check_heads,
+    check_attention_params,
     packed_shapes,
     require,
 )
@@ -52,10 +52,10 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
-        """`threads` counts the caller's. `isa` is one of `available_isas()`, and by default the fastest."""
+        """`threads` includes the calling thread. `isa` is one of `available_isas()`, and by default the fastest."""
         self.threads = threads
         self.isa = isa or isas()[0]
-        self._machine = start(threads, self.isa)
+        self._context = start(threads, self.isa)
         self._arena = Arena()
         self._recording = _Recording()
 
@@ -108,33 +108,33 @@ class CpuKernels(Kernels):
             bias=bias,
             experts=count if weight.ndim == 3 else 0,
         )
-        p = Program(self._machine)  # runs at once, even while recording
-        p.add(Kind.PACK, p.matrix(matrix), "5q", p.hold(stack), TYPES[stack.dtype], *stack.stride())
+        p = Program(self._context)  # runs at once, even while recording
+        p.add(OpKind.PACK, p.matrix(matrix), "5q", p.hold(stack), TYPES[stack.dtype], *stack.stride())
         self._submit(p)
         return matrix
 
-    def new_cache(self, num_blocks: int, block_size: int, heads: AttentionParams, dtype: torch.dtype) -> KVCache:
-        check_heads(heads)
+    def new_cache(self, num_blocks: int, block_size: int, params: AttentionParams, dtype: torch.dtype) -> KVCache:
+        check_attention_params(params)
         require(dtype in _FLOATS, f"a cache cannot hold {dtype}")
         require(block_size > 0 and block_size.bit_count() == 1, f"the block size {block_size} is no power of two")
-        shape = cache_shape(num_blocks * block_size, heads)
-        # Not on huge pages: every layer would fault one in on the same step, and attention reads no faster.
+        shape = cache_shape(num_blocks * block_size, params)
+        # Huge pages would not speed attention up, and every layer would page-fault 2 MiB in the same step.
         keys, values = (untouched(shape, dtype, huge=False) for _ in range(2))
-        return PagedCache(keys, values, block_size, num_blocks * block_size)
+        return CpuKVCache(keys, values, block_size, num_blocks * block_size)
 
     @unguarded
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
         require(not (table.gated or table.experts), "an embedding table is one plain matrix")
         p = self._program()
         structs = p.rows("out", out, table.in_features) + p.matrix(table)
-        p.add(Kind.EMBED, structs, "qd", p.address("ids", ids, int32, out.shape[0]), scale)
+        p.add(OpKind.EMBED, structs, "qd", p.address("ids", ids, int32, out.shape[0]), scale)
         self._submit(p)
 
     @unguarded
     def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         p = self._program()
         structs = p.rows("out", out) + p.rows("x", x, out.shape[1])
-        p.add(Kind.GATHER, structs, "q", p.address("rows", rows, int32, out.shape[0]))
+        p.add(OpKind.GATHER, structs, "q", p.address("rows", rows, int32, out.shape[0]))
         self._submit(p)
 
     @unguarded
@@ -142,7 +142,7 @@ class CpuKernels(Kernels):
         p = self._program()
         structs = p.rows("out", out) + p.norm(norm, out.shape[1])
         inputs = p.address("x", x, float32, *out.shape), p.address("residual", residual, float32, *out.shape)
-        p.add(Kind.NORM, structs, "2q", *inputs)
+        p.add(OpKind.NORM, structs, "2q", *inputs)
         self._submit(p)
 
     @unguarded
@@ -158,12 +158,14 @@ class CpuKernels(Kernels):
     ) -> None:
         require(not matrix.experts, "linear takes one matrix, not a stack")
         p = self._program()
-        structs = p.rows("out", out, matrix.out_features // (1 + matrix.gated), sliced=True) + p.adapted(matrix)
+        structs = p.rows("out", out, matrix.out_features // (1 + matrix.gated), sliced=True) + p.matrix_with_lora(
+            matrix
+        )
         count = out.shape[0]
         source = p.address("x", x, float32, count, matrix.in_features)
         require(source != out.data_ptr() or not count, "linear cannot write over its input")
         chosen = p.address("adapters", adapters if matrix.lora else None, int32, count)
-        p.add(Kind.LINEAR, structs, "3qd", source, chosen, ACTIVATIONS[activation], soft_cap)
+        p.add(OpKind.LINEAR, structs, "3qd", source, chosen, ACTIVATIONS[activation], soft_cap)
         self._submit(p)
 
     @unguarded
@@ -185,8 +187,8 @@ class CpuKernels(Kernels):
         require(fits, "gate_up must be gated, and down must take what it gives")
         p = self._program()
         p.add(
-            Kind.EXPERTS,
-            p.rows("out", out, down.out_features) + p.adapted(gate_up) + p.adapted(down),
+            OpKind.EXPERTS,
+            p.rows("out", out, down.out_features) + p.matrix_with_lora(gate_up) + p.matrix_with_lora(down),
             "6q",
             p.address("x", x, float32, out.shape[0], gate_up.in_features),
             p.address("router_logits", router_logits, float32, out.shape[0], gate_up.experts),
@@ -198,15 +200,15 @@ class CpuKernels(Kernels):
         self._submit(p)
 
     @unguarded
-    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         p = self._program()
-        size, table = heads.head_dim, NO_ROWS
-        if heads.rope is not None:
-            table, rotary = p.rows("the RoPE table", heads.rope), heads.rope.shape[1]
-            require(rotary <= size and rotary % 2 == 0, "RoPE must turn an even number of a head's dimensions")
+        size, table = params.head_dim, NO_ROWS
+        if params.rope is not None:
+            table, rotary = p.rows("the RoPE table", params.rope), params.rope.shape[1]
+            require(rotary <= size and rotary % 2 == 0, "RoPE must rotate an even number of a head's dimensions")
         p.add(
-            Kind.ROPE,
-            p.layer(qkv, cache, heads) + p.norm(heads.q_norm, size) + p.norm(heads.k_norm, size) + table,
+            OpKind.ROPE,
+            p.attention_layer(qkv, cache, params) + p.norm(params.q_norm, size) + p.norm(params.k_norm, size) + table,
             "2q",
             p.address("positions", batch.positions, int32, qkv.shape[0]),
             p.address("slots", batch.slots, int32, qkv.shape[0]),
@@ -214,14 +216,14 @@ class CpuKernels(Kernels):
         self._submit(p)
 
     @unguarded
-    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         p = self._program()
         sequences, (height, width) = batch.context_lens.numel(), batch.block_table.shape
         p.add(
-            Kind.ATTENTION,
-            p.layer(qkv, cache, heads),
+            OpKind.ATTENTION,
+            p.attention_layer(qkv, cache, params),
             "9q2d",
-            p.address("out", out, float32, qkv.shape[0], heads.num_heads * heads.head_dim),
+            p.address("out", out, float32, qkv.shape[0], params.num_heads * params.head_dim),
             p.address("query_starts", batch.query_starts, int32, sequences + 1),
             p.address("context_lens", batch.context_lens, int32, sequences),
             p.address("table_rows", batch.table_rows, int32, sequences),
@@ -229,9 +231,9 @@ class CpuKernels(Kernels):
             sequences,
             height,
             width,
-            heads.window,
-            heads.scale,
-            heads.soft_cap,
+            params.window,
+            params.scale,
+            params.soft_cap,
         )
         self._submit(p)
 
@@ -239,7 +241,7 @@ class CpuKernels(Kernels):
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         p, count = self._program(), rows.numel()
         p.add(
-            Kind.ADJUST,
+            OpKind.ADJUST,
             p.rows("logits", logits, sliced=True),
             "5q",
             p.address("rows", rows, int32, count),
@@ -256,37 +258,39 @@ class CpuKernels(Kernels):
         structs = p.rows("logits", logits, sliced=True)
         words = max(bitmask.shape[-1], -(-logits.shape[1] // 32))
         addresses = p.address("rows", rows, int32, count), p.address("bitmask", bitmask, int32, count, words)
-        p.add(Kind.MASK, structs, "4q", *addresses, count, words)
+        p.add(OpKind.MASK, structs, "4q", *addresses, count, words)
         self._submit(p)
 
     @unguarded
     def log_softmax(self, logits: Tensor) -> Tensor:
         p, out = self._program(), torch.empty(logits.shape, dtype=float32)
-        p.add(Kind.LOG_SOFTMAX, p.rows("logits", logits, sliced=True), "q", p.address("out", out, float32, *out.shape))
+        p.add(
+            OpKind.LOG_SOFTMAX, p.rows("logits", logits, sliced=True), "q", p.address("out", out, float32, *out.shape)
+        )
         self._submit(p)
         return out
 
     @unguarded
-    def sample(self, logits: Tensor, draws: SamplingTensors) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
         p, count = self._program(), logits.shape[0]
         tokens = torch.empty(count, dtype=int32)
         p.add(
-            Kind.SAMPLE,
+            OpKind.SAMPLE,
             p.rows("logits", logits, sliced=True),
             "6q",
             p.address("tokens", tokens, int32, count),
-            p.address("temperature", draws.temperature, float32, count),
-            p.address("top_k", draws.top_k, int32, count),
-            p.address("top_p", draws.top_p, float32, count),
-            p.address("min_p", draws.min_p, float32, count),
-            p.address("keys", draws.keys, torch.int64, count),
+            p.address("temperature", sampling.temperature, float32, count),
+            p.address("top_k", sampling.top_k, int32, count),
+            p.address("top_p", sampling.top_p, float32, count),
+            p.address("min_p", sampling.min_p, float32, count),
+            p.address("keys", sampling.keys, torch.int64, count),
         )
         self._submit(p)
         return tokens
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         require(self._recording.program is None, "a recording is already under way")
-        program = self._recording.program = Program(self._machine)
+        program = self._recording.program = Program(self._context)
         try:
             with RecordingGuard():
                 step()
@@ -302,7 +306,7 @@ class CpuKernels(Kernels):
             self._recording.program.add_action(action)
 
     def _program(self) -> Program:
-        return self._recording.program or Program(self._machine)
+        return self._recording.program or Program(self._context)
 
     def _submit(self, program: Program) -> None:
         if program is not self._recording.program:

@@ -23,7 +23,7 @@ _NO_LORA = bytes(128)
 _NO_NORM = bytes(32)
 
 
-class Kind(IntEnum):
+class OpKind(IntEnum):
     PACK = 0
     EMBED = 1
     GATHER = 2
@@ -53,14 +53,14 @@ def _checked(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ..
 
 
 def packed_shapes(count: int, columns: int, depth: int, gated: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of the weights and the scales of `count` matrices; csrc/panels.h describes the layout."""
+    """The shapes of the weights and the scales of `count` matrices; csrc/panels.h describes the layout."""
     strips = -(-columns // 2 // PANEL) if gated else -(-columns // STRIP)
     return (count, strips, -(-depth // PANEL), STRIP * PANEL), (count, strips, -(-depth // GROUP), STRIP)
 
 
-def cache_shape(slots: int, heads: AttentionParams) -> tuple[int, ...]:
-    """Of the keys and of the values; csrc/cache.h describes the layout."""
-    return (-(-slots // PANEL), heads.num_kv_heads, PANEL * heads.head_dim)
+def cache_shape(slots: int, params: AttentionParams) -> tuple[int, ...]:
+    """The shape of the keys, and of the values; csrc/cache.h describes the layout."""
+    return (-(-slots // PANEL), params.num_kv_heads, PANEL * params.head_dim)
 
 
 @dataclass(frozen=True)
@@ -86,25 +86,25 @@ class PanelWeight(PackedWeight):
 
 
 @dataclass(frozen=True)
-class PagedCache(KVCache):
+class CpuKVCache(KVCache):
     slots: int
 
 
 class Program:
     """Ops, and any actions between them, to be run in order as often as wanted."""
 
-    def __init__(self, machine: object) -> None:
-        self._machine = machine
+    def __init__(self, context: object) -> None:
+        self._context = context
         self._ops: list[bytes] = []
         self._stages: list[Callable[[], None]] = []
-        # By address, since every layer makes its own views of the same few buffers.
+        # Keeps tensors alive. Keyed by address, because every layer makes its own views of the same few buffers.
         self.held: dict[int, Tensor | PanelWeight] = {}
 
     def __call__(self) -> None:
         for stage in self._stages:
             stage()
 
-    def add(self, kind: Kind, structs: bytes, layout: str = "", *fields: float) -> None:
+    def add(self, kind: OpKind, structs: bytes, layout: str = "", *fields: float) -> None:
         """Appends an op: its nested structs, then its own fields in `struct`'s notation."""
         body = structs + struct.pack(layout, *fields)
         self._ops.append(struct.pack("2q", kind, len(body)) + body)
@@ -116,7 +116,7 @@ class Program:
     def seal(self) -> None:
         """Turns the ops so far into one call."""
         if self._ops:
-            self._stages.append(partial(run, self._machine, b"".join(self._ops)))
+            self._stages.append(partial(run, self._context, b"".join(self._ops)))
             self._ops.clear()
 
     def address(self, name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
@@ -148,7 +148,7 @@ class Program:
         self.held[id(matrix)] = matrix
         return matrix.fields
 
-    def adapted(self, matrix: PackedWeight) -> bytes:
+    def matrix_with_lora(self, matrix: PackedWeight) -> bytes:
         """A matrix and its LoRA stacks, if any."""
         base = self.matrix(matrix)
         assert isinstance(matrix, PanelWeight)
@@ -161,27 +161,27 @@ class Program:
         bias = self.address("a norm's bias", norm.bias, torch.float32, size)
         return struct.pack("3qd", weight, bias, norm.center, norm.eps)
 
-    def layer(self, qkv: Tensor, cache: KVCache, heads: AttentionParams) -> bytes:
-        if not isinstance(cache, PagedCache):
+    def attention_layer(self, qkv: Tensor, cache: KVCache, params: AttentionParams) -> bytes:
+        if not isinstance(cache, CpuKVCache):
             raise ValueError("this cache was not made by the CPU kernels")
-        check_heads(heads)
-        dtype, shape = cache.keys.dtype, cache_shape(cache.slots, heads)
-        return self.rows("qkv", qkv, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim) + struct.pack(
+        check_attention_params(params)
+        dtype, shape = cache.keys.dtype, cache_shape(cache.slots, params)
+        return self.rows("qkv", qkv, (params.num_heads + 2 * params.num_kv_heads) * params.head_dim) + struct.pack(
             "8q",
             self.address("the cache's keys", cache.keys, dtype, *shape),
             self.address("the cache's values", cache.values, dtype, *shape),
             TYPES[dtype],
             cache.slots,
             cache.block_size,
-            heads.num_heads,
-            heads.num_kv_heads,
-            heads.head_dim,
+            params.num_heads,
+            params.num_kv_heads,
+            params.head_dim,
         )
 
 
-def check_heads(heads: AttentionParams) -> None:
-    if heads.head_dim <= 0 or heads.head_dim % PANEL:
-        raise ValueError(f"the CPU kernels need a head size that is a multiple of {PANEL}, not {heads.head_dim}")
-    if not 0 < heads.num_kv_heads <= heads.num_heads or heads.num_heads % heads.num_kv_heads:
-        raise ValueError(f"{heads.num_heads} query heads cannot share {heads.num_kv_heads} KV heads evenly")
-    require(heads.window >= 0, "a window cannot be negative")
+def check_attention_params(params: AttentionParams) -> None:
+    if params.head_dim <= 0 or params.head_dim % PANEL:
+        raise ValueError(f"the CPU kernels need a head size that is a multiple of {PANEL}, not {params.head_dim}")
+    if not 0 < params.num_kv_heads <= params.num_heads or params.num_heads % params.num_kv_heads:
+        raise ValueError(f"{params.num_heads} query params cannot share {params.num_kv_heads} KV params evenly")
+    require(params.window >= 0, "a window cannot be negative")

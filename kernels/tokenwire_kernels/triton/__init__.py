@@ -2,8 +2,8 @@
 
 Invariants:
 - No op reads a tensor's values on the host, so any of them can be captured in a CUDA graph.
-- For one model, which variant of a kernel runs depends on the number of rows alone, and changes only
-  at powers of two or in one direction. A warm-up at each power of two and at the most rows compiles all.
+- For one model, the number of rows alone selects a kernel's variant. A warm-up at each power of two,
+  and at the largest number of rows, compiles every variant.
 - Weights and the cache are laid out as the reference's are, so any one op can be handed back to it.
 - An offset that can pass 2 ** 31 is 64-bit.
 """
@@ -23,11 +23,11 @@ from tokenwire_kernels.ops import (
 )
 from tokenwire_kernels.reference import ReferenceKernels
 from tokenwire_kernels.triton import attention, epilogue, experts, lora, matmul, rope, sample
-from tokenwire_kernels.triton import logits as on_logits
+from tokenwire_kernels.triton import logits as logits_ops
 from tokenwire_kernels.triton.language import INTERPRETED
-from tokenwire_kernels.triton.rows import normalize, take
+from tokenwire_kernels.triton.rows import gather_rows, normalize
 
-_READ_ON_THE_HOST = {"experts", "rope_and_cache", "attention"}  # in the reference
+_READ_ON_THE_HOST = {"experts", "rope_and_cache", "attention"}  # the reference's versions read tensor values
 
 
 class TritonKernels(ReferenceKernels):
@@ -40,12 +40,12 @@ class TritonKernels(ReferenceKernels):
         self.batch_invariant = self._deterministic = deterministic
         self.capturable = True
         if INTERPRETED:
-            self._processors = 2  # few, so that small inputs reach the paths for large ones
+            self._num_sms = 2  # few, so that small inputs reach the paths for large ones
         elif device.type == "cpu":
             raise RuntimeError("Triton kernels need a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU")
         else:
             properties = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
-            self._processors = properties["multiprocessor_count"]
+            self._num_sms = properties["multiprocessor_count"]
 
     def fall_back(self, op: str) -> None:
         """Hands one op to the reference, which is slow and not batch-invariant."""
@@ -58,11 +58,11 @@ class TritonKernels(ReferenceKernels):
 
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
         if len(out):
-            take(out, table.weight, ids, table.scale, scale)
+            gather_rows(out, table.weight, ids, table.scale, scale)
 
     def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         if len(out):
-            take(out, x, rows)
+            gather_rows(out, x, rows)
 
     def norm(self, out: Tensor, x: Tensor, norm: NormParams, residual: Tensor | None = None) -> None:
         if len(out):
@@ -83,7 +83,7 @@ class TritonKernels(ReferenceKernels):
         y = out.new_empty((len(out), matrix.out_features)) if matrix.gated else out
         # torch widens a product's type only on a GPU.
         if self._deterministic or matrix.scale is not None or (y.dtype != x.dtype and y.is_cpu):
-            matmul.matmul(y, x, matrix, self._processors)
+            matmul.matmul(y, x, matrix, self._num_sms)
         elif y.dtype == x.dtype:
             torch.mm(x, matrix.weight.T, out=y)
         else:
@@ -92,7 +92,7 @@ class TritonKernels(ReferenceKernels):
         if matrix.lora is not None and adapters is not None:
             update = lora.shrink(x, matrix.lora.a, adapters), matrix.lora.b, adapters
         if matrix.gated or matrix.bias is not None or update or activation or soft_cap:
-            epilogue.finish(out, y, bias=matrix.bias, lora=update, activation=activation, soft_cap=soft_cap)
+            epilogue.apply_epilogue(out, y, bias=matrix.bias, lora=update, activation=activation, soft_cap=soft_cap)
 
     def experts(
         self,
@@ -108,26 +108,28 @@ class TritonKernels(ReferenceKernels):
         adapters: Tensor | None = None,
     ) -> None:
         if len(out):
-            experts.mix(out, x, router_logits, gate_up, down, top_k, normalize, activation, adapters, self._processors)
+            experts.fused_experts(
+                out, x, router_logits, gate_up, down, top_k, normalize, activation, adapters, self._num_sms
+            )
 
-    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
+    def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         if len(qkv):
-            rope.rope_and_cache(qkv, cache, batch, heads)
+            rope.rope_and_cache(qkv, cache, batch, params)
 
-    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
+    def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         if len(batch.context_lens) and batch.max_query_len:
-            attention.attention(out, qkv, cache, batch, heads, self._processors, self._deterministic)
+            attention.attention(out, qkv, cache, batch, params, self._num_sms, self._deterministic)
 
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         if len(rows):
-            on_logits.adjust(logits, rows, ids, penalty, offset)
+            logits_ops.adjust(logits, rows, ids, penalty, offset)
 
     def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         if len(rows):
-            on_logits.mask(logits, rows, bitmask)
+            logits_ops.mask(logits, rows, bitmask)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
-        return on_logits.log_softmax(logits)
+        return logits_ops.log_softmax(logits)
 
-    def sample(self, logits: Tensor, draws: SamplingTensors) -> Tensor:
-        return sample.sample(logits, draws, self._processors)
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
+        return sample.sample(logits, sampling, self._num_sms)

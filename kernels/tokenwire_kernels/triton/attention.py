@@ -5,10 +5,10 @@ shares each load of the cache. Short sequences (decodes and drafts) get one laun
 and their context split between programs. Long ones get another, with large tiles. Grids come from
 shapes and `max_query_len` alone, and a program that finds no work of its kind ends at once.
 
-The context is cut into chunks by position, and runs of chunks are dealt to the splits in turn. In
-deterministic mode the chunks, runs and splits are fixed, both launches use one compiled kernel, and
-the splits are folded in order by `_fold`, whether in one program or in `_merge`. Chunks and splits
-that a row can't see leave its bits as they were. So a token's result is the same in any batch.
+Split-KV: the context is cut into chunks by position, and runs of chunks go to the splits round-robin.
+Deterministic mode fixes the sizes of chunks and runs and the number of splits, uses one compiled
+kernel for both launches, and merges the splits in order, whether one program or several computed
+them. A fully masked chunk or split changes no bit. So a token's result is the same in any batch.
 """
 
 import math
@@ -19,32 +19,32 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenwire_kernels.ops import AttentionParams, KVCache, TokenBatch
-from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, dot, inline, kernel, power_of_two, tanh
+from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, dot, inline, kernel, next_power_of_2, tanh
 
 _SCRATCH_BYTES = 64 << 20
 _FIXED_SPLITS, _FIXED_RUN_BITS = 16, 2
 _NO_WINDOW = 1 << 30
 _LOG2_E = math.log2(math.e)
-_FLOOR = tl.constexpr(-1e30)  # the peak of no scores: finite, so that a difference of two is never NaN
-_TAIL = tl.constexpr(4)  # a split's row of scratch ends in its peak, its mass and padding to 16 bytes
+_EMPTY_MAX = tl.constexpr(-1e30)  # the maximum of no scores. With -inf, a difference of two would be NaN
+_TAIL = tl.constexpr(4)  # a split's row of scratch ends in its max_score, its exp_sum and padding to 16 bytes
 
 
-class _Tile(NamedTuple):
+class _AttentionTile(NamedTuple):
     rows: int
     chunk: int
     warps: int = 4
     stages: int = 3
 
 
-def _tiles(lanes: int, element_size: int, group: int, deterministic: bool) -> tuple[_Tile, _Tile]:
+def _tiles(lanes: int, element_size: int, group: int, deterministic: bool) -> tuple[_AttentionTile, _AttentionTile]:
     """The tiles of short and of long sequences, sized to fit registers and the 99 KiB of shared memory of an L4."""
     chunk = max(16, min(64, 16384 // (lanes * element_size)))
     if element_size == 4 and lanes > 32:  # without tensor cores, a dot's operands fill the registers
-        short = long = both = _Tile(16, chunk, warps=8)
+        short = long = both = _AttentionTile(16, chunk, warps=8)
     else:
-        short = _Tile(16 if group <= 16 else 32, chunk)
-        long = _Tile(128, chunk, warps=8) if lanes <= 128 else _Tile(64, chunk, stages=2)
-        both = _Tile(64 if lanes <= 128 else 32, chunk)
+        short = _AttentionTile(16 if group <= 16 else 32, chunk)
+        long = _AttentionTile(128, chunk, warps=8) if lanes <= 128 else _AttentionTile(64, chunk, stages=2)
+        both = _AttentionTile(64 if lanes <= 128 else 32, chunk)
     return (both, both) if deterministic else (short, long)
 
 
@@ -53,52 +53,52 @@ def attention(
     qkv: Tensor,
     cache: KVCache,
     batch: TokenBatch,
-    heads: AttentionParams,
-    processors: int,
+    params: AttentionParams,
+    num_sms: int,
     deterministic: bool,
 ) -> None:
     sequences, longest, width = len(batch.context_lens), batch.max_query_len, batch.block_table.shape[1]
-    group, lanes = heads.num_heads // heads.num_kv_heads, max(16, power_of_two(heads.head_dim))
+    group, lanes = params.num_heads // params.num_kv_heads, max(16, next_power_of_2(params.head_dim))
     short, long = _tiles(lanes, qkv.element_size(), group, deterministic)
     # A few tokens over a long context need splits too, as after a prefix hit.
     all_short = longest * group <= 64 or longest * sequences <= 64
     short_len = longest if all_short else max(1, short.rows // group)
-    short_programs = sequences * cdiv(short_len * group, short.rows) * heads.num_kv_heads
+    short_programs = sequences * cdiv(short_len * group, short.rows) * params.num_kv_heads
 
-    split_size = sequences * short_len * heads.num_heads * (heads.head_dim + _TAIL.value)
+    split_size = sequences * short_len * params.num_heads * (params.head_dim + _TAIL.value)
     affordable = max(1, _SCRATCH_BYTES // (4 * split_size))
     if deterministic:
         splits, run_bits = _FIXED_SPLITS, _FIXED_RUN_BITS
     else:
         # Even a full batch gets a few splits, or one long context would hold up the step.
-        splits = min(max(4, cdiv(4 * processors, short_programs)), 32, affordable)
-        run_bits = min((2 * short_programs // processors).bit_length(), 4)
-    apart = min(splits, cdiv(width * cache.block_size, short.chunk << run_bits))
-    if deterministic and (apart > affordable or short_programs >= 4 * processors):
-        apart = 1
-    scratch = qkv.new_empty(split_size * apart if apart > 1 else 1, dtype=torch.float32)
-    cap = heads.soft_cap
+        splits = min(max(4, cdiv(4 * num_sms, short_programs)), 32, affordable)
+        run_bits = min((2 * short_programs // num_sms).bit_length(), 4)
+    parallel_splits = min(splits, cdiv(width * cache.block_size, short.chunk << run_bits))
+    if deterministic and (parallel_splits > affordable or short_programs >= 4 * num_sms):
+        parallel_splits = 1
+    scratch = qkv.new_empty(split_size * parallel_splits if parallel_splits > 1 else 1, dtype=torch.float32)
+    cap = params.soft_cap
 
-    def launch(tile: _Tile, grid: tuple[int, int], is_long: bool, splits: int) -> None:
+    def launch(tile: _AttentionTile, grid: tuple[int, int], is_long: bool, splits: int) -> None:
         _attend[grid](
             out, scratch, qkv, cache.keys, cache.values,
             batch.query_starts, batch.context_lens, batch.table_rows, batch.block_table, width,
-            sequences, short_len, int(is_long), splits, run_bits, min(heads.window or _NO_WINDOW, _NO_WINDOW),
-            heads.scale / cap if cap else heads.scale * _LOG2_E, cap * _LOG2_E,
-            heads.num_heads, heads.num_kv_heads, heads.head_dim, cache.block_size, cap > 0, deterministic,
+            sequences, short_len, int(is_long), splits, run_bits, min(params.window or _NO_WINDOW, _NO_WINDOW),
+            params.scale / cap if cap else params.scale * _LOG2_E, cap * _LOG2_E,
+            params.num_heads, params.num_kv_heads, params.head_dim, cache.block_size, cap > 0, deterministic,
             tile.rows, tile.chunk, lanes,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not deterministic,
         )  # fmt: skip
 
     if not all_short:
-        programs = (len(qkv) * group // long.rows + sequences) * heads.num_kv_heads
+        programs = (len(qkv) * group // long.rows + sequences) * params.num_kv_heads
         launch(long, (programs, 1), True, splits if deterministic else 1)
-    launch(short, (short_programs, apart), False, splits)
-    if apart > 1:
+    launch(short, (short_programs, parallel_splits), False, splits)
+    if parallel_splits > 1:
         rows = max(1, 512 // lanes)
-        _merge[sequences * short_len, cdiv(heads.num_heads, rows)](
-            out, scratch, batch.query_starts, batch.context_lens, short_len, apart, short.chunk << run_bits,
-            heads.num_heads, heads.head_dim, rows, lanes, enable_fp_fusion=not deterministic,
+        _merge[sequences * short_len, cdiv(params.num_heads, rows)](
+            out, scratch, batch.query_starts, batch.context_lens, short_len, parallel_splits, short.chunk << run_bits,
+            params.num_heads, params.head_dim, rows, lanes, enable_fp_fusion=not deterministic,
         )  # fmt: skip
 
 
@@ -130,17 +130,17 @@ def _attend(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
     CAPPED: tl.constexpr,
-    FOLD: tl.constexpr,
+    MERGE_IN_ORDER: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    split, apart = tl.program_id(1), tl.num_programs(1)
+    split, parallel_splits = tl.program_id(1), tl.num_programs(1)
     if is_long != 0:
-        # Last first: a prompt's last tiles take the longest.
-        sequence, tile = _find(starts, sequences, tl.num_programs(0) // KV_HEADS - 1 - index, GROUP, ROWS)
+        # In reverse order, because a prompt's last tiles take the longest.
+        sequence, tile = _find_sequence(starts, sequences, tl.num_programs(0) // KV_HEADS - 1 - index, GROUP, ROWS)
     else:
         tiles = (short_len * GROUP + ROWS - 1) // ROWS
         sequence, tile = index // tiles, index % tiles
@@ -158,40 +158,40 @@ def _attend(
     row = tile * ROWS + tl.arange(0, ROWS)
     token, head = row // GROUP, kv_head * GROUP + row % GROUP
     d = tl.arange(0, LANES)[None, :]
-    inside = (token < count)[:, None] & (d < D)
+    mask = (token < count)[:, None] & (d < D)
     at = (start + token).to(tl.int64)
-    q = tl.load(qkv + (at * (HEADS + 2 * KV_HEADS) + head)[:, None] * D + d, inside, 0.0)
+    q = tl.load(qkv + (at * (HEADS + 2 * KV_HEADS) + head)[:, None] * D + d, mask, 0.0)
     keys += kv_head * BLOCK * D
     values += kv_head * BLOCK * D
 
-    if FOLD:
-        peak, mass, total = _nothing(ROWS, LANES)
-        for turn in range(split, tl.where(apart > 1, split + 1, used)):
-            new_peak, new_mass, new_total = _one_split(
-                q, cached + token, keys, values, blocks, low, end, turn, splits, run_bits, window, scale, cap,
+    if MERGE_IN_ORDER:
+        max_score, exp_sum, acc = _empty_state(ROWS, LANES)
+        for i in range(split, tl.where(parallel_splits > 1, split + 1, used)):
+            new_max, new_sum, new_acc = _attend_split(
+                q, cached + token, keys, values, blocks, low, end, i, splits, run_bits, window, scale, cap,
                 KV_HEADS, D, BLOCK, CAPPED, CHUNK,
             )  # fmt: skip
-            peak, mass, total = _fold(peak, mass, total, new_peak, new_mass, new_total)
+            max_score, exp_sum, acc = _merge_states(max_score, exp_sum, acc, new_max, new_sum, new_acc)
     else:
-        peak, mass, total = _one_split(
+        max_score, exp_sum, acc = _attend_split(
             q, cached + token, keys, values, blocks, low, end, split, splits, run_bits, window, scale, cap,
             KV_HEADS, D, BLOCK, CAPPED, CHUNK,
         )  # fmt: skip
 
-    if apart > 1:
-        part = scratch + (((sequence * short_len + token) * HEADS + head) * apart + split) * (D + _TAIL)
-        tl.store(part[:, None] + d, total, inside)
-        tl.store(part + D, peak, token < count)
-        tl.store(part + D + 1, mass, token < count)
+    if parallel_splits > 1:
+        part = scratch + (((sequence * short_len + token) * HEADS + head) * parallel_splits + split) * (D + _TAIL)
+        tl.store(part[:, None] + d, acc, mask)
+        tl.store(part + D, max_score, token < count)
+        tl.store(part + D + 1, exp_sum, token < count)
     else:
-        tl.store(out + (at * HEADS + head)[:, None] * D + d, total * tl.div_rn(1.0, mass)[:, None], inside)
+        tl.store(out + (at * HEADS + head)[:, None] * D + d, acc * tl.div_rn(1.0, exp_sum)[:, None], mask)
 
 
 @inline
-def _find(
+def _find_sequence(
     starts: Pointer, sequences: Value, index: Value, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[Value, Value]:
-    """The sequence and its tile. Sequence s owns the indices from starts[s] * GROUP // ROWS + s, which is enough."""
+    """Maps a program's index to a sequence and its tile. Sequence s starts at starts[s] * GROUP // ROWS + s."""
     sequence = -1
     for base in range(0, sequences, 256):
         s = base + tl.arange(0, 256)
@@ -201,10 +201,10 @@ def _find(
 
 
 @inline
-def _nothing(ROWS: tl.constexpr, LANES: tl.constexpr) -> tuple[Value, Value, Value]:
-    """A softmax's state: the peak score, the sum of 2 ** (score - peak), and that sum weighting the values."""
+def _empty_state(ROWS: tl.constexpr, LANES: tl.constexpr) -> tuple[Value, Value, Value]:
+    """The online softmax's state: the largest score, the sum of 2 ** (score - largest), and the weighted values."""
     return (
-        tl.full((ROWS,), _FLOOR, tl.float32),
+        tl.full((ROWS,), _EMPTY_MAX, tl.float32),
         tl.full((ROWS,), 0.0, tl.float32),
         tl.full((ROWS, LANES), 0.0, tl.float32),
     )
@@ -219,17 +219,17 @@ def _chunks_before(chunk: Value, split: Value, splits: Value, run_bits: Value) -
 
 
 @inline
-def _chunk_start(turn: Value, split: Value, splits: Value, run_bits: Value, CHUNK: tl.constexpr) -> Value:
-    return (turn + (((turn >> run_bits) * (splits - 1) + split) << run_bits)) * CHUNK
+def _chunk_start(i: Value, split: Value, splits: Value, run_bits: Value, CHUNK: tl.constexpr) -> Value:
+    return (i + (((i >> run_bits) * (splits - 1) + split) << run_bits)) * CHUNK
 
 
 @inline
-def _look_up(blocks: Pointer, seen: Value, end: Value, BLOCK: tl.constexpr) -> Value:
-    return tl.load(blocks + seen // BLOCK, seen < end, 0)
+def _load_block_ids(blocks: Pointer, key_positions: Value, end: Value, BLOCK: tl.constexpr) -> Value:
+    return tl.load(blocks + key_positions // BLOCK, key_positions < end, 0)
 
 
 @inline
-def _one_split(
+def _attend_split(
     q: Value,
     positions: Value,
     keys: Pointer,
@@ -249,20 +249,20 @@ def _one_split(
     CAPPED: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tuple[Value, Value, Value]:
-    peak, mass, total = _nothing(q.shape[0], q.shape[1])
+    max_score, exp_sum, acc = _empty_state(q.shape[0], q.shape[1])
     d = tl.arange(0, q.shape[1])[None, :]
     first = _chunks_before(low // CHUNK, split, splits, run_bits)
     base = _chunk_start(first, split, splits, run_bits, CHUNK)
-    block = _look_up(blocks, base + tl.arange(0, CHUNK), end, BLOCK)
-    for turn in range(first, _chunks_before((end + CHUNK - 1) // CHUNK, split, splits, run_bits)):
-        seen = _chunk_start(turn, split, splits, run_bits, CHUNK) + tl.arange(0, CHUNK)
-        at = (block.to(tl.int64) * (KV_HEADS * BLOCK) + seen % BLOCK)[:, None] * D + d
-        # A turn ahead: otherwise the lookup takes a stage of the pipeline, and no load overlaps a dot.
-        block = _look_up(
-            blocks, _chunk_start(turn + 1, split, splits, run_bits, CHUNK) + tl.arange(0, CHUNK), end, BLOCK
+    block = _load_block_ids(blocks, base + tl.arange(0, CHUNK), end, BLOCK)
+    for i in range(first, _chunks_before((end + CHUNK - 1) // CHUNK, split, splits, run_bits)):
+        key_positions = _chunk_start(i, split, splits, run_bits, CHUNK) + tl.arange(0, CHUNK)
+        at = (block.to(tl.int64) * (KV_HEADS * BLOCK) + key_positions % BLOCK)[:, None] * D + d
+        # Load the next chunk's block ids now. Loading them when needed would stall the software pipeline.
+        block = _load_block_ids(
+            blocks, _chunk_start(i + 1, split, splits, run_bits, CHUNK) + tl.arange(0, CHUNK), end, BLOCK
         )
         # Past `end` the cache may hold NaN, which a weight of 0 would not hide.
-        written = (seen < end)[:, None] & (d < D)
+        written = (key_positions < end)[:, None] & (d < D)
         k = tl.load(keys + at, written, 0.0)
         v = tl.load(values + at, written, 0.0)
 
@@ -270,35 +270,35 @@ def _one_split(
         if CAPPED:
             scores = cap * tanh(scores)
         # A later position is a negative distance, which is huge once unsigned: one test covers both ends.
-        distance = (positions[:, None] - seen[None, :]).to(tl.uint32)
+        distance = (positions[:, None] - key_positions[None, :]).to(tl.uint32)
         scores = tl.where(distance < window.to(tl.uint32), scores, -INF)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        fade = tl.exp2(peak - new_peak)
-        weights = tl.exp2(scores - new_peak[:, None])
-        mass = tl.fma(mass, fade, tl.sum(weights, 1))
-        total = dot(weights.to(v.dtype), v, total * fade[:, None])
-        peak = new_peak
-    return peak, mass, total
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        rescale = tl.exp2(max_score - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        exp_sum = tl.fma(exp_sum, rescale, tl.sum(weights, 1))
+        acc = dot(weights.to(v.dtype), v, acc * rescale[:, None])
+        max_score = new_max
+    return max_score, exp_sum, acc
 
 
 @inline
-def _fold(
-    peak: Value, mass: Value, total: Value, new_peak: Value, new_mass: Value, new_total: Value
+def _merge_states(
+    max_score: Value, exp_sum: Value, acc: Value, new_max: Value, new_sum: Value, new_acc: Value
 ) -> tuple[Value, Value, Value]:
-    """Joins two states. Joining one with `_nothing` gives back its very bits."""
-    top = tl.maximum(peak, new_peak)
-    old, new = tl.exp2(peak - top), tl.exp2(new_peak - top)
-    return top, tl.fma(mass, old, new_mass * new), tl.fma(total, old[:, None], new_total * new[:, None])
+    """Merges two softmax states. Merging with `_empty_state` changes no bit."""
+    merged_max = tl.maximum(max_score, new_max)
+    old, new = tl.exp2(max_score - merged_max), tl.exp2(new_max - merged_max)
+    return merged_max, tl.fma(exp_sum, old, new_sum * new), tl.fma(acc, old[:, None], new_acc * new[:, None])
 
 
-@kernel("starts", "lengths", "short_len", "apart", "run_length")
+@kernel("starts", "lengths", "short_len", "parallel_splits", "run_length")
 def _merge(
     out: Pointer,
     scratch: Pointer,
     starts: Pointer,
     lengths: Pointer,
     short_len: Value,
-    apart: Value,
+    parallel_splits: Value,
     run_length: Value,
     HEADS: tl.constexpr,
     D: tl.constexpr,
@@ -313,12 +313,14 @@ def _merge(
         return
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     d = tl.arange(0, LANES)[None, :]
-    real = head < HEADS
-    inside = real[:, None] & (d < D)
-    peak, mass, total = _nothing(ROWS, LANES)
-    for split in tl.range(0, tl.minimum(apart, position // run_length + 1), num_stages=6):
-        part = scratch + ((tl.program_id(0) * HEADS + head) * apart + split) * (D + _TAIL)
-        new_peak, new_mass = tl.load(part + D, real, 0.0), tl.load(part + D + 1, real, 0.0)
-        peak, mass, total = _fold(peak, mass, total, new_peak, new_mass, tl.load(part[:, None] + d, inside, 0.0))
+    head_mask = head < HEADS
+    mask = head_mask[:, None] & (d < D)
+    max_score, exp_sum, acc = _empty_state(ROWS, LANES)
+    for split in tl.range(0, tl.minimum(parallel_splits, position // run_length + 1), num_stages=6):
+        part = scratch + ((tl.program_id(0) * HEADS + head) * parallel_splits + split) * (D + _TAIL)
+        new_max, new_sum = tl.load(part + D, head_mask, 0.0), tl.load(part + D + 1, head_mask, 0.0)
+        max_score, exp_sum, acc = _merge_states(
+            max_score, exp_sum, acc, new_max, new_sum, tl.load(part[:, None] + d, mask, 0.0)
+        )
     at = (start + token).to(tl.int64) * HEADS + head
-    tl.store(out + at[:, None] * D + d, total * tl.div_rn(1.0, mass)[:, None], inside)
+    tl.store(out + at[:, None] * D + d, acc * tl.div_rn(1.0, exp_sum)[:, None], mask)

@@ -1,4 +1,4 @@
-"""What every kernel here shares: how it is declared, and the arithmetic that the interpreter lacks.
+"""What every kernel here shares: decorators, and arithmetic that Triton's interpreter lacks.
 
 Triton compiles a kernel again whenever an integer argument becomes 1 or a multiple of 16, or a
 pointer's alignment changes. That would stall serving and break a graph capture, so each kernel names
@@ -37,13 +37,13 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
 
 
 def flat_tile(width: int) -> tuple[int, int]:
     """Rows and columns of an elementwise tile: 16 values for each thread of four warps."""
-    columns = min(power_of_two(width), 1024)
+    columns = min(next_power_of_2(width), 1024)
     return 2048 // columns, columns
 
 

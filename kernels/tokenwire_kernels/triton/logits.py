@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, kernel, power_of_two
+from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, kernel, next_power_of_2
 
 
 def adjust(logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
@@ -27,10 +27,10 @@ def _adjust(
     LANES: tl.constexpr,
 ) -> None:
     i = tl.program_id(0) * LANES + tl.arange(0, LANES)
-    live = i < count
-    at = logits + tl.load(rows + i, live, 0).to(tl.int64) * stride + tl.load(ids + i, live, 0)
-    x, penalty = tl.load(at, live, 0.0), tl.load(penalties + i, live, 1.0)
-    tl.store(at, tl.where(x > 0, tl.div_rn(x, penalty), x * penalty) + tl.load(offsets + i, live, 0.0), live)
+    valid = i < count
+    at = logits + tl.load(rows + i, valid, 0).to(tl.int64) * stride + tl.load(ids + i, valid, 0)
+    x, penalty = tl.load(at, valid, 0.0), tl.load(penalties + i, valid, 1.0)
+    tl.store(at, tl.where(x > 0, tl.div_rn(x, penalty), x * penalty) + tl.load(offsets + i, valid, 0.0), valid)
 
 
 def mask(logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
@@ -52,7 +52,7 @@ def log_softmax(logits: Tensor) -> Tensor:
     count, size = logits.shape
     out = torch.empty((count, size), dtype=torch.float32, device=logits.device)
     if count:
-        lanes = min(power_of_two(size), 8192)
+        lanes = min(next_power_of_2(size), 8192)
         _log_softmax[(count,)](out, logits, logits.stride(0), size, lanes, num_warps=max(1, lanes // 512))
     return out
 
@@ -62,14 +62,14 @@ def _log_softmax(out: Pointer, logits: Pointer, stride: Value, size: Value, LANE
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
     lane = tl.arange(0, LANES)
-    peaks = tl.full((LANES,), -INF, tl.float32)
+    maxima = tl.full((LANES,), -INF, tl.float32)
     for start in range(0, size, LANES):
-        peaks = tl.maximum(peaks, tl.load(logits + start + lane, start + lane < size, -INF))
-    peak = tl.max(peaks, 0)
-    masses = tl.full((LANES,), 0.0, tl.float32)
+        maxima = tl.maximum(maxima, tl.load(logits + start + lane, start + lane < size, -INF))
+    max_logit = tl.max(maxima, 0)
+    exp_sums = tl.full((LANES,), 0.0, tl.float32)
     for start in range(0, size, LANES):
-        masses += tl.exp(tl.load(logits + start + lane, start + lane < size, -INF) - peak)
-    shift = tl.log(tl.sum(masses, 0))
+        exp_sums += tl.exp(tl.load(logits + start + lane, start + lane < size, -INF) - max_logit)
+    shift = tl.log(tl.sum(exp_sums, 0))
     for start in range(0, size, LANES):
         x = tl.load(logits + start + lane, start + lane < size)
-        tl.store(out + row * size + start + lane, x - peak - shift, start + lane < size)
+        tl.store(out + row * size + start + lane, x - max_logit - shift, start + lane < size)

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenwire_kernels.triton.language import Pointer, Value, cdiv, flat_tile, kernel
-from tokenwire_kernels.triton.matmul import product
+from tokenwire_kernels.triton.matmul import accumulate
 
-_SLICE = 512  # a has few rows, so without slices a decode step would keep one processor busy
+_SLICE = 512  # a has few rows, so without slices a decode step would use only one SM
 _ROWS, _COLUMNS = 32, 64
 
 
@@ -23,12 +23,12 @@ def shrink(x: Tensor, a: Tensor, adapters: Tensor) -> Tensor:
     _shrink[cdiv(count, _ROWS) * cdiv(rank, _COLUMNS), slices, choices](
         parts, x, a, adapters, count, depth, rank, _SLICE, _ROWS, _COLUMNS
     )
-    low = x.new_empty((count, rank))
+    shrunk = x.new_empty((count, rank))
     columns = min(flat_tile(rank)[1], 128)
     _add_slices[cdiv(count, 128 // columns), cdiv(rank, columns)](
-        low, parts, count, slices, rank, 128 // columns, columns
+        shrunk, parts, count, slices, rank, 128 // columns, columns
     )
-    return low
+    return shrunk
 
 
 @kernel("adapters", "count")
@@ -47,20 +47,22 @@ def _shrink(
     COLUMN_TILES: tl.constexpr = (RANK + COLUMNS - 1) // COLUMNS
     part, adapter = tl.program_id(1), tl.program_id(2)
     row = (tl.program_id(0) // COLUMN_TILES).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    mine = tl.load(adapters + row, row < count, -1) == adapter
-    if tl.max(mine.to(tl.int32), 0) > 0:
+    has_adapter = tl.load(adapters + row, row < count, -1) == adapter
+    if tl.max(has_adapter.to(tl.int32), 0) > 0:
         column = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)
-        real = column < RANK
+        column_mask = column < RANK
         first = part * SLICE
         stop = tl.minimum(first + SLICE, depth)
-        total = product(x, row, mine, a, None, adapter.to(tl.int64) * RANK + column, real, depth, first, stop, 1, 3)
+        total = accumulate(
+            x, row, has_adapter, a, None, adapter.to(tl.int64) * RANK + column, column_mask, depth, first, stop, 1, 3
+        )
         at = (row[None, :] * tl.num_programs(1) + part) * RANK + column[:, None]
-        tl.store(parts + at, total, real[:, None] & mine[None, :])
+        tl.store(parts + at, total, column_mask[:, None] & has_adapter[None, :])
 
 
 @kernel("count")
 def _add_slices(
-    low: Pointer,
+    shrunk: Pointer,
     parts: Pointer,
     count: Value,
     SLICES: tl.constexpr,
@@ -70,8 +72,8 @@ def _add_slices(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < count) & (column < RANK)
+    mask = (row < count) & (column < RANK)
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for part in tl.static_range(SLICES):
-        total += tl.load(parts + (row * SLICES + part) * RANK + column, inside)
-    tl.store(low + row * RANK + column, total, inside)
+        total += tl.load(parts + (row * SLICES + part) * RANK + column, mask)
+    tl.store(shrunk + row * RANK + column, total, mask)

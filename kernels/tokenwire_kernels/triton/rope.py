@@ -4,18 +4,18 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenwire_kernels.ops import AttentionParams, KVCache, NormParams, TokenBatch
-from tokenwire_kernels.triton.language import Pointer, Value, cdiv, inline, kernel, power_of_two
+from tokenwire_kernels.triton.language import Pointer, Value, cdiv, inline, kernel, next_power_of_2
 
 
-def rope_and_cache(qkv: Tensor, cache: KVCache, batch: TokenBatch, heads: AttentionParams) -> None:
-    tokens, lanes = len(qkv), power_of_two(heads.head_dim)
+def rope_and_cache(qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
+    tokens, lanes = len(qkv), next_power_of_2(params.head_dim)
     rows = max(1, 1024 // lanes)
-    turns_queries = heads.rope is not None or heads.q_norm is not None
-    query_tiles = cdiv(tokens * heads.num_heads, rows) if turns_queries else 0
-    _rope_and_cache[(query_tiles + cdiv(tokens * heads.num_kv_heads, rows),)](
-        qkv, cache.keys, cache.values, batch.positions, batch.slots, heads.rope, tokens, query_tiles,
-        *_unpack(heads.q_norm), *_unpack(heads.k_norm),
-        heads.num_heads, heads.num_kv_heads, heads.head_dim, 0 if heads.rope is None else heads.rope.shape[1] // 2,
+    changes_queries = params.rope is not None or params.q_norm is not None
+    query_tiles = cdiv(tokens * params.num_heads, rows) if changes_queries else 0
+    _rope_and_cache[(query_tiles + cdiv(tokens * params.num_kv_heads, rows),)](
+        qkv, cache.keys, cache.values, batch.positions, batch.slots, params.rope, tokens, query_tiles,
+        *_unpack(params.q_norm), *_unpack(params.k_norm),
+        params.num_heads, params.num_kv_heads, params.head_dim, 0 if params.rope is None else params.rope.shape[1] // 2,
         cache.block_size, rows, lanes,
     )  # fmt: skip
 
@@ -34,11 +34,11 @@ def _rope_and_cache(
     rope: Pointer,
     tokens: Value,
     query_tiles: Value,
-    q_gain: Pointer,
+    q_weight: Pointer,
     q_bias: Pointer,
     q_eps: Value,
     Q_CENTER: tl.constexpr,
-    k_gain: Pointer,
+    k_weight: Pointer,
     k_bias: Pointer,
     k_eps: Value,
     K_CENTER: tl.constexpr,
@@ -56,54 +56,54 @@ def _rope_and_cache(
     if tile < query_tiles:
         row = tile * ROWS + tl.arange(0, ROWS)[:, None]
         token = row // HEADS
-        live = token < tokens
+        row_mask = token < tokens
         source = qkv + token.to(tl.int64) * WIDTH + row % HEADS * D
-        x = _turn(source, positions + token, live, d, rope, q_gain, q_bias, q_eps, Q_CENTER, D, HALF)
+        x = _apply_rope(source, positions + token, row_mask, d, rope, q_weight, q_bias, q_eps, Q_CENTER, D, HALF)
         tl.debug_barrier()  # another thread may not yet have read the value that this one overwrites
-        tl.store(source + d, x, live & (d < D))
+        tl.store(source + d, x, row_mask & (d < D))
     else:
         row = (tile - query_tiles) * ROWS + tl.arange(0, ROWS)[:, None]
         token, head = row // KV_HEADS, row % KV_HEADS
         slot = tl.load(slots + token, token < tokens, -1)
-        live = slot >= 0
+        row_mask = slot >= 0
         source = qkv + token.to(tl.int64) * WIDTH + (HEADS + head) * D
-        value = tl.load(source + KV_HEADS * D + d, live & (d < D))
-        x = _turn(source, positions + token, live, d, rope, k_gain, k_bias, k_eps, K_CENTER, D, HALF)
+        value = tl.load(source + KV_HEADS * D + d, row_mask & (d < D))
+        x = _apply_rope(source, positions + token, row_mask, d, rope, k_weight, k_bias, k_eps, K_CENTER, D, HALF)
         at = (((slot // BLOCK).to(tl.int64) * KV_HEADS + head) * BLOCK + slot % BLOCK) * D + d
-        tl.store(keys + at, x, live & (d < D))
-        tl.store(values + at, value, live & (d < D))
+        tl.store(keys + at, x, row_mask & (d < D))
+        tl.store(values + at, value, row_mask & (d < D))
 
 
 @inline
-def _turn(
+def _apply_rope(
     source: Pointer,
     position: Pointer,
-    live: Value,
+    row_mask: Value,
     d: Value,
     rope: Pointer,
-    gain: Pointer,
+    weight: Pointer,
     bias: Pointer,
     eps: Value,
     CENTER: tl.constexpr,
     D: tl.constexpr,
     HALF: tl.constexpr,
 ) -> Value:
-    inside, turning = live & (d < D), live & (d < 2 * HALF)
+    mask, rotary_mask = row_mask & (d < D), row_mask & (d < 2 * HALF)
     partner = tl.where(d < HALF, d + HALF, d - HALF)
-    x = tl.load(source + d, inside, 0.0).to(tl.float32)
-    y = tl.load(source + partner, turning, 0.0).to(tl.float32)
-    if gain is not None:
+    x = tl.load(source + d, mask, 0.0).to(tl.float32)
+    y = tl.load(source + partner, rotary_mask, 0.0).to(tl.float32)
+    if weight is not None:
         if CENTER:
             mean = tl.sum(x, 1, keep_dims=True) / D
-            x, y = tl.where(inside, x - mean, 0.0), y - mean
+            x, y = tl.where(mask, x - mean, 0.0), y - mean
         factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
-        x *= factor * tl.load(gain + d, d < D, 0.0)
-        y *= factor * tl.load(gain + partner, d < 2 * HALF, 0.0)
+        x *= factor * tl.load(weight + d, d < D, 0.0)
+        y *= factor * tl.load(weight + partner, d < 2 * HALF, 0.0)
         if bias is not None:
             x += tl.load(bias + d, d < D, 0.0)
             y += tl.load(bias + partner, d < 2 * HALF, 0.0)
     if HALF > 0:
-        angle = rope + tl.load(position, live, 0).to(tl.int64) * (2 * HALF) + tl.where(d < HALF, d, d - HALF)
-        cos, sin = tl.load(angle, turning, 1.0), tl.load(angle + HALF, turning, 0.0)
+        angle = rope + tl.load(position, row_mask, 0).to(tl.int64) * (2 * HALF) + tl.where(d < HALF, d, d - HALF)
+        cos, sin = tl.load(angle, rotary_mask, 1.0), tl.load(angle + HALF, rotary_mask, 0.0)
         x = tl.fma(x, cos, tl.where(d < HALF, -y, y) * sin)
     return x

@@ -5,20 +5,22 @@ from torch import Tensor
 
 from tokenwire_kernels import quantize
 from tokenwire_kernels.ops import NormParams
-from tokenwire_kernels.triton.language import Pointer, Value, cdiv, flat_tile, kernel, power_of_two
+from tokenwire_kernels.triton.language import Pointer, Value, cdiv, flat_tile, kernel, next_power_of_2
 
 _GROUP = tl.constexpr(quantize.GROUP)
 
 
-def take(out: Tensor, table: Tensor, ids: Tensor, scales: Tensor | None = None, factor: float = 1.0) -> None:
+def gather_rows(out: Tensor, table: Tensor, ids: Tensor, scales: Tensor | None = None, factor: float = 1.0) -> None:
     """out[r] = table[ids[r]] * factor, with `scales` if the table is int8."""
     count, width = out.shape
     rows, columns = flat_tile(width)
-    _take[cdiv(count, rows), cdiv(width, columns)](out, table, scales, ids, count, float(factor), width, rows, columns)
+    _gather_rows[cdiv(count, rows), cdiv(width, columns)](
+        out, table, scales, ids, count, float(factor), width, rows, columns
+    )
 
 
 @kernel("ids", "count")
-def _take(
+def _gather_rows(
     out: Pointer,
     table: Pointer,
     scales: Pointer,
@@ -31,17 +33,17 @@ def _take(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < count) & (column < WIDTH)
+    mask = (row < count) & (column < WIDTH)
     source = tl.load(ids + row, row < count, 0).to(tl.int64)
-    x = tl.load(table + source * WIDTH + column, inside).to(tl.float32)
+    x = tl.load(table + source * WIDTH + column, mask).to(tl.float32)
     if scales is not None:
-        x *= tl.load(scales + source * ((WIDTH + _GROUP - 1) // _GROUP) + column // _GROUP, inside)
-    tl.store(out + row * WIDTH + column, x * factor, inside)
+        x *= tl.load(scales + source * ((WIDTH + _GROUP - 1) // _GROUP) + column // _GROUP, mask)
+    tl.store(out + row * WIDTH + column, x * factor, mask)
 
 
 def normalize(out: Tensor, x: Tensor, norm: NormParams, residual: Tensor | None) -> None:
     count, width = x.shape
-    columns = power_of_two(width)
+    columns = next_power_of_2(width)
     rows = max(1, 1024 // columns)
     _normalize[(cdiv(count, rows),)](
         out, x, residual, norm.weight, norm.bias, count, float(norm.eps), norm.center, width, rows, columns,
@@ -65,18 +67,18 @@ def _normalize(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    inside = (row < count) & (column < WIDTH)
+    mask = (row < count) & (column < WIDTH)
     at = row * WIDTH + column
     # Loaded first, so that its latency hides behind the sums.
-    gain = tl.load(weight + column, column < WIDTH)
-    x = tl.load(source + at, inside, 0.0).to(tl.float32)
+    gamma = tl.load(weight + column, column < WIDTH)
+    x = tl.load(source + at, mask, 0.0).to(tl.float32)
     if residual is not None:
-        total = (x + tl.load(residual + at, inside, 0.0).to(tl.float32)).to(residual.dtype.element_ty)
-        tl.store(residual + at, total, inside)
+        total = (x + tl.load(residual + at, mask, 0.0).to(tl.float32)).to(residual.dtype.element_ty)
+        tl.store(residual + at, total, mask)
         x = total.to(tl.float32)
     if CENTER:
-        x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
-    x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * gain
+        x = tl.where(mask, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * gamma
     if bias is not None:
         x += tl.load(bias + column, column < WIDTH)
-    tl.store(out + at, x, inside)
+    tl.store(out + at, x, mask)

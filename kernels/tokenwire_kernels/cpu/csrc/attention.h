@@ -1,4 +1,4 @@
-/* `attention`: takes each piece of a plan through its chunks. */
+/* `attention`: runs each piece of work that tasks.h planned, chunk by chunk. */
 
 /* Rows of a task that read the same keys in a chunk. With a shared prefix, they are of several sequences. */
 struct segment {
@@ -8,18 +8,18 @@ struct segment {
     struct span span; /* what any of the rows sees */
 };
 
-static struct segment segment_at(const struct plan *plan, const struct attention_piece *piece, int64_t chunk,
+static struct segment segment_at(const struct attention_plan *plan, const struct attention_piece *piece, int64_t chunk,
                                  int64_t row) {
     const int64_t end_row = piece->task->first_row + piece->task->rows;
     const struct token *first = token_of(plan, row), *last = first, *limit = token_of(plan, end_row - 1);
     while (last < limit && share_chunk(plan, last, last + 1, chunk)) last++;
     return (struct segment){piece,         chunk,
-                            row,           least(end_row, (last + 1 - plan->tokens) * plan->group),
+                            row,           min_int(end_row, (last + 1 - plan->tokens) * plan->group),
                             first->blocks, {span_in(first, chunk).first, span_in(last, chunk).end}};
 }
 
-/* It goes on into the next piece, which is likely to be this thread's too. After the last it is empty. */
-static struct segment next_segment(const struct plan *plan, const struct segment *segment) {
+/* It may lie in the next piece, which this thread is likely to run too. After the last segment it is empty. */
+static struct segment next_segment(const struct attention_plan *plan, const struct segment *segment) {
     const struct attention_piece *piece = segment->piece;
     const struct task *task = piece->task;
     if (segment->end_row < task->first_row + task->rows)
@@ -29,17 +29,18 @@ static struct segment next_segment(const struct plan *plan, const struct segment
     return segment_at(plan, piece, piece->first_chunk, piece->task->first_row);
 }
 
-INLINE int64_t slot_of(const struct layer *layer, const struct segment *segment, int64_t offset) {
+INLINE int64_t slot_of(const struct attention_layer *layer, const struct segment *segment, int64_t offset) {
     const int64_t position = segment->chunk * CHUNK + offset, shift = __builtin_ctzll(layer->block_size);
     return ((int64_t)segment->blocks[position >> shift] << shift) + (position & (layer->block_size - 1));
 }
 
-INLINE int64_t page_of(const struct layer *layer, const struct segment *segment, int page) {
+INLINE int64_t page_of(const struct attention_layer *layer, const struct segment *segment, int page) {
     return page_offset(layer, slot_of(layer, segment, page * PANEL), segment->piece->task->head);
 }
 
 /* For blocks smaller than a page: copies the tokens into whole pages in `spare`. */
-static void gather_chunk(const struct layer *layer, const struct segment *segment, struct chunk *chunk, char *spare) {
+static void gather_chunk(const struct attention_layer *layer, const struct segment *segment, struct chunk *chunk,
+                         char *spare) {
     char *values = spare + CHUNK_PAGES * page_bytes(layer);
     *chunk = (struct chunk){.keys = spare, .values = values};
     for (int offset = segment->span.first; offset < segment->span.end; offset++) {
@@ -49,8 +50,8 @@ static void gather_chunk(const struct layer *layer, const struct segment *segmen
     }
 }
 
-/* Also lists what to fetch ahead: the values while at the keys, and the next keys while at the values. */
-static void find_chunk(const struct layer *layer, const struct segment *segment, const struct segment *next,
+/* Finds a chunk's pages, and lists what to prefetch: its values, and then the next segment's keys. */
+static void find_chunk(const struct attention_layer *layer, const struct segment *segment, const struct segment *next,
                        struct chunk *chunk, const char *fetches[2 * CHUNK_PAGES]) {
     const char **last = fetches;
     chunk->keys = layer->keys;
@@ -60,43 +61,43 @@ static void find_chunk(const struct layer *layer, const struct segment *segment,
     for (int page = next->span.first / PANEL; page * PANEL < next->span.end; page++)
         *last++ = layer->keys + page_of(layer, next, page);
     int64_t tiles = divide_up(segment->end_row - segment->first_row, TILE_ROWS);
-    chunk->ahead = (struct lookahead){
+    chunk->prefetch = (struct prefetcher){
         .next = fetches, .last = last, .run_bytes = page_bytes(layer), .pace = divide_up(256, tiles)};
 }
 
 /* Where a row's head lies in a tensor whose tokens are `stride` floats apart. */
-INLINE int64_t head_offset(const struct plan *plan, const struct task *task, uint32_t row, int64_t stride) {
+INLINE int64_t head_offset(const struct attention_plan *plan, const struct task *task, uint32_t row, int64_t stride) {
     return row / plan->group * stride + (task->head * plan->group + row % plan->group) * plan->op->layer.head_dim;
 }
 
 /* A thread's scratch. */
-struct attention_desk {
+struct attention_scratch {
     float *scores, *queries;
-    void *merged, *latest; /* partials of the task's rows, and of a tile's */
+    void *merged, *latest; /* softmax states: of the task's rows, and of one tile's */
     char *spare;
     int64_t *offsets;
     size_t bytes;
 };
 
-INLINE struct attention_desk lay_out_desk(const struct layer *layer, uintptr_t start) {
+INLINE struct attention_scratch lay_out_scratch(const struct attention_layer *layer, uintptr_t start) {
     uintptr_t queries = start + TILE_ROWS * CHUNK * sizeof(float);
     uintptr_t merged = queries + TILE_ROWS * layer->head_dim * sizeof(float);
-    uintptr_t latest = merged + TASK_ROWS * partial_bytes(layer), spare = latest + TILE_ROWS * partial_bytes(layer);
+    uintptr_t latest = merged + TASK_ROWS * state_bytes(layer), spare = latest + TILE_ROWS * state_bytes(layer);
     uintptr_t offsets = spare + (layer->block_size < PANEL ? 2 * CHUNK_PAGES * page_bytes(layer) : 0);
     uintptr_t end = offsets + layer->head_dim / PANEL * sizeof(int64_t);
-    return (struct attention_desk){(float *)start, (float *)queries,   (void *)merged, (void *)latest,
-                                   (char *)spare,  (int64_t *)offsets, end - start};
+    return (struct attention_scratch){(float *)start, (float *)queries,   (void *)merged, (void *)latest,
+                                      (char *)spare,  (int64_t *)offsets, end - start};
 }
 
-static void attend_segment(const struct plan *plan, const struct segment *segment, struct chunk *chunk,
-                           const struct attention_desk *d) {
-    const struct layer *layer = &plan->op->layer;
+static void attend_segment(const struct attention_plan *plan, const struct segment *segment, struct chunk *chunk,
+                           const struct attention_scratch *d) {
+    const struct attention_layer *layer = &plan->op->layer;
     const struct task *task = segment->piece->task;
     const int64_t size = layer->head_dim, rows = segment->end_row - segment->first_row,
                   tiles = divide_up(rows, TILE_ROWS);
     const float scale = plan->op->scale;
     for (int64_t t = 0, row = segment->first_row; t < tiles; t++) {
-        struct queries q = {d->queries, d->offsets, .rows = segment->first_row + cut(rows, tiles, t + 1) - row};
+        struct queries q = {d->queries, d->offsets, .rows = segment->first_row + split_point(rows, tiles, t + 1) - row};
         for (int64_t r = 0; r < q.rows; r++) {
             const float *query = layer->qkv.data + head_offset(plan, task, row + r, layer->qkv.stride);
             for (uint64_t i = 0; i < (uint64_t)size; i += LANES)
@@ -104,32 +105,32 @@ static void attend_segment(const struct plan *plan, const struct segment *segmen
             q.spans[r] = span_in(token_of(plan, row + r), segment->chunk);
         }
         const int64_t index = row - task->first_row;
-        if (task->partials >= 0) {
-            int64_t at = task->partials + (segment->chunk - task->first_chunk) * task->rows + index;
-            attend_chunk(plan->op, chunk, &q, d->scores, partial_at(layer, plan->partials, at));
+        if (task->states >= 0) {
+            int64_t at = task->states + (segment->chunk - task->first_chunk) * task->rows + index;
+            attend_chunk(plan->op, chunk, &q, d->scores, state_at(layer, plan->states, at));
         } else {
             attend_chunk(plan->op, chunk, &q, d->scores, d->latest);
             for (int64_t r = 0; r < q.rows; r++)
-                merge(partial_at(layer, d->merged, index + r), partial_at(layer, d->latest, r), size);
+                merge_states(state_at(layer, d->merged, index + r), state_at(layer, d->latest, r), size);
         }
         row += q.rows;
     }
 }
 
-INLINE float *out_of(const struct plan *plan, const struct task *task, int64_t index) {
-    const struct layer *layer = &plan->op->layer;
+INLINE float *out_of(const struct attention_plan *plan, const struct task *task, int64_t index) {
+    const struct attention_layer *layer = &plan->op->layer;
     return plan->op->out + head_offset(plan, task, task->first_row + index, layer->heads * layer->head_dim);
 }
 
-static void attention_piece(const void *job, int64_t number, struct desk *desk) {
-    const struct plan *plan = job;
-    const struct layer *layer = &plan->op->layer;
+static void attention_piece(const void *job, int64_t number, struct workspace *workspace) {
+    const struct attention_plan *plan = job;
+    const struct attention_layer *layer = &plan->op->layer;
     const struct attention_piece *piece = &plan->pieces[number];
     const struct task *task = piece->task;
-    const struct attention_desk d = lay_out_desk(layer, (uintptr_t)desk->scratch);
-    const int64_t size = layer->head_dim, merged_rows = task->partials < 0 ? task->rows : 0;
+    const struct attention_scratch d = lay_out_scratch(layer, (uintptr_t)workspace->scratch);
+    const int64_t size = layer->head_dim, merged_rows = task->states < 0 ? task->rows : 0;
     for (int64_t step = 0; step < size / PANEL; step++) d.offsets[step] = step * slab_bytes(layer->type);
-    for (int64_t r = 0; r < merged_rows; r++) clear_partial(partial_at(layer, d.merged, r), size);
+    for (int64_t r = 0; r < merged_rows; r++) clear_state(state_at(layer, d.merged, r), size);
 
     struct segment segment = segment_at(plan, piece, piece->first_chunk, task->first_row);
     while (segment.piece == piece) {
@@ -144,24 +145,25 @@ static void attention_piece(const void *job, int64_t number, struct desk *desk) 
         attend_segment(plan, &segment, &chunk, &d);
         segment = next;
     }
-    for (int64_t r = 0; r < merged_rows; r++) write_result(out_of(plan, task, r), partial_at(layer, d.merged, r), size);
+    for (int64_t r = 0; r < merged_rows; r++) write_result(out_of(plan, task, r), state_at(layer, d.merged, r), size);
 }
 
-static void merge_task(const void *job, int64_t number, struct desk *desk) {
-    const struct plan *plan = job;
-    const struct layer *layer = &plan->op->layer;
+static void merge_task(const void *job, int64_t number, struct workspace *workspace) {
+    const struct attention_plan *plan = job;
+    const struct attention_layer *layer = &plan->op->layer;
     const struct task *task = plan->split[number];
     for (int64_t r = 0; r < task->rows; r++) {
-        clear_partial(desk->scratch, layer->head_dim);
+        clear_state(workspace->scratch, layer->head_dim);
         for (int64_t at = r; at < work_of(task); at += task->rows)
-            merge(desk->scratch, partial_at(layer, plan->partials, task->partials + at), layer->head_dim);
-        write_result(out_of(plan, task, r), desk->scratch, layer->head_dim);
+            merge_states(workspace->scratch, state_at(layer, plan->states, task->states + at), layer->head_dim);
+        write_result(out_of(plan, task, r), workspace->scratch, layer->head_dim);
     }
 }
 
 static failure attention(struct pool *pool, const struct attention_op *op) {
-    struct plan plan;
+    struct attention_plan plan;
     failure failed = make_plan(pool, op, &plan);
-    if (!failed) failed = share_out(pool, attention_piece, &plan, plan.piece_count, lay_out_desk(&op->layer, 0).bytes);
-    return failed ? failed : share_out(pool, merge_task, &plan, plan.split_count, partial_bytes(&op->layer));
+    if (!failed)
+        failed = parallel_for(pool, attention_piece, &plan, plan.piece_count, lay_out_scratch(&op->layer, 0).bytes);
+    return failed ? failed : parallel_for(pool, merge_task, &plan, plan.split_count, state_bytes(&op->layer));
 }

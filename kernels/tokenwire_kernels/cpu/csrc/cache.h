@@ -4,9 +4,11 @@
  * size: a page of PANEL slots for each head. Both are ready to multiply. In a slab of keys the
  * tokens are the columns, and in a slab of values they are the depth. */
 
-INLINE int64_t page_bytes(const struct layer *layer) { return layer->head_dim * PANEL * element_bytes(layer->type); }
+INLINE int64_t page_bytes(const struct attention_layer *layer) {
+    return layer->head_dim * PANEL * element_bytes(layer->type);
+}
 
-INLINE int64_t page_offset(const struct layer *layer, int64_t slot, int64_t head) {
+INLINE int64_t page_offset(const struct attention_layer *layer, int64_t slot, int64_t head) {
     return (slot / PANEL * layer->kv_heads + head) * page_bytes(layer);
 }
 
@@ -16,7 +18,7 @@ INLINE int64_t place_in_page(enum type type, bool key, int token, int64_t step, 
            (key ? slab_index(type, i, token) : slab_index(type, token, i)) * element_bytes(type);
 }
 
-INLINE void narrow(enum type type, char *to, float x) {
+INLINE void store_as(enum type type, char *to, float x) {
     if (type == FLOAT32) {
         memcpy(to, &x, sizeof x);
         return;
@@ -26,20 +28,20 @@ INLINE void narrow(enum type type, char *to, float x) {
     memcpy(to, &half, sizeof half);
 }
 
-INLINE void write_token(enum type type, const struct layer *layer, int64_t slot, int64_t head, const float *key,
-                        const float *value) {
+INLINE void write_token(enum type type, const struct attention_layer *layer, int64_t slot, int64_t head,
+                        const float *key, const float *value) {
     char *keys = layer->keys + page_offset(layer, slot, head), *values = layer->values + page_offset(layer, slot, head);
     for (int64_t step = 0, steps = layer->head_dim / PANEL; step < steps; step++) {
         FOR_UNROLLED (int i = 0; i < PANEL; i++) {
-            narrow(type, keys + place_in_page(type, true, slot % PANEL, step, i), key[step * PANEL + i]);
-            narrow(type, values + place_in_page(type, false, slot % PANEL, step, i), value[step * PANEL + i]);
+            store_as(type, keys + place_in_page(type, true, slot % PANEL, step, i), key[step * PANEL + i]);
+            store_as(type, values + place_in_page(type, false, slot % PANEL, step, i), value[step * PANEL + i]);
         }
     }
 }
 
 /* Copies a slot's key and value to token number `token` of two other pages. */
-INLINE void copy_token(enum type type, const struct layer *layer, int64_t slot, int64_t head, char *keys, char *values,
-                       int token) {
+INLINE void copy_token(enum type type, const struct attention_layer *layer, int64_t slot, int64_t head, char *keys,
+                       char *values, int token) {
     const int64_t page = page_offset(layer, slot, head);
     for (int64_t step = 0; step < layer->head_dim / PANEL; step++) {
         for (int i = 0; i < PANEL; i++) {
@@ -51,7 +53,7 @@ INLINE void copy_token(enum type type, const struct layer *layer, int64_t slot, 
     }
 }
 
-static void turn(float *x, const float *angles, int64_t half) {
+static void apply_rope(float *x, const float *angles, int64_t half) {
     for (int64_t i = 0; i < half; i += LANES) {
         vec cos = load_at(angles, i, half, 0), sin = load_at(angles + half, i, half, 0);
         vec first = load_at(x, i, half, 0), second = load_at(x + half, i, half, 0);
@@ -60,10 +62,10 @@ static void turn(float *x, const float *angles, int64_t half) {
     }
 }
 
-static void rope_token(const void *job, int64_t token, struct desk *desk) {
-    (void)desk;
+static void rope_token(const void *job, int64_t token, struct workspace *workspace) {
+    (void)workspace;
     const struct rope_op *op = job;
-    const struct layer *layer = &op->layer;
+    const struct attention_layer *layer = &op->layer;
     const int64_t size = layer->head_dim, slot = op->slots[token];
     float *row = layer->qkv.data + token * layer->qkv.stride;
     for (int64_t head = 0; slot >= 0 && head < layer->kv_heads; head++) { /* a key touches every line of its page */
@@ -74,7 +76,7 @@ static void rope_token(const void *job, int64_t token, struct desk *desk) {
         const struct norm *norm = head < layer->heads ? &op->q_norm : &op->k_norm;
         float *x = row + head * size;
         if (norm->weight) normalize(x, x, size, norm);
-        if (op->table.data) turn(x, op->table.data + op->positions[token] * op->table.stride, op->table.size / 2);
+        if (op->table.data) apply_rope(x, op->table.data + op->positions[token] * op->table.stride, op->table.size / 2);
     }
     for (int64_t head = 0; slot >= 0 && head < layer->kv_heads; head++) {
         const float *key = row + (layer->heads + head) * size;
@@ -85,8 +87,8 @@ static void rope_token(const void *job, int64_t token, struct desk *desk) {
 static failure rope(struct pool *pool, const struct rope_op *op) {
     for (int64_t token = 0; token < op->layer.qkv.count; token++) {
         if (op->slots[token] >= op->layer.slots) return "rope_and_cache: a slot is outside the cache";
-        if (op->table.data && !within(op->positions[token], op->table.count))
+        if (op->table.data && !in_range(op->positions[token], op->table.count))
             return "rope_and_cache: a position is outside the RoPE table";
     }
-    return share_out(pool, rope_token, op, op->layer.qkv.count, 0);
+    return parallel_for(pool, rope_token, op, op->layer.qkv.count, 0);
 }

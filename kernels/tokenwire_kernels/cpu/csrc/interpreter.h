@@ -49,7 +49,7 @@ failure RUN(struct pool *pool, const char *program, size_t size) {
         if ((size_t)(end - program) < sizeof header) return MALFORMED;
         memcpy(&header, program, sizeof header);
         program += sizeof header;
-        failure failed = within(header.size, end - program + 1) ? run_op(pool, header, program) : MALFORMED;
+        failure failed = in_range(header.size, end - program + 1) ? run_op(pool, header, program) : MALFORMED;
         if (failed) return failed;
         program += header.size;
     }

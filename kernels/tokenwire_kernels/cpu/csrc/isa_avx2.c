@@ -15,17 +15,17 @@
 #define ACCUMULATORS 12
 #include "vector.h"
 
-INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
-INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec max_vec(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec min_vec(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE bool any_at_least(vec a, vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)); }
 INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE vec load_int8(const void *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
 INLINE uint16_t to_float16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
-INLINE float largest(vec x) {
-    x = larger(x, _mm256_permute2f128_ps(x, x, 1));
-    x = larger(x, _mm256_permute_ps(x, 0x4E));
+INLINE float reduce_max(vec x) {
+    x = max_vec(x, _mm256_permute2f128_ps(x, x, 1));
+    x = max_vec(x, _mm256_permute_ps(x, 0x4E));
     return x[0] > x[1] ? x[0] : x[1];
 }
 

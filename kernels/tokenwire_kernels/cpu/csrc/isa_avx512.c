@@ -15,10 +15,10 @@
 #define ACCUMULATORS 24
 #include "vector.h"
 
-INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
-INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
-INLINE float largest(vec x) { return _mm512_reduce_max_ps(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec max_vec(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec min_vec(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE float reduce_max(vec x) { return _mm512_reduce_max_ps(x); }
 INLINE bool any_at_least(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 INLINE vec load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vec load_int8(const void *from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from))); }

@@ -9,11 +9,11 @@
 #define ACCUMULATORS 24
 #include "vector.h"
 
-INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+INLINE vec fmadd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 /* Not vmaxq and vminq, which treat NaN in another way. */
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
-INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
-INLINE float largest(vec x) { return vmaxvq_f32(x); }
+INLINE vec max_vec(vec a, vec b) { return blend(a > b, a, b); }
+INLINE vec min_vec(vec a, vec b) { return blend(a < b, a, b); }
+INLINE float reduce_max(vec x) { return vmaxvq_f32(x); }
 INLINE bool any_at_least(vec a, vec b) { return vmaxvq_u32(vcgeq_f32(a, b)); }
 INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 

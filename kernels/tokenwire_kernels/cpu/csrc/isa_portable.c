@@ -8,9 +8,9 @@
 #define ACCUMULATORS 12
 #include "vector.h"
 
-INLINE vec madd(vec a, vec b, vec c) { return a * b + c; }
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
-INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
+INLINE vec fmadd(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec max_vec(vec a, vec b) { return blend(a > b, a, b); }
+INLINE vec min_vec(vec a, vec b) { return blend(a < b, a, b); }
 
 INLINE bool any_at_least(vec a, vec b) {
     ivec found = a >= b;
@@ -21,8 +21,8 @@ INLINE vec load_float16(const void *from) {
     const uint16_t *halves = from;
     uvec bits = {halves[0], halves[1], halves[2], halves[3]}, magnitude = bits & 0x7FFF;
     vec normal = (vec)((magnitude << 13) + ((127 - 15) << 23));
-    vec x = choose((ivec)magnitude < 0x400, to_float((ivec)magnitude) * 0x1p-24f, normal);
-    x = choose((ivec)magnitude >= 0x7C00, (vec)((uvec)x | 0x7F800000), x);
+    vec x = blend((ivec)magnitude < 0x400, to_float((ivec)magnitude) * 0x1p-24f, normal);
+    x = blend((ivec)magnitude >= 0x7C00, (vec)((uvec)x | 0x7F800000), x);
     return (vec)((uvec)x | (bits & 0x8000) << 16);
 }
 
@@ -40,8 +40,8 @@ INLINE uint16_t to_float16(float x) {
     return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
 }
 
-INLINE float largest(vec x) {
-    x = larger(x, (vec){x[2], x[3]});
+INLINE float reduce_max(vec x) {
+    x = max_vec(x, (vec){x[2], x[3]});
     return x[0] > x[1] ? x[0] : x[1];
 }
 

@@ -1,7 +1,7 @@
 /* The ops made of matrix products: `linear` and `experts`, with their LoRA updates. */
 
-enum { ORDER_BUFFER, BANDS_BUFFER, CHOICES_BUFFER, SHARES_BUFFER, INNER_BUFFER, RESULTS_BUFFER };
-enum { LORA_ORDER_BUFFER = RESULTS_BUFFER + 1, LORA_BANDS_BUFFER, LORA_CHOICES_BUFFER, LOW_BUFFER };
+enum { ORDER_BUFFER, BANDS_BUFFER, CHOICES_BUFFER, TOPK_WEIGHTS_BUFFER, INNER_BUFFER, RESULTS_BUFFER };
+enum { LORA_ORDER_BUFFER = RESULTS_BUFFER + 1, LORA_BANDS_BUFFER, LORA_CHOICES_BUFFER, SHRUNK_BUFFER };
 
 /* Choices of a matrix from a stack, sorted by matrix so that each is read once. */
 struct grouping {
@@ -11,9 +11,9 @@ struct grouping {
     int64_t band_count;
 };
 
-/* Each row makes `per_row` choices in turn. A negative choice is left out. It takes `buffer` and the next. */
-static failure group(struct pool *pool, int buffer, struct grouping *g, const int32_t *choices, int64_t count,
-                     int64_t per_row, int64_t matrices) {
+/* A counting sort of `per_row` choices for each row, without the negative ones. It uses `buffer` and `buffer + 1`. */
+static failure sort_by_matrix(struct pool *pool, int buffer, struct grouping *g, const int32_t *choices, int64_t count,
+                              int64_t per_row, int64_t matrices) {
     g->entries = pool_buffer(pool, buffer, (2 * count + matrices) * sizeof(int32_t));
     g->bands = pool_buffer(pool, buffer + 1, (count / BAND_ROWS + matrices) * sizeof(struct band));
     if (!g->entries || !g->bands) return OUT_OF_MEMORY;
@@ -46,18 +46,18 @@ static failure grouped_matmul(struct pool *pool, const struct grouping *g, int b
     return job->out.data ? matmul(pool, *job) : OUT_OF_MEMORY;
 }
 
-/* Gives `job` its LoRA updates, one choice for each of its rows, by computing their first half into `lora`. */
-static failure shrink(struct pool *pool, const struct adapted *m, const int32_t *choices, struct lora *lora,
-                      struct matmul *job) {
+/* LoRA's first half: computes a[choices[row]] @ x for each row into `lora`, and attaches that to `job`. */
+static failure lora_shrink(struct pool *pool, const struct matrix_with_lora *m, const int32_t *choices,
+                           struct lora *lora, struct matmul *job) {
     const int64_t rows = job->out.count;
     struct grouping g;
-    failure failed = group(pool, LORA_ORDER_BUFFER, &g, choices, rows, 1, m->a.count);
+    failure failed = sort_by_matrix(pool, LORA_ORDER_BUFFER, &g, choices, rows, 1, m->a.count);
     if (failed || !g.band_count) return failed;
     for (int64_t row = 0; job->sources && row < rows; row++)
         if (choices[row] >= 0) g.sources[g.entries[row]] = job->sources[row];
-    struct matmul low = {&m->a, job->x, g.sources, .out = {.count = rows, .size = steps_of(&m->b) * PANEL}};
-    failed = grouped_matmul(pool, &g, LOW_BUFFER, &low);
-    *lora = (struct lora){&m->b, low.out.data, choices, g.entries};
+    struct matmul shrunk = {&m->a, job->x, g.sources, .out = {.count = rows, .size = steps_of(&m->b) * PANEL}};
+    failed = grouped_matmul(pool, &g, SHRUNK_BUFFER, &shrunk);
+    *lora = (struct lora){&m->b, shrunk.out.data, choices, g.entries};
     job->lora = lora;
     return failed;
 }
@@ -70,7 +70,7 @@ static failure linear(struct pool *pool, const struct linear_op *op) {
     if (op->adapters) {
         for (int64_t row = 0; row < rows; row++)
             if (op->adapters[row] >= op->matrix.a.count) return "linear: a row's adapter does not exist";
-        failure failed = shrink(pool, &op->matrix, op->adapters, &lora, &job);
+        failure failed = lora_shrink(pool, &op->matrix, op->adapters, &lora, &job);
         if (failed) return failed;
     }
     struct band *bands = pool_buffer(pool, BANDS_BUFFER, divide_up(rows, BAND_ROWS) * sizeof *bands);
@@ -80,22 +80,22 @@ static failure linear(struct pool *pool, const struct linear_op *op) {
     return matmul(pool, job);
 }
 
-struct mixture {
+struct moe {
     const struct experts_op *op;
-    int32_t *choices; /* [rows][top_k] */
-    float *shares;    /* [rows][top_k] */
+    int32_t *choices;    /* [rows][top_k] */
+    float *topk_weights; /* [rows][top_k] */
     const int32_t *entries;
     const float *results;
 };
 
-static void route_row(const void *job, int64_t row, struct desk *desk) {
-    const struct mixture *mixture = job;
-    const int64_t count = mixture->op->gate_up.base.count, top_k = mixture->op->top_k;
-    const float *logits = mixture->op->router + row * count;
-    int32_t *choices = mixture->choices + row * top_k;
-    float *shares = mixture->shares + row * top_k, *weights = desk->scratch;
+static void route_row(const void *job, int64_t row, struct workspace *workspace) {
+    const struct moe *moe = job;
+    const int64_t count = moe->op->gate_up.base.count, top_k = moe->op->top_k;
+    const float *logits = moe->op->router + row * count;
+    int32_t *choices = moe->choices + row * top_k;
+    float *topk_weights = moe->topk_weights + row * top_k, *weights = workspace->scratch;
     bool *taken = memset(weights + count, 0, count);
-    for (int64_t rank = 0; rank < top_k; rank++) { /* sound for NaN too, which a padding row may hold */
+    for (int64_t rank = 0; rank < top_k; rank++) { /* safe with NaN, which a padding row may hold */
         int64_t best = -1;
         for (int64_t expert = 0; expert < count; expert++)
             if (!taken[expert] && (best < 0 || logits[expert] > logits[best])) best = expert;
@@ -106,28 +106,28 @@ static void route_row(const void *job, int64_t row, struct desk *desk) {
         store_at(weights, i, count, exp_of(load_at(logits, i, count, -INFINITY) - logits[choices[0]]));
     float sum = 0;
     for (int64_t expert = 0; expert < count; expert++)
-        if (taken[expert] || !mixture->op->normalize) sum += weights[expert];
-    for (int64_t rank = 0; rank < top_k; rank++) shares[rank] = weights[choices[rank]] / sum;
+        if (taken[expert] || !moe->op->normalize) sum += weights[expert];
+    for (int64_t rank = 0; rank < top_k; rank++) topk_weights[rank] = weights[choices[rank]] / sum;
 }
 
-static void mix_row(const void *job, int64_t row, struct desk *desk) {
-    (void)desk;
-    const struct mixture *mixture = job;
-    const int64_t size = mixture->op->out.size, top_k = mixture->op->top_k;
+static void combine_row(const void *job, int64_t row, struct workspace *workspace) {
+    (void)workspace;
+    const struct moe *moe = job;
+    const int64_t size = moe->op->out.size, top_k = moe->op->top_k;
     for (int64_t i = 0; i < size; i += LANES) {
         vec sum = {0};
         for (int64_t choice = row * top_k; choice < (row + 1) * top_k; choice++) {
-            vec result = load_at(mixture->results + mixture->entries[choice] * size, i, size, 0);
-            sum = madd(splat(mixture->shares[choice]), result, sum);
+            vec result = load_at(moe->results + moe->entries[choice] * size, i, size, 0);
+            sum = fmadd(splat(moe->topk_weights[choice]), result, sum);
         }
-        store_at(mixture->op->out.data + row * size, i, size, sum);
+        store_at(moe->op->out.data + row * size, i, size, sum);
     }
 }
 
 /* One of the mixture's two products. Its rows are the choices, in the order of `g`. */
-static failure expert_matmul(struct pool *pool, const struct mixture *mixture, const struct grouping *g,
-                             const struct adapted *m, int buffer, struct matmul job, float **out) {
-    const struct experts_op *op = mixture->op;
+static failure expert_matmul(struct pool *pool, const struct moe *moe, const struct grouping *g,
+                             const struct matrix_with_lora *m, int buffer, struct matmul job, float **out) {
+    const struct experts_op *op = moe->op;
     struct lora lora;
     failure failed;
     job.matrix = &m->base;
@@ -135,11 +135,11 @@ static failure expert_matmul(struct pool *pool, const struct mixture *mixture, c
         int32_t *updates = pool_buffer(pool, LORA_CHOICES_BUFFER, job.out.count * sizeof *updates);
         if (!updates) return OUT_OF_MEMORY;
         for (int64_t i = 0; i < job.out.count; i++) {
-            int64_t update = op->adapters[i / op->top_k] * m->base.count + mixture->choices[i];
+            int64_t update = op->adapters[i / op->top_k] * m->base.count + moe->choices[i];
             if (update >= m->a.count) return "experts: a row's adapter does not exist";
-            updates[g->entries[i]] = most(update, -1);
+            updates[g->entries[i]] = max_int(update, -1);
         }
-        if ((failed = shrink(pool, m, updates, &lora, &job))) return failed;
+        if ((failed = lora_shrink(pool, m, updates, &lora, &job))) return failed;
     }
     failed = grouped_matmul(pool, g, buffer, &job);
     *out = job.out.data;
@@ -148,22 +148,23 @@ static failure expert_matmul(struct pool *pool, const struct mixture *mixture, c
 
 static failure experts(struct pool *pool, const struct experts_op *op) {
     const int64_t rows = op->out.count, count = rows * op->top_k, stack = op->gate_up.base.count;
-    struct mixture mixture = {op, .choices = pool_buffer(pool, CHOICES_BUFFER, count * sizeof(int32_t)),
-                              .shares = pool_buffer(pool, SHARES_BUFFER, count * sizeof(float))};
-    if (!mixture.choices || !mixture.shares) return OUT_OF_MEMORY;
+    struct moe moe = {op, .choices = pool_buffer(pool, CHOICES_BUFFER, count * sizeof(int32_t)),
+                      .topk_weights = pool_buffer(pool, TOPK_WEIGHTS_BUFFER, count * sizeof(float))};
+    if (!moe.choices || !moe.topk_weights) return OUT_OF_MEMORY;
     struct grouping g;
-    failure failed = share_out(pool, route_row, &mixture, rows, stack * (sizeof(float) + sizeof(bool)));
-    if (failed || (failed = group(pool, ORDER_BUFFER, &g, mixture.choices, count, op->top_k, stack))) return failed;
+    failure failed = parallel_for(pool, route_row, &moe, rows, stack * (sizeof(float) + sizeof(bool)));
+    if (failed || (failed = sort_by_matrix(pool, ORDER_BUFFER, &g, moe.choices, count, op->top_k, stack)))
+        return failed;
 
     float *inner, *results;
     struct matmul up = {.x = op->x,
                         .sources = g.sources,
                         .out = {.count = count, .size = op->down.base.depth},
                         .activation = op->activation};
-    if ((failed = expert_matmul(pool, &mixture, &g, &op->gate_up, INNER_BUFFER, up, &inner))) return failed;
+    if ((failed = expert_matmul(pool, &moe, &g, &op->gate_up, INNER_BUFFER, up, &inner))) return failed;
     struct matmul down = {.x = inner, .out = {.count = count, .size = op->out.size}};
-    if ((failed = expert_matmul(pool, &mixture, &g, &op->down, RESULTS_BUFFER, down, &results))) return failed;
-    mixture.entries = g.entries;
-    mixture.results = results;
-    return share_out(pool, mix_row, &mixture, rows, 0);
+    if ((failed = expert_matmul(pool, &moe, &g, &op->down, RESULTS_BUFFER, down, &results))) return failed;
+    moe.entries = g.entries;
+    moe.results = results;
+    return parallel_for(pool, combine_row, &moe, rows, 0);
 }

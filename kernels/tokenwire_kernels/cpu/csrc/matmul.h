@@ -4,10 +4,10 @@
  * band into the order that the tiles read it in, and keeps that copy for its next piece. */
 
 enum {
-    BAND_ROWS = 96,     /* enough arithmetic on each weight to hide the fetching of it */
-    BLOCK_STEPS = 16,   /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
-    MAX_STRIPS = 4,     /* in a piece */
-    FETCH_AHEAD = 8192, /* bytes */
+    BAND_ROWS = 96,        /* enough arithmetic on each weight to hide the time to fetch it */
+    BLOCK_STEPS = 16,      /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
+    MAX_STRIPS = 4,        /* in a piece */
+    PREFETCH_BYTES = 8192, /* bytes */
 };
 
 struct band {
@@ -16,8 +16,8 @@ struct band {
 
 struct lora {
     const struct matrix *b;
-    const float *low;                 /* a @ x: [entries][rank rounded up to PANEL] */
-    const int32_t *choices, *entries; /* by row: its matrix of `b`, or -1, and its row of `low` */
+    const float *shrunk;              /* a @ x: [entries][rank rounded up to PANEL] */
+    const int32_t *choices, *entries; /* by row: its matrix of `b`, or -1, and its row of `shrunk` */
 };
 
 struct matmul {
@@ -38,7 +38,7 @@ struct matmul {
 static int64_t cut_bands(struct band *bands, int64_t first, int64_t rows, int64_t matrix) {
     int64_t count = divide_up(rows, BAND_ROWS);
     for (int64_t index = 0; index < count; index++) {
-        int64_t size = least(rows, round_up(divide_up(rows, count - index), TILE_ROWS));
+        int64_t size = min_int(rows, round_up(divide_up(rows, count - index), TILE_ROWS));
         bands[index] = (struct band){first, size, matrix};
         first += size;
         rows -= size;
@@ -46,11 +46,11 @@ static int64_t cut_bands(struct band *bands, int64_t first, int64_t rows, int64_
     return count;
 }
 
-/* To [tiles][steps][the tile's rows][PANEL], with zeros past the depth. */
+/* Copies a band's rows of x to [tiles][steps][the tile's rows][PANEL], with zeros past the depth. */
 static void copy_band(const struct matmul *job, const struct band *band, float *to) {
     int64_t depth = job->matrix->depth, steps = steps_of(job->matrix), tiles = divide_up(band->rows, TILE_ROWS);
     for (int64_t t = 0; t < tiles; t++) {
-        int64_t first = cut(band->rows, tiles, t), rows = cut(band->rows, tiles, t + 1) - first;
+        int64_t first = split_point(band->rows, tiles, t), rows = split_point(band->rows, tiles, t + 1) - first;
         const float *from[TILE_ROWS];
         for (int64_t r = 0, row = band->first + first; r < rows; r++, row++)
             from[r] = job->x + (job->sources ? job->sources[row] : row) * depth;
@@ -79,18 +79,18 @@ INLINE void set_weights(struct product *product, enum type type, const char *wei
 }
 
 /* y += b @ low, for one row and one strip. */
-static void add_lora(const struct lora *lora, int64_t row, int64_t strip, float *y) {
+static void lora_expand(const struct lora *lora, int64_t row, int64_t strip, float *y) {
     if (lora->choices[row] < 0) return;
     const struct matrix *b = lora->b;
     for (int64_t step = 0; step < steps_of(b); step += BLOCK_STEPS) {
-        struct lookahead nothing = {0};
+        struct prefetcher nothing = {0};
         struct product product = {
-            .x = lora->low + (lora->entries[row] * steps_of(b) + step) * PANEL,
-            .steps = least(BLOCK_STEPS, steps_of(b) - step),
+            .x = lora->shrunk + (lora->entries[row] * steps_of(b) + step) * PANEL,
+            .steps = min_int(BLOCK_STEPS, steps_of(b) - step),
             .y = y,
             .y_panel = PANEL,
             .resume = true,
-            .ahead = &nothing,
+            .prefetch = &nothing,
         };
         set_weights(&product, b->type, weights_at(b, lora->choices[row] * strips_of(b) + strip, step));
         multiply(b->type, 1, 2, &product);
@@ -98,7 +98,7 @@ static void add_lora(const struct lora *lora, int64_t row, int64_t strip, float 
 }
 
 /* Applies the bias, the activation and the cap to a strip's sums, and writes them out. */
-static void finish_strip(const struct matmul *job, const struct band *band, int64_t strip, const float *y) {
+static void apply_epilogue(const struct matmul *job, const struct band *band, int64_t strip, const float *y) {
     const struct matrix *m = job->matrix;
     const int64_t size = job->out.size, stride = job->out.stride, width = m->gated ? PANEL : STRIP;
     const enum activation activation = job->activation;
@@ -117,55 +117,55 @@ static void finish_strip(const struct matmul *job, const struct band *band, int6
 }
 
 /* A thread's scratch. */
-struct matmul_desk {
+struct matmul_scratch {
     float y[MAX_STRIPS * BAND_ROWS * STRIP]; /* [strips][rows][STRIP] */
     float widened[BLOCK_STEPS * PANEL * STRIP];
     float x[];
 };
 
-/* Takes each tile of a band through a block: some steps of one strip. Meanwhile it fetches from `next` on. */
+/* Multiplies each tile of a band by a block (some steps of one strip), while prefetching from `next` on. */
 INLINE void multiply_block(const struct matrix *m, int64_t strip, int64_t step, int64_t steps, int64_t rows,
-                           struct matmul_desk *desk, float *y, uintptr_t next) {
+                           struct matmul_scratch *workspace, float *y, uintptr_t next) {
     const int64_t tiles = divide_up(rows, TILE_ROWS);
     enum type type = m->type;
-    struct lookahead ahead = {next, UINTPTR_MAX, .pace = divide_up(256, tiles)};
+    struct prefetcher prefetch = {next, UINTPTR_MAX, .pace = divide_up(256, tiles)};
     struct product product = {
         .scales = scales_at(m, strip, step),
         .steps = steps,
         .y_row = STRIP,
         .y_panel = PANEL,
         .resume = step > 0,
-        .ahead = &ahead,
-        .widened = type == INT8 && tiles > 1 ? desk->widened : NULL,
+        .prefetch = &prefetch,
+        .widened = type == INT8 && tiles > 1 ? workspace->widened : NULL,
     };
     set_weights(&product, type, weights_at(m, strip, step));
     for (int64_t line = 0; type == INT8 && line < steps * PANEL / GROUP * STRIP * 4; line += 64)
-        __builtin_prefetch((const void *)((uintptr_t)product.scales + FETCH_AHEAD / 4 + line), 0, 2);
+        __builtin_prefetch((const void *)((uintptr_t)product.scales + PREFETCH_BYTES / 4 + line), 0, 2);
     for (int64_t t = 0, row = 0; t < tiles; t++) {
-        int64_t height = cut(rows, tiles, t + 1) - row;
-        product.x = desk->x + (row * steps_of(m) + step * height) * PANEL;
+        int64_t height = split_point(rows, tiles, t + 1) - row;
+        product.x = workspace->x + (row * steps_of(m) + step * height) * PANEL;
         product.y = y + row * STRIP;
         multiply(type, height, 2, &product);
         row += height;
-        if (type == INT8 && product.widened) { /* widening int8 is dear enough to do only once */
-            set_weights(&product, type = FLOAT32, (const char *)desk->widened);
-            ahead.pace = divide_up(ahead.pace, 4);
+        if (type == INT8 && product.widened) { /* converting int8 is costly, so the other tiles reuse the result */
+            set_weights(&product, type = FLOAT32, (const char *)workspace->widened);
+            prefetch.pace = divide_up(prefetch.pace, 4);
         }
     }
 }
 
-static void matmul_piece(const void *argument, int64_t piece, struct desk *desk) {
+static void matmul_piece(const void *argument, int64_t piece, struct workspace *workspace) {
     const struct matmul *job = argument;
     const struct matrix *m = job->matrix;
     const struct band *band = &job->bands[piece / job->band_pieces];
     const int64_t first = piece % job->band_pieces * job->piece_strips, base = band->matrix * strips_of(m) + first;
-    const int64_t strips = least(job->piece_strips, strips_of(m) - first), steps = steps_of(m);
+    const int64_t strips = min_int(job->piece_strips, strips_of(m) - first), steps = steps_of(m);
     const bool one_tile = band->rows <= TILE_ROWS;
     /* As fp32, a whole block would crowd the tiles' inputs out of L1. */
     const int64_t block = !one_tile && (m->type == INT8 || m->type == FLOAT32) ? BLOCK_STEPS / 2 : BLOCK_STEPS;
-    struct matmul_desk *d = desk->scratch;
-    if (desk->memo != band - job->bands) copy_band(job, band, d->x);
-    desk->memo = band - job->bands;
+    struct matmul_scratch *d = workspace->scratch;
+    if (workspace->scratch_tag != band - job->bands) copy_band(job, band, d->x);
+    workspace->scratch_tag = band - job->bands;
 
     float *y = d->y;
     for (int64_t step = 0; step < steps; step += block) {
@@ -174,27 +174,27 @@ static void matmul_piece(const void *argument, int64_t piece, struct desk *desk)
                                : step + block < steps ? weights_at(m, base, step + block)
                                                       : weights_at(m, base + strips, 0);
             /* With one strip to a piece, the weights are simply read from end to end. */
-            uintptr_t lead = one_tile ? FETCH_AHEAD : block * 2 * slab_bytes(m->type);
+            uintptr_t lead = one_tile ? PREFETCH_BYTES : block * 2 * slab_bytes(m->type);
             uintptr_t fetch = job->piece_strips > 1 ? (uintptr_t)next : (uintptr_t)weights_at(m, base, step) + lead;
-            multiply_block(m, base + s, step, least(block, steps - step), band->rows, d, y + s * band->rows * STRIP,
+            multiply_block(m, base + s, step, min_int(block, steps - step), band->rows, d, y + s * band->rows * STRIP,
                            fetch);
         }
     }
     for (int64_t s = 0; s < strips; s++, y += band->rows * STRIP) {
         for (int64_t r = 0; job->lora && r < band->rows; r++)
-            add_lora(job->lora, band->first + r, first + s, y + r * STRIP);
-        finish_strip(job, band, first + s, y);
+            lora_expand(job->lora, band->first + r, first + s, y + r * STRIP);
+        apply_epilogue(job, band, first + s, y);
     }
 }
 
 static failure matmul(struct pool *pool, struct matmul job) {
     int64_t strips = strips_of(job.matrix), rows = 0;
-    for (int64_t index = 0; index < job.band_count; index++) rows = most(rows, job.bands[index].rows);
+    for (int64_t index = 0; index < job.band_count; index++) rows = max_int(rows, job.bands[index].rows);
     /* A band too large for L2 is best shared by several strips, as long as that leaves enough pieces. */
     int64_t band_bytes = rows * steps_of(job.matrix) * PANEL * sizeof(float);
     int64_t spare = job.band_count * strips / (8 * pool_threads(pool));
-    job.piece_strips = rows > BAND_ROWS / 3 && band_bytes > 256 * 1024 ? most(1, least(MAX_STRIPS, spare)) : 1;
+    job.piece_strips = rows > BAND_ROWS / 3 && band_bytes > 256 * 1024 ? max_int(1, min_int(MAX_STRIPS, spare)) : 1;
     job.band_pieces = divide_up(strips, job.piece_strips);
-    size_t scratch = sizeof(struct matmul_desk) + band_bytes;
-    return share_out(pool, matmul_piece, &job, job.band_count * job.band_pieces, scratch);
+    size_t scratch = sizeof(struct matmul_scratch) + band_bytes;
+    return parallel_for(pool, matmul_piece, &job, job.band_count * job.band_pieces, scratch);
 }

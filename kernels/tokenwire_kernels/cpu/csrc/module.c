@@ -5,14 +5,14 @@
 #include "program.h"
 
 const char OUT_OF_MEMORY[] = "no memory left for the CPU kernels' scratch space";
-static const char CAPSULE[] = "tokenwire_kernels.cpu._native.machine";
+static const char CAPSULE[] = "tokenwire_kernels.cpu._native.context";
 
 struct path {
     const char *name;
     run_fn *run;
 };
 
-struct machine {
+struct context {
     struct pool *pool;
     run_fn *run;
 };
@@ -46,9 +46,9 @@ static PyObject *isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments
     return names;
 }
 
-static void stop(struct machine *machine) {
-    pool_stop(machine->pool);
-    PyMem_Free(machine);
+static void stop(struct context *context) {
+    pool_stop(context->pool);
+    PyMem_Free(context);
 }
 
 static void release(PyObject *capsule) { stop(PyCapsule_GetPointer(capsule, CAPSULE)); }
@@ -64,16 +64,16 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *arguments) {
     while (index >= 0 && strcmp(paths[index].name, isa)) index--;
     if (index < 0) return PyErr_Format(PyExc_ValueError, "this processor cannot run the '%s' kernels", isa);
 
-    struct machine *machine = PyMem_Malloc(sizeof *machine);
-    if (!machine) return PyErr_NoMemory();
-    *machine = (struct machine){pool_start(threads), paths[index].run};
-    if (!machine->pool) {
+    struct context *context = PyMem_Malloc(sizeof *context);
+    if (!context) return PyErr_NoMemory();
+    *context = (struct context){pool_start(threads), paths[index].run};
+    if (!context->pool) {
         PyErr_SetFromErrno(PyExc_OSError);
-        PyMem_Free(machine);
+        PyMem_Free(context);
         return NULL;
     }
-    PyObject *capsule = PyCapsule_New(machine, CAPSULE, release);
-    if (!capsule) stop(machine);
+    PyObject *capsule = PyCapsule_New(context, CAPSULE, release);
+    if (!capsule) stop(context);
     return capsule;
 }
 
@@ -82,13 +82,13 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *program;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(arguments, "Oy#", &capsule, &program, &size)) return NULL;
-    struct machine *machine = PyCapsule_GetPointer(capsule, CAPSULE);
-    if (!machine) return NULL;
+    struct context *context = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (!context) return NULL;
 
     PyThreadState *state = PyEval_SaveThread();
-    pool_enter(machine->pool);
-    failure failed = machine->run(machine->pool, program, size);
-    pool_leave(machine->pool);
+    pool_enter(context->pool);
+    failure failed = context->run(context->pool, program, size);
+    pool_leave(context->pool);
     PyEval_RestoreThread(state);
 
     if (!failed) Py_RETURN_NONE;
@@ -98,8 +98,8 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyMethodDef methods[] = {
     {"isas", isas, METH_NOARGS, "The instruction sets that this processor can run, fastest first."},
-    {"start", start, METH_VARARGS, "start(threads, isa): a machine. Its threads end when it is collected."},
-    {"run", run, METH_VARARGS, "run(machine, program)"},
+    {"start", start, METH_VARARGS, "start(threads, isa): a context. Its threads end when it is collected."},
+    {"run", run, METH_VARARGS, "run(context, program)"},
     {NULL, NULL, 0, NULL},
 };
 

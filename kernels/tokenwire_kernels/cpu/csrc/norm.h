@@ -3,7 +3,7 @@
 /* Handing work to another thread costs about as much as going through this many floats. */
 enum { PIECE_FLOATS = 8192 };
 
-INLINE int64_t rows_a_piece(const struct rows *rows) { return most(1, PIECE_FLOATS / rows->size); }
+INLINE int64_t rows_per_piece(const struct rows *rows) { return max_int(1, PIECE_FLOATS / rows->size); }
 
 /* `out` may be `x`. */
 static void normalize(float *out, const float *x, int64_t size, const struct norm *norm) {
@@ -13,16 +13,16 @@ static void normalize(float *out, const float *x, int64_t size, const struct nor
         for (int64_t i = 0; i < size; i += PANEL) {
             FOR_UNROLLED (int part = 0; part < PARTS; part++) sums[part] += load_at(x, i + part * LANES, size, 0);
         }
-        mean = total(sums) / size;
+        mean = reduce_sum(sums) / size;
     }
     vec squares[PARTS] = {0};
     for (int64_t i = 0; i < size; i += PANEL) {
         FOR_UNROLLED (int part = 0; part < PARTS; part++) {
             vec centered = load_at(x, i + part * LANES, size, mean) - mean;
-            squares[part] = madd(centered, centered, squares[part]);
+            squares[part] = fmadd(centered, centered, squares[part]);
         }
     }
-    const float factor = 1 / sqrtf(total(squares) / size + (float)norm->eps), *weight = norm->weight,
+    const float factor = 1 / sqrtf(reduce_sum(squares) / size + (float)norm->eps), *weight = norm->weight,
                 *bias = norm->bias;
     for (int64_t i = 0; i < size; i += LANES) {
         vec value = (load_at(x, i, size, 0) - mean) * factor * load_at(weight, i, size, 0);
@@ -30,11 +30,11 @@ static void normalize(float *out, const float *x, int64_t size, const struct nor
     }
 }
 
-static void norm_piece(const void *job, int64_t piece, struct desk *desk) {
-    (void)desk;
+static void norm_piece(const void *job, int64_t piece, struct workspace *workspace) {
+    (void)workspace;
     const struct norm_op *op = job;
-    const int64_t size = op->out.size, rows = rows_a_piece(&op->out);
-    for (int64_t row = piece * rows; row < least((piece + 1) * rows, op->out.count); row++) {
+    const int64_t size = op->out.size, rows = rows_per_piece(&op->out);
+    for (int64_t row = piece * rows; row < min_int((piece + 1) * rows, op->out.count); row++) {
         const float *x = op->x + row * size;
         if (op->residual) {
             float *residual = op->residual + row * size;
@@ -47,13 +47,13 @@ static void norm_piece(const void *job, int64_t piece, struct desk *desk) {
 }
 
 static failure norm(struct pool *pool, const struct norm_op *op) {
-    return share_out(pool, norm_piece, op, divide_up(op->out.count, rows_a_piece(&op->out)), 0);
+    return parallel_for(pool, norm_piece, op, divide_up(op->out.count, rows_per_piece(&op->out)), 0);
 }
 
 static failure gather(struct pool *pool, const struct gather_op *op) {
     (void)pool;
     for (int64_t row = 0; row < op->out.count; row++) {
-        if (!within(op->rows[row], op->x.count)) return "gather: a row does not exist";
+        if (!in_range(op->rows[row], op->x.count)) return "gather: a row does not exist";
         memmove(op->out.data + row * op->out.stride, op->x.data + op->rows[row] * op->x.stride,
                 op->x.size * sizeof(float));
     }

@@ -18,7 +18,7 @@ INLINE int slab_index(enum type type, int k, int column) {
 }
 
 /* LANES columns at depth k, as fp32 and not yet scaled. */
-INLINE vec widen(enum type type, const char *slab, int k, int part) {
+INLINE vec load_slab(enum type type, const char *slab, int k, int part) {
     const char *from = slab + slab_index(type, type == BFLOAT16 ? k & ~1 : k, part * LANES) * element_bytes(type);
     switch (type) {
     case FLOAT32: return load(from);
@@ -51,7 +51,7 @@ INLINE void copy_slab(enum type type, char *slab, const char *from, const struct
                       int64_t depth) {
     const int64_t size = element_bytes(type), across = op->column_stride * size, down = op->depth_stride * size;
     if (columns < PANEL || depth < PANEL) memset(slab, 0, slab_bytes(type));
-    for (int column = 0; column < least(columns, PANEL); column++, from += across) {
+    for (int column = 0; column < min_int(columns, PANEL); column++, from += across) {
         FOR_UNROLLED (int k = 0; k < PANEL; k++) {
             if (k < depth) memcpy(slab + slab_index(type, k, column) * size, from + k * down, size);
         }
@@ -80,11 +80,11 @@ INLINE void quantize_group(enum type type, const char *from, int64_t steps, int8
         int panel = column / PANEL, part = column % PANEL / LANES;
         vec weights[GROUP], top = {0}, poison = {0};
         for (int k = 0; k < steps * PANEL; k++) {
-            weights[k] = widen(type, from + (k / PANEL * 2 + panel) * slab_bytes(type), k % PANEL, part);
-            top = larger(absolute(weights[k]), top);
+            weights[k] = load_slab(type, from + (k / PANEL * 2 + panel) * slab_bytes(type), k % PANEL, part);
+            top = max_vec(absolute(weights[k]), top);
             poison += weights[k] * 0; /* a NaN weight must not turn into a plausible one */
         }
-        vec scale = larger(top / 127, splat(FLT_MIN)) + poison;
+        vec scale = max_vec(top / 127, splat(FLT_MIN)) + poison;
         store(scales + column, scale);
         for (int k = 0; k < steps * PANEL; k++) {
             bytes values = __builtin_convertvector((ivec)(weights[k] / scale + ROUNDER), bytes);
@@ -94,7 +94,7 @@ INLINE void quantize_group(enum type type, const char *from, int64_t steps, int8
     }
 }
 
-static void pack_strip(const void *job, int64_t strip, struct desk *desk) {
+static void pack_strip(const void *job, int64_t strip, struct workspace *workspace) {
     const struct pack_op *op = job;
     const struct matrix *m = &op->matrix;
     if (m->type != INT8) {
@@ -102,36 +102,36 @@ static void pack_strip(const void *job, int64_t strip, struct desk *desk) {
         return;
     }
     for (int64_t step = 0; step < steps_of(m); step += GROUP / PANEL) {
-        int64_t steps = least(GROUP / PANEL, steps_of(m) - step);
-        copy_steps(op, strip, step, steps, desk->scratch);
-        WITH_FLOAT_TYPE(op->type, quantize_group, desk->scratch, steps, (int8_t *)weights_at(m, strip, step),
+        int64_t steps = min_int(GROUP / PANEL, steps_of(m) - step);
+        copy_steps(op, strip, step, steps, workspace->scratch);
+        WITH_FLOAT_TYPE(op->type, quantize_group, workspace->scratch, steps, (int8_t *)weights_at(m, strip, step),
                         scales_at(m, strip, step));
     }
 }
 
-INLINE failure share_out(struct pool *pool, piece_fn *run, const void *job, int64_t pieces, size_t scratch_bytes) {
+INLINE failure parallel_for(struct pool *pool, piece_fn *run, const void *job, int64_t pieces, size_t scratch_bytes) {
     return pool_run(pool, run, job, pieces, scratch_bytes) ? NULL : OUT_OF_MEMORY;
 }
 
 static failure pack(struct pool *pool, const struct pack_op *op) {
-    return share_out(pool, pack_strip, op, op->matrix.count * strips_of(&op->matrix), GROUP * STRIP * sizeof(float));
+    return parallel_for(pool, pack_strip, op, op->matrix.count * strips_of(&op->matrix), GROUP * STRIP * sizeof(float));
 }
 
-static void embed_row(const void *job, int64_t row, struct desk *desk) {
-    (void)desk;
+static void embed_row(const void *job, int64_t row, struct workspace *workspace) {
+    (void)workspace;
     const struct embed_op *op = job;
     const struct matrix *m = &op->table;
     int64_t strip = op->ids[row] / STRIP, column = op->ids[row] % STRIP;
     float *out = op->out.data + row * op->out.stride, scale = op->scale;
     for (int64_t k = 0; k < m->depth; k++) {
         const char *slab = weights_at(m, strip, k / PANEL) + column / PANEL * slab_bytes(m->type);
-        float weight = widen(m->type, slab, k % PANEL, column % PANEL / LANES)[column % LANES];
+        float weight = load_slab(m->type, slab, k % PANEL, column % PANEL / LANES)[column % LANES];
         out[k] = (m->scale ? weight * scales_at(m, strip, k / PANEL)[column] : weight) * scale;
     }
 }
 
 static failure embed(struct pool *pool, const struct embed_op *op) {
     for (int64_t row = 0; row < op->out.count; row++)
-        if (!within(op->ids[row], op->table.columns)) return "embed: an id is outside the table";
-    return share_out(pool, embed_row, op, op->out.count, 0);
+        if (!in_range(op->ids[row], op->table.columns)) return "embed: an id is outside the table";
+    return parallel_for(pool, embed_row, op, op->out.count, 0);
 }

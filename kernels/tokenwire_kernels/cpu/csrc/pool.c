@@ -35,8 +35,8 @@ struct event {
 
 struct worker {
     _Alignas(LINE) _Atomic uint64_t share; /* the next piece of its share, and above bit 32 the share's end */
-    _Alignas(LINE) struct desk desk;
-    unsigned desk_job;
+    _Alignas(LINE) struct workspace workspace;
+    unsigned workspace_job;
     struct buffer scratch;
     struct pool *pool;
     pthread_t thread;
@@ -109,8 +109,8 @@ static void event_post(struct event *event) {
     }
 }
 
-/* A worker yields as it spins: if it shares a core, the best time to lose it is while it holds no piece.
- * The caller does not, since nothing goes on without it. */
+/* A worker yields as it spins: on a shared core, it is better descheduled now than in the middle of a piece.
+ * The caller never yields, because the step cannot go on without it. */
 static void event_wait(struct event *event, unsigned seen, bool yield) {
     for (int64_t deadline = 0;;) {
         for (int spin = 0; spin < 64; spin++) {
@@ -149,11 +149,11 @@ static bool work(struct pool *pool, struct worker *self) {
     for (int turn = 0; turn < pool->threads; turn++) {
         struct worker *owner = &pool->workers[(self - pool->workers + turn) % pool->threads];
         for (int64_t piece; (piece = claim(owner)) >= 0; done++) {
-            if (self->desk_job != pool->job_number) {
-                self->desk_job = pool->job_number;
-                self->desk = (struct desk){self->scratch.data, -1};
+            if (self->workspace_job != pool->job_number) {
+                self->workspace_job = pool->job_number;
+                self->workspace = (struct workspace){self->scratch.data, -1};
             }
-            pool->run(pool->job, piece, &self->desk);
+            pool->run(pool->job, piece, &self->workspace);
         }
     }
     return done && atomic_fetch_sub(&pool->unfinished, done) == done;
@@ -179,8 +179,8 @@ bool pool_run(struct pool *pool, piece_fn *run, const void *job, int64_t pieces,
     for (int index = 0; index < threads; index++)
         if (!reserve(&pool->workers[index].scratch, scratch_bytes)) return false;
     if (threads == 1) {
-        struct desk desk = {pool->workers[0].scratch.data, -1};
-        for (int64_t piece = 0; piece < pieces; piece++) run(job, piece, &desk);
+        struct workspace workspace = {pool->workers[0].scratch.data, -1};
+        for (int64_t piece = 0; piece < pieces; piece++) run(job, piece, &workspace);
         return true;
     }
 

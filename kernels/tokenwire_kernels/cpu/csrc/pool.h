@@ -1,7 +1,7 @@
 /* A pool of threads that share out a job's pieces, and the scratch memory that its ops reuse.
  *
- * The caller works too, and waits for pieces, never for threads: a worker that is asleep or has lost
- * its core delays a job by the one piece that it holds, if any. */
+ * The caller works too. It waits for the pieces to finish, not for every thread to check in, so a worker
+ * that is asleep or descheduled delays a job only by the piece that it is running. */
 #ifndef POOL_H
 #define POOL_H
 
@@ -14,20 +14,20 @@ enum { POOL_BUFFERS = 10 };
 struct pool;
 
 /* What a thread keeps between the pieces of one job. */
-struct desk {
+struct workspace {
     void *scratch;
-    int64_t memo; /* -1 at the start of a job; a piece may note here what it left in `scratch` */
+    int64_t scratch_tag; /* -1 at the start of a job; a piece may note here what it left in `scratch` */
 };
 
-typedef void piece_fn(const void *job, int64_t piece, struct desk *desk);
+typedef void piece_fn(const void *job, int64_t piece, struct workspace *workspace);
 
 /* NULL, with errno set, if the threads could not be started. */
 struct pool *pool_start(int threads);
 void pool_stop(struct pool *pool);
 int pool_threads(const struct pool *pool);
 
-/* Everything below runs between these two. They keep other callers out, and give the caller the
- * workers' floating-point mode, so that it cannot matter which thread takes a piece. */
+/* Call the functions below only between these two. They lock out other callers, and give the caller the
+ * workers' floating-point mode, so that a piece has the same result on any thread. */
 void pool_enter(struct pool *pool);
 void pool_leave(struct pool *pool);
 
@@ -35,7 +35,7 @@ void pool_leave(struct pool *pool);
  * False if there was no memory for the scratch. */
 bool pool_run(struct pool *pool, piece_fn *run, const void *job, int64_t pieces, size_t scratch_bytes);
 
-/* One of POOL_BUFFERS buffers that all threads see, grown to `bytes` and holding anything; or NULL. */
+/* One of POOL_BUFFERS buffers that all threads see, grown to `bytes` with unspecified contents; or NULL. */
 void *pool_buffer(struct pool *pool, int index, size_t bytes);
 
 #endif

@@ -38,7 +38,7 @@ struct matrix {
 };
 
 /* For a stack of experts, `a` and `b` are [adapters][experts]. */
-struct adapted {
+struct matrix_with_lora {
     struct matrix base, a, b;
 };
 
@@ -81,7 +81,7 @@ struct norm_op {
 
 struct linear_op {
     struct rows out;
-    struct adapted matrix;
+    struct matrix_with_lora matrix;
     const float *x;
     const int32_t *adapters;
     int64_t activation;
@@ -90,14 +90,14 @@ struct linear_op {
 
 struct experts_op {
     struct rows out;
-    struct adapted gate_up, down;
+    struct matrix_with_lora gate_up, down;
     const float *x, *router;
     const int32_t *adapters;
     int64_t top_k, normalize, activation;
 };
 
 /* What `rope_and_cache` and `attention` have in common. */
-struct layer {
+struct attention_layer {
     struct rows qkv;
     char *keys, *values;
     int64_t type, slots, block_size;
@@ -105,14 +105,14 @@ struct layer {
 };
 
 struct rope_op {
-    struct layer layer;
+    struct attention_layer layer;
     struct norm q_norm, k_norm;
     struct rows table;
     const int32_t *positions, *slots;
 };
 
 struct attention_op {
-    struct layer layer;
+    struct attention_layer layer;
     float *out;
     const int32_t *query_starts, *context_lens, *table_rows, *block_table;
     int64_t sequences, table_height, table_width, window;

@@ -5,7 +5,7 @@
  * dropped as it rises, and only the runs that are left get noise. */
 
 /* The noise lies between -2.82 and 16.64, so a token this far below the best can never win. */
-static const float HOPELESS = -19.5f;
+static const float MIN_WINNING_Z = -19.5f;
 
 struct candidates {
     float *z, *weights; /* [runs][PANEL] */
@@ -20,7 +20,7 @@ static void drop_below(struct candidates *c, float floor) {
         FOR_UNROLLED (int i = 0; i < PANEL; i += LANES) {
             vec z = load(c->z + run * PANEL + i);
             store(c->z + kept * PANEL + i, z);
-            top = larger(z, top);
+            top = max_vec(z, top);
         }
         c->first_ids[kept] = c->first_ids[run];
         kept += any_at_least(top, splat(floor));
@@ -33,13 +33,13 @@ INLINE double weight_from(const struct candidates *c, const float *weights, floa
     double sum = 0;
     for (int64_t block = 0, size = c->runs * PANEL; block < size; block += 64 * PANEL) {
         vec sums[PARTS] = {0};
-        for (int64_t i = block; i < least(size, block + 64 * PANEL); i += PANEL) {
+        for (int64_t i = block; i < min_int(size, block + 64 * PANEL); i += PANEL) {
             FOR_UNROLLED (int part = 0; part < PARTS; part++) {
                 int64_t at = i + part * LANES;
-                sums[part] += choose(load(c->z + at) >= floor, weights ? load(weights + at) : splat(1), splat(0));
+                sums[part] += blend(load(c->z + at) >= floor, weights ? load(weights + at) : splat(1), splat(0));
             }
         }
-        sum += total(sums);
+        sum += reduce_sum(sums);
     }
     return sum;
 }
@@ -78,14 +78,14 @@ static float top_p_floor(struct candidates *c, float top_p, float floor) {
     return raise_floor(c, c->weights, top_p * mass, floor);
 }
 
-INLINE uvec mix(uvec x) {
+INLINE uvec murmur_mix(uvec x) {
     x = (x ^ x >> 16) * 0x85EBCA6B;
     x = (x ^ x >> 13) * 0xC2B2AE35;
     return x ^ x >> 16;
 }
 
 INLINE vec gumbel_noise(uint64_t key, ivec ids) {
-    uvec bits = mix(mix((uvec)ids ^ (uint32_t)key) + (uint32_t)(key >> 32));
+    uvec bits = murmur_mix(murmur_mix((uvec)ids ^ (uint32_t)key) + (uint32_t)(key >> 32));
     return -log_of(-log_of((to_float((ivec)(bits >> 9)) + 0.5f) * 0x1p-23f));
 }
 
@@ -96,13 +96,13 @@ static int32_t noisy_argmax(const struct candidates *c, float floor, uint64_t ke
         ivec ids = lane_numbers() + (int32_t)(c->first_ids[i / PANEL] + i % PANEL);
         vec z = load(c->z + i), noisy = z + gumbel_noise(key, ids);
         ivec better = (z >= floor) & (noisy > best);
-        best = choose(better, noisy, best);
-        best_ids = (ivec)choose(better, (vec)ids, (vec)best_ids);
+        best = blend(better, noisy, best);
+        best_ids = (ivec)blend(better, (vec)ids, (vec)best_ids);
     }
     int32_t token = INT32_MAX;
-    float top = largest(best);
+    float top = reduce_max(best);
     for (int lane = 0; lane < LANES; lane++)
-        if (best[lane] == top) token = least(token, best_ids[lane]);
+        if (best[lane] == top) token = min_int(token, best_ids[lane]);
     return token;
 }
 
@@ -113,7 +113,7 @@ static int32_t first_equal(const float *logits, int64_t size, float top) {
     return id;
 }
 
-static void sample_row(const void *job, int64_t row, struct desk *desk) {
+static void sample_row(const void *job, int64_t row, struct workspace *workspace) {
     const struct sample_op *op = job;
     const int64_t size = op->logits.size, padded = round_up(size, PANEL);
     const float *logits = op->logits.data + row * op->logits.stride;
@@ -123,20 +123,20 @@ static void sample_row(const void *job, int64_t row, struct desk *desk) {
         return;
     }
 
-    float *z = desk->scratch, floor = -FLT_MAX;
+    float *z = workspace->scratch, floor = -FLT_MAX;
     struct candidates c = {z, z + padded, (int32_t *)(z + 2 * padded), padded / PANEL};
     for (int64_t i = 0; i < padded; i += LANES) store(z + i, (load_at(logits, i, size, -INFINITY) - top) / temperature);
     for (int64_t run = 0; run < c.runs; run++) c.first_ids[run] = run * PANEL;
 
     if (op->top_k[row] > 0 && op->top_k[row] < size) floor = raise_floor(&c, NULL, op->top_k[row], floor);
     if (op->top_p[row] < 1) floor = top_p_floor(&c, op->top_p[row], floor);
-    if (op->min_p[row] > 0) floor = larger(log_of(splat(op->min_p[row])), splat(floor))[0];
-    if (floor < HOPELESS) floor = HOPELESS;
+    if (op->min_p[row] > 0) floor = max_vec(log_of(splat(op->min_p[row])), splat(floor))[0];
+    if (floor < MIN_WINNING_Z) floor = MIN_WINNING_Z;
     drop_below(&c, floor);
     op->tokens[row] = noisy_argmax(&c, floor, op->keys[row]);
 }
 
 static failure sample(struct pool *pool, const struct sample_op *op) {
     size_t runs = divide_up(op->logits.size, PANEL);
-    return share_out(pool, sample_row, op, op->logits.count, runs * (2 * PANEL * sizeof(float) + sizeof(int32_t)));
+    return parallel_for(pool, sample_row, op, op->logits.count, runs * (2 * PANEL * sizeof(float) + sizeof(int32_t)));
 }

@@ -1,13 +1,13 @@
 /* The one inner loop: a few rows of fp32 times one or two panels, with the sums in registers.
  *
  * Each sum takes its terms in order of depth, one multiply-add each, whatever the tile's shape and
- * wherever the depth is cut. That is all there is to batch invariance in the matrix products. */
+ * wherever the depth is cut. This is what makes the matrix products batch-invariant. */
 
 enum { TILE_ROWS = ACCUMULATORS / PARTS < 12 ? ACCUMULATORS / PARTS : 12 };
 
 /* Memory to fetch into the cache while computing: runs of equal length, read in order. Spreading
  * the fetches evenly over the arithmetic is what lets the two overlap. */
-struct lookahead {
+struct prefetcher {
     uintptr_t at, end;
     const char *const *next, *const *last; /* the runs after this one */
     int64_t run_bytes;
@@ -23,31 +23,31 @@ struct product {
     float *y; /* row r of panel p is at y + r * y_row + p * y_panel */
     int64_t y_row, y_panel;
     bool resume; /* add to y rather than start from zero */
-    struct lookahead *ahead;
+    struct prefetcher *prefetch;
     float *widened; /* for int8, if set: gets the weights as a strip of fp32, for other tiles to use */
 };
 
 /* Keeps the compiler from holding loaded values in registers that the sums need. */
-#define FORGET(pointer) __asm__("" : "+r"(pointer))
+#define HIDE_FROM_OPTIMIZER(pointer) __asm__("" : "+r"(pointer))
 
-/* Given an intrinsic, GCC moves a tile's sums from register to register until some spill. */
+/* Inline assembly, because with an intrinsic GCC moves a tile's sums from register to register until some spill. */
 INLINE vec add_product(vec sum, vec a, vec b) {
 #if defined(__x86_64__) && LANES >= 8
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #else
-    return madd(a, b, sum);
+    return fmadd(a, b, sum);
 #endif
 }
 
-/* Adds the terms at depth k, which is 0 or 1 from where the pointers stand. */
+/* Adds the terms at depth k (0 or 1), counted from the current pointers. */
 INLINE void add_terms(enum type type, int rows, int width, vec sums[][2 * PARTS], const float *x, const char *left,
                       const char *right, const float *scales, float *kept, bool keep, int k) {
     /* Whichever of the two factors has fewer vectors stays in registers. */
     const int rows_by_column = rows < width ? rows : 0;
     vec weights[2 * PARTS];
     FOR_UNROLLED (int v = 0; v < width; v++) {
-        weights[v] = widen(type, v < PARTS ? left : right, k, v % PARTS);
+        weights[v] = load_slab(type, v < PARTS ? left : right, k, v % PARTS);
         if (type == INT8) weights[v] *= load(scales + v * LANES);
         if (keep) store(kept + (v / PARTS * PANEL + k) * PANEL + v % PARTS * LANES, weights[v]);
         FOR_UNROLLED (int r = 0; r < rows_by_column; r++)
@@ -76,27 +76,28 @@ INLINE void tile(enum type type, int rows, int panels, bool keep, const struct p
         }
     }
 
-    struct lookahead *ahead = p->ahead;
-    uintptr_t fetch = ahead->at;
-    int64_t fetch_stride = divide_up(panels * pair_bytes * ahead->pace, 256);
+    struct prefetcher *prefetch = p->prefetch;
+    uintptr_t fetch = prefetch->at;
+    int64_t fetch_stride = divide_up(panels * pair_bytes * prefetch->pace, 256);
     for (int64_t step = 0; step < p->steps; step++) {
         const float *x = p->x + step * rows * PANEL;
         const float *scales = type == INT8 ? p->scales + step / (GROUP / PANEL) * STRIP + first_panel * PANEL : NULL;
         const char *left = p->panels[first_panel] + p->offsets[step], *right = p->panels[1] + p->offsets[step];
         float *kept = keep ? p->widened + (2 * step + first_panel) * PANEL * PANEL : NULL;
-        if (fetch >= ahead->end) {
-            bool more = ahead->next < ahead->last;
-            fetch = (uintptr_t)(more ? *ahead->next++ : (const char *)p->x); /* x is in L1, so that fetches nothing */
-            ahead->end = more ? fetch + ahead->run_bytes : UINTPTR_MAX;
-            if (!more) ahead->pace = fetch_stride = 0;
+        if (fetch >= prefetch->end) {
+            bool more = prefetch->next < prefetch->last;
+            fetch =
+                (uintptr_t)(more ? *prefetch->next++ : (const char *)p->x); /* x is in L1, so that fetches nothing */
+            prefetch->end = more ? fetch + prefetch->run_bytes : UINTPTR_MAX;
+            if (!more) prefetch->pace = fetch_stride = 0;
         }
         FOR_ROLLED (const float *end = x + PANEL; x < end; x += 2) {
             FOR_UNROLLED (int line = 0; line < panels * pair_bytes; line += 64)
                 __builtin_prefetch((const void *)(fetch + line), 0, 2);
             fetch += fetch_stride;
             FOR_UNROLLED (int k = 0; k < 2; k++) {
-                FORGET(left);
-                if (panels > 1) FORGET(right);
+                HIDE_FROM_OPTIMIZER(left);
+                if (panels > 1) HIDE_FROM_OPTIMIZER(right);
                 add_terms(type, rows, width, sums, x, left, right, scales, kept, keep, k);
             }
             if (keep) kept += 2 * PANEL;
@@ -104,7 +105,7 @@ INLINE void tile(enum type type, int rows, int panels, bool keep, const struct p
             right += pair_bytes;
         }
     }
-    ahead->at = fetch;
+    prefetch->at = fetch;
 
     FOR_UNROLLED (int r = 0; r < rows; r++) {
         FOR_UNROLLED (int v = 0; v < width; v++)
@@ -144,4 +145,6 @@ INLINE void multiply(enum type type, int64_t rows, int panels, const struct prod
 }
 
 /* Where part `index` starts when `size` things are cut into `parts` nearly equal ones. */
-INLINE int64_t cut(int64_t size, int64_t parts, int64_t index) { return (uint32_t)(size * index) / (uint32_t)parts; }
+INLINE int64_t split_point(int64_t size, int64_t parts, int64_t index) {
+    return (uint32_t)(size * index) / (uint32_t)parts;
+}

@@ -1,5 +1,5 @@
-/* The vector layer. Each isa_*.c defines RUN (its entry point), LANES, ACCUMULATORS (registers to
- * spare for a tile's sums) and the functions declared here. It then includes the kernels, which are
+/* The vector layer. Each isa_*.c defines RUN (its entry point), LANES, ACCUMULATORS (the registers
+ * available for a tile's sums) and the functions declared here. It then includes the kernels, which are
  * written once.
  *
  * The compiler fuses nothing (-ffp-contract=off), and a sum across lanes always has PANEL partial
@@ -21,20 +21,20 @@ typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef float unaligned_vec __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 
-INLINE vec madd(vec a, vec b, vec c); /* a * b + c */
-INLINE vec larger(vec a, vec b);      /* b if either is NaN */
-INLINE vec smaller(vec a, vec b);     /* likewise */
-INLINE float largest(vec x);          /* its largest lane; none may be NaN */
+INLINE vec fmadd(vec a, vec b, vec c); /* a * b + c */
+INLINE vec max_vec(vec a, vec b);      /* b if either is NaN */
+INLINE vec min_vec(vec a, vec b);      /* likewise */
+INLINE float reduce_max(vec x);        /* its largest lane; none may be NaN */
 INLINE bool any_at_least(vec a, vec b);
 INLINE vec load_float16(const void *from);
 INLINE vec load_int8(const void *from);
 INLINE uint16_t to_float16(float x);
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t min_int(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max_int(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
-INLINE bool within(int64_t index, int64_t size) { return index >= 0 && index < size; }
+INLINE bool in_range(int64_t index, int64_t size) { return index >= 0 && index < size; }
 
 INLINE uint32_t bits_of(float x) {
     uint32_t bits;
@@ -47,7 +47,7 @@ INLINE vec load(const void *from) { return *(const unaligned_vec *)from; }
 INLINE void store(void *to, vec x) { *(unaligned_vec *)to = x; }
 INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
 INLINE vec absolute(vec x) { return (vec)((uvec)x & 0x7FFFFFFF); }
-INLINE vec choose(ivec where, vec yes, vec no) { return (vec)((where & (ivec)yes) | (~where & (ivec)no)); }
+INLINE vec blend(ivec where, vec yes, vec no) { return (vec)((where & (ivec)yes) | (~where & (ivec)no)); }
 
 INLINE ivec lane_numbers(void) {
     static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -73,7 +73,7 @@ INLINE void store_at(float *x, int64_t at, int64_t size, vec value) {
 }
 
 /* The sum of PANEL partial sums. */
-INLINE float total(const vec parts[PARTS]) {
+INLINE float reduce_sum(const vec parts[PARTS]) {
     float sums[PANEL];
     memcpy(sums, parts, sizeof sums);
     FOR_UNROLLED (int i = 0; i < 8; i++) sums[i] += sums[i + 8];
