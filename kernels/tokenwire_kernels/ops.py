@@ -21,7 +21,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tokenwire_kernels.weight import Quantization, Weight
+from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -44,11 +44,13 @@ class PackedWeight:
     out_features: int  # before gating halves it
     in_features: int
     gated: bool
-    weight: Tensor
-    scale: Tensor | None = None  # set where `weight` is int8
+    weight: Tensor  # floats or codes; empty if there are `parts`
+    scale: Tensor | None = None  # set by quantize="int8"
     bias: Tensor | None = None
     lora: LoraStack | None = None
     experts: int = 0  # above 0 for a stack of matrices
+    quantized: Weight | None = None  # the format and tables of the codes in `weight`. Its own `codes` are only a shape
+    parts: "tuple[PackedWeight, ...]" = ()  # of a FusedWeight
 
 
 @dataclass(frozen=True)
@@ -129,17 +131,19 @@ class Kernels(ABC):
     @abstractmethod
     def pack(
         self,
-        weight: Weight,
+        weight: Weight | FusedWeight,
         *,
         bias: Tensor | None = None,
         gated: bool = False,
         lora: LoraStack | None = None,
         quantize: Quantization | None = None,
+        dtype: torch.dtype | None = None,
     ) -> PackedWeight:
         """Lays out a host weight [out, in], or a stack of experts [experts, out, in], on the device.
 
         The first half of a gated weight's rows is the gate. `quantize` converts a float weight as it
-        is packed. Nothing refers to the arguments afterwards.
+        is packed. `dtype` is the model's float type, which LoRA weights are stored in; a float weight's
+        own type is the default. Nothing refers to the arguments afterwards.
         """
 
     @abstractmethod

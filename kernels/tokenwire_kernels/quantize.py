@@ -1,10 +1,13 @@
-"""Symmetric int8 weights, with one scale for each run of GROUP inputs in a row. Activations are not quantized."""
+"""Quantizes float weights as they are loaded. Both ways are symmetric, and activations are not quantized."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-GROUP = 64
+from tokenwire_kernels.codes import FP8_MAX
+
+GROUP = 64  # inputs that share an int8 scale
+_AT_ONCE = 2**22  # weights; a whole matrix would need several fp32 copies
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -13,7 +16,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     values = torch.empty(weight.shape, dtype=torch.int8)
     scales = torch.empty((*weight.shape[:-1], -(-size // GROUP)), dtype=torch.float32)
     rows = weight.reshape(-1, size)
-    step = max(1, 2**22 // size)  # in pieces, or a large matrix would need several fp32 copies at once
+    step = max(1, _AT_ONCE // size)
     for start in range(0, len(rows), step):
         piece = slice(start, start + step)
         groups = torch.unflatten(functional.pad(rows[piece].float(), (0, -size % GROUP)), -1, (-1, GROUP))
@@ -25,3 +28,17 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize(values: Tensor, scales: Tensor) -> Tensor:
     return values.float() * scales.repeat_interleave(GROUP, dim=-1)[..., : values.shape[-1]]
+
+
+def quantize_fp8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[..., in] to E4M3 codes [..., in] and an fp32 scale for each row [..., 1]."""
+    size = weight.shape[-1]
+    codes = torch.empty(weight.shape, dtype=torch.float8_e4m3fn)
+    scales = torch.empty((*weight.shape[:-1], 1), dtype=torch.float32)
+    rows, step = weight.reshape(-1, size), max(1, _AT_ONCE // size)
+    for start in range(0, len(rows), step):
+        piece = rows[start : start + step].float()
+        scale = (piece.abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+        codes.view(-1, size)[start : start + step] = (piece / scale).nan_to_num_()  # a NaN stays in the scale
+        scales.view(-1, 1)[start : start + step] = scale
+    return codes, scales

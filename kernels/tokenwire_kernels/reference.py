@@ -1,13 +1,17 @@
 """The definition of every op, in plain torch. It is written to be read, and is slow.
 
-It computes in fp32 and rounds once, at the end of an op. Weights stay [out, in], and a cache is
-[blocks, kv_heads, block_size, D].
+It computes in fp32 and rounds once, at the end of an op. Weights stay [out, in], with codes of fewer
+than 8 bits packed by `pack_bits`. A cache is [blocks, kv_heads, block_size, D].
 """
+
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenwire_kernels.codes import CODE_TYPES, pack_bits, unpack_bits
 from tokenwire_kernels.ops import (
     Activation,
     AttentionParams,
@@ -19,9 +23,10 @@ from tokenwire_kernels.ops import (
     SamplingTensors,
     TokenBatch,
 )
+from tokenwire_kernels.packing import lora_dtype, parts_to_pack
 from tokenwire_kernels.quantize import dequantize
 from tokenwire_kernels.quantize import quantize as quantize_int8
-from tokenwire_kernels.weight import Quantization, Weight
+from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
 _LOW_32 = 0xFFFFFFFF
 _QUERIES_AT_ONCE = 64  # all the scores of a long prompt would take gigabytes
@@ -39,29 +44,45 @@ class ReferenceKernels(Kernels):
 
     def pack(
         self,
-        weight: Weight,
+        weight: Weight | FusedWeight,
         *,
         bias: Tensor | None = None,
         gated: bool = False,
         lora: LoraStack | None = None,
         quantize: Quantization | None = None,
+        dtype: torch.dtype | None = None,
     ) -> PackedWeight:
-        def to_device(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+        parts = [self._pack_part(part, quantize == "int8") for part in parts_to_pack(weight, gated, quantize)]
+        matrix = parts[0]
+        if len(parts) > 1:
+            rows, depth = weight.shape[-2:]
+            matrix = PackedWeight(rows, depth, gated, torch.empty(0), experts=matrix.experts, parts=tuple(parts))
+        if lora is not None:
+            dtype = lora_dtype(weight, dtype)
+            lora = LoraStack(self._upload(lora.a, dtype), self._upload(lora.b, dtype))
+        return replace(matrix, gated=gated, bias=None if bias is None else self._upload(bias, torch.float32), lora=lora)
 
-        values, scale = quantize_int8(weight.codes) if quantize else (weight.codes, None)
+    def _pack_part(self, weight: Weight, int8: bool) -> PackedWeight:
+        values, scale = quantize_int8(weight.codes) if int8 else (weight.codes, None)
+        quantized = None
+        if weight.format != "float":
+            bits = CODE_TYPES[weight.format].bits
+            values = pack_bits(values, bits) if bits < 8 else values
+            tensors = weight.tables | {"group_index": weight.group_index}
+            uploaded: dict[str, Any] = {name: self._upload(each) for name, each in tensors.items() if each is not None}
+            quantized = replace(weight, codes=torch.empty_like(weight.codes, device="meta"), **uploaded)
         return PackedWeight(
             out_features=weight.shape[-2],
             in_features=weight.shape[-1],
-            gated=gated,
-            weight=to_device(values, values.dtype),
-            scale=None if scale is None else to_device(scale, torch.float32),
-            bias=None if bias is None else to_device(bias, torch.float32),
-            lora=None
-            if lora is None
-            else LoraStack(to_device(lora.a, weight.codes.dtype), to_device(lora.b, weight.codes.dtype)),
+            gated=False,
+            weight=self._upload(values),
+            scale=None if scale is None else self._upload(scale),
             experts=weight.shape[0] if len(weight.shape) == 3 else 0,
+            quantized=quantized,
         )
+
+    def _upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return tensor.to(self.device, dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def new_cache(self, num_blocks: int, block_size: int, params: AttentionParams, dtype: torch.dtype) -> KVCache:
         shape = (num_blocks, params.num_kv_heads, block_size, params.head_dim)
@@ -69,6 +90,8 @@ class ReferenceKernels(Kernels):
         return KVCache(keys, values, block_size)
 
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
+        if table.parts:
+            raise ValueError("an embedding table is one plain matrix")
         out.copy_(_dequantize(table, ids.long()) * scale)
 
     def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
@@ -201,8 +224,18 @@ def _murmur_mix(x: Tensor) -> Tensor:
 
 
 def _dequantize(matrix: PackedWeight, index: Tensor | slice | int) -> Tensor:
-    weight = matrix.weight[index]
-    return weight.float() if matrix.scale is None else dequantize(weight, matrix.scale[index])
+    """Some rows of a matrix, or one expert of a stack, in fp32."""
+    if matrix.parts:
+        return torch.cat([_dequantize(part, index) for part in matrix.parts])
+    values, quantized = matrix.weight[index], matrix.quantized
+    if quantized is None:
+        return values.float() if matrix.scale is None else dequantize(values, matrix.scale[index])
+    bits = CODE_TYPES[quantized.format].bits
+    chosen: dict[str, Any] = {name: table[index] for name, table in quantized.tables.items()}
+    if matrix.experts and quantized.group_index is not None:
+        chosen["group_index"] = quantized.group_index[index]
+    codes = unpack_bits(values, bits, matrix.in_features) if bits < 8 else values
+    return replace(quantized, codes=codes, **chosen).dequantize()
 
 
 def _linear(x: Tensor, matrix: PackedWeight, adapters: Tensor | None, expert: int = 0) -> Tensor:

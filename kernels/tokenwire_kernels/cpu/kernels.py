@@ -37,7 +37,7 @@ from tokenwire_kernels.ops import (
     SamplingTensors,
     TokenBatch,
 )
-from tokenwire_kernels.weight import Quantization, Weight
+from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -69,13 +69,16 @@ class CpuKernels(Kernels):
     @unguarded
     def pack(
         self,
-        weight: Weight,
+        weight: Weight | FusedWeight,
         *,
         bias: Tensor | None = None,
         gated: bool = False,
         lora: LoraStack | None = None,
         quantize: Quantization | None = None,
+        dtype: torch.dtype | None = None,
     ) -> PackedWeight:
+        if isinstance(weight, FusedWeight) or weight.format != "float" or quantize == "fp8":
+            raise ValueError("only the reference kernels take this weight's format")
         require(len(weight.shape) == 2 or bias is None, "a stack of experts takes no bias")
         if bias is not None:
             bias = bias.detach().to(float32, copy=True, memory_format=torch.contiguous_format)
