@@ -2,16 +2,14 @@
 
 import tempfile
 import traceback
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.gpu_setup import config, make_engine, open_device
-from tokenwire_backend import models
-from tokenwire_backend.engine import Engine
-from tokenwire_backend.request import Request, SamplingParams
+from tokenwire_backend.engine.loop import Engine
+from tokenwire_backend.engine.request import EngineRequest, SamplingParams
 from tokenwire_kernels.ops import AttentionParams, NormParams
 from tokenwire_kernels.selfcheck import check_ops
 
@@ -77,7 +75,7 @@ def check_engine(family: str, smoke: bool) -> None:
     ).eval()
     lengths, count = ([5, 19], 2) if smoke else ([1, 15, 16, 17, 70, 200, 333, 700, 1100], 24)
     requests = [
-        Request(
+        EngineRequest(
             index,
             (torch.randint(3, settings["vocab_size"], (9,)).tolist() * length)[:length],  # repeats invite drafts
             SamplingParams(count, temperature=index % 2, top_k=50, top_p=0.9, seed=index, logprobs=1),
@@ -93,10 +91,9 @@ def check_engine(family: str, smoke: bool) -> None:
     failed = []
     with tempfile.TemporaryDirectory() as name:
         oracle.save_pretrained(name)
-        spec, load = models.read_spec(Path(name)), partial(models.load_decoder, Path(name))
         for mode, options in modes.items():
             try:
-                engine = make_engine(spec, load, smoke, num_gpu_blocks_override=512, **limits, **options)
+                engine = make_engine(Path(name), smoke, num_gpu_blocks_override=512, **limits, **options)
                 _check_mode(engine, requests, oracle, mode, smoke)
             except Exception:
                 traceback.print_exc()
@@ -105,7 +102,7 @@ def check_engine(family: str, smoke: bool) -> None:
         raise SystemExit(f"        {family} failed with: {', '.join(failed)}")
 
 
-def _check_mode(engine: Engine, requests: list[Request], oracle: Any, mode: str, smoke: bool) -> None:
+def _check_mode(engine: Engine, requests: list[EngineRequest], oracle: Any, mode: str, smoke: bool) -> None:
     replies = _generate(engine, requests)
     errors = []
     for request, reply in zip(requests, replies, strict=True):
@@ -122,10 +119,10 @@ def _check_mode(engine: Engine, requests: list[Request], oracle: Any, mode: str,
         raise AssertionError("a request gave other tokens or logprobs alone than in a batch")
 
 
-def _generate(engine: Engine, requests: list[Request]) -> list[list[tuple[int, float]]]:
+def _generate(engine: Engine, requests: list[EngineRequest]) -> list[list[tuple[int, float]]]:
     replies: dict[int, list[tuple[int, float]]] = {request.id: [] for request in requests}
     for request in requests:
-        engine.add(engine.intake.prepare(request))
+        engine.add(engine.input_processor.prepare(request))
     while engine.busy:
         for output in engine.step():
             if output.error:

@@ -1,23 +1,19 @@
 """The shapes and the engines of benchmarks/gpu.py."""
 
-import json
 import os
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from tokenwire_backend import models
-from tokenwire_backend.build import assemble_engine, build_rank
-from tokenwire_backend.device import CudaDevice, Device, Memory
-from tokenwire_backend.engine import Engine
-from tokenwire_backend.intake import Intake
+from tokenwire_backend.build import assemble_engine
+from tokenwire_backend.engine.input_processor import InputProcessor
+from tokenwire_backend.engine.loop import Engine
+from tokenwire_backend.models import ModelConfig, PoolingConfig, read_config
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.parallel import Group
+from tokenwire_backend.parallel import TensorParallelGroup
+from tokenwire_backend.runtime.device import CudaDevice, Device, MemoryInfo
+from tokenwire_backend.runtime.worker import start_worker
 from tokenwire_backend.sampling.grammar import GrammarCompiler
-from tokenwire_kernels.ops import Kernels
+from tokenwire_backend.sampling.setup import SamplingSetup
 
 
 def config(kind: str, layers: int, size: int, inner: int, heads: tuple[int, int, int], vocab: int) -> dict[str, Any]:
@@ -43,39 +39,32 @@ SMOKE_SHAPES = {"tiny": config("llama", 1, 32, 48, (2, 1, 16), 100) | {"architec
 
 
 class _Host(Device):
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryInfo:
         """Without psutil."""
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return Memory(total, total)
+        return MemoryInfo(total, total)
 
 
 def open_device(smoke: bool) -> Device:
     return _Host() if smoke else CudaDevice(0)
 
 
-def spec_of(settings: dict[str, Any]) -> models.ModelSpec:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(settings))
-        return models.read_spec(Path(folder))
+def make_engine(settings: dict[str, Any] | Path, smoke: bool, **flags: Any) -> Engine:
+    """Starts as a server does, self-checks included, on a checkpoint or on random weights for these settings.
 
-
-def make_engine(spec: models.ModelSpec, load: Callable[..., models.Decoder], smoke: bool, **settings: Any) -> Engine:
-    """Starts as a server does, self-checks included. The kernels are named, so nothing may fall back."""
-    options = EngineOptions(kernels="triton", dtype="float32" if smoke else "bfloat16", **settings)
-    group = Group()
-
-    def decoder(kernels: Kernels, dtype: torch.dtype, max_tokens: int, context: int) -> models.Decoder:
-        return load(spec, kernels, group, dtype=dtype, max_tokens=max_tokens, max_model_len=context)
-
-    rank = build_rank(options, spec, open_device(smoke), group, decoder)
-    intake = Intake(
-        vocab_size=spec.vocab_size,
-        max_model_len=rank.max_model_len,
+    The kernels are named, so nothing may fall back.
+    """
+    options = EngineOptions(kernels="triton", dtype="float32" if smoke else "bfloat16", **flags)
+    folder = settings if isinstance(settings, Path) else None
+    model_config = read_config(settings) if isinstance(settings, Path) else ModelConfig(settings, "the benchmark")
+    worker = start_worker(options, model_config, folder, open_device(smoke), TensorParallelGroup())
+    input_processor = InputProcessor(
+        vocab_size=model_config.vocab_size,
+        max_model_len=worker.max_model_len,
         eos_token_ids=frozenset(),
         adapters=(),
-        pooling=models.Pooling(),
-        can_generate=True,
-        grammars=GrammarCompiler("", spec.vocab_size, ()),
-        custom={},
+        tasks=worker.runner.model.tasks,
+        pooling=PoolingConfig(),
+        sampling=SamplingSetup(GrammarCompiler("", model_config.vocab_size, ())),
     )
-    return assemble_engine(options, rank, intake)
+    return assemble_engine(options, worker, input_processor)

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu_setup import SHAPES, SMOKE_SHAPES, make_engine, spec_of
-from tokenwire_backend import models
-from tokenwire_backend.request import Request, SamplingParams
+from benchmarks.gpu_setup import SHAPES, SMOKE_SHAPES, make_engine
+from tokenwire_backend.engine.request import EngineRequest, SamplingParams
 
 Figures = dict[str, float]
 
@@ -60,8 +59,7 @@ class _Tokenwire:
     def __init__(self, settings: dict[str, Any], load: _Load, deterministic: bool) -> None:
         self._load, self._ids, self._vocab_size = load, itertools.count(), settings["vocab_size"]
         self._engine = make_engine(
-            spec_of(settings),
-            models.random_decoder,
+            settings,
             load is _SMOKE,
             deterministic=deterministic,
             enable_prefix_caching=False,
@@ -79,9 +77,9 @@ class _Tokenwire:
     def decode(self, batch: int) -> float:
         load, engine = self._load, self._engine
         # Early sequences decode while the later ones are still prefilled.
-        lead = 4 + batch * load.context // (engine.runner.capacity.max_tokens - batch)
-        blocks = -(-(load.context + lead + load.steps + 2) // engine.runner.capacity.block_size)
-        if batch * blocks > engine.scheduler.pool.num_blocks:
+        lead = 4 + batch * load.context // (engine.runner.limits.max_tokens - batch)
+        blocks = -(-(load.context + lead + load.steps + 2) // engine.runner.limits.block_size)
+        if batch * blocks > engine.scheduler.cache.num_blocks:
             raise torch.OutOfMemoryError
         ids = self._add(batch, load.context, max_tokens=lead + load.steps + 8)
         waiting = set(ids)
@@ -97,9 +95,11 @@ class _Tokenwire:
 
     def _add(self, count: int, length: int, max_tokens: int) -> list[int]:
         prompts = torch.randint(self._vocab_size, (count, length)).tolist()
-        requests = [Request(next(self._ids), prompt, SamplingParams(max_tokens, temperature=0)) for prompt in prompts]
+        requests = [
+            EngineRequest(next(self._ids), prompt, SamplingParams(max_tokens, temperature=0)) for prompt in prompts
+        ]
         for request in requests:
-            self._engine.add(self._engine.intake.prepare(request))
+            self._engine.add(self._engine.input_processor.prepare(request))
         return [request.id for request in requests]
 
     def _step(self) -> set[int]:

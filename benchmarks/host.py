@@ -8,7 +8,6 @@ step's message for the link. A GPU can go no faster than this.
 
 import statistics
 import time
-import types
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -16,17 +15,20 @@ import torch
 from torch import Tensor
 
 from tokenwire.backend.v1 import engine_pb2
-from tokenwire_backend.build import Rank, assemble_engine, settle_heap
-from tokenwire_backend.device import Device
-from tokenwire_backend.engine import Engine
-from tokenwire_backend.intake import Intake
-from tokenwire_backend.models import Pooling
+from tokenwire_backend.build import assemble_engine, freeze_heap
+from tokenwire_backend.engine.input_processor import InputProcessor
+from tokenwire_backend.engine.loop import Engine
+from tokenwire_backend.engine.request import EngineRequest, SamplingParams
+from tokenwire_backend.models import PoolingConfig
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.parallel import Group
-from tokenwire_backend.request import Request, SamplingParams
-from tokenwire_backend.runner import Capacity, Runner
+from tokenwire_backend.parallel import TensorParallelGroup
+from tokenwire_backend.runtime.device import Device
+from tokenwire_backend.runtime.inputs import StepLimits
+from tokenwire_backend.runtime.runner import ModelRunner
+from tokenwire_backend.runtime.worker import ModelWorker
 from tokenwire_backend.sampling.grammar import GrammarCompiler
-from tokenwire_backend.server.link import Link
+from tokenwire_backend.sampling.setup import SamplingSetup
+from tokenwire_backend.server.connection import FrontendConnection
 from tokenwire_kernels.ops import KVCache, SamplingTensors, TokenBatch
 from tokenwire_kernels.reference import ReferenceKernels
 
@@ -42,14 +44,14 @@ CASES = [  # sequences, their length, the queue's length, temperature
 ]
 
 
-class FreeDecoder:
-    spec = types.SimpleNamespace(vocab_size=VOCAB)
+class FreeModel:
+    vocab_size = VOCAB
     hidden = torch.zeros(1024, 1)
 
-    def forward(self, batch: TokenBatch, caches: Sequence[KVCache]) -> None:
+    def run(self, batch: TokenBatch, caches: Sequence[KVCache]) -> None:
         pass
 
-    def logits(self, out: Tensor, hidden: Tensor) -> None:
+    def compute_logits(self, out: Tensor, hidden: Tensor) -> None:
         pass
 
 
@@ -63,29 +65,34 @@ class Overlapping(Device):
 
 
 def free_engine(sequences: int, length: int) -> Engine:
-    capacity = Capacity(max_tokens=4096, max_seqs=sequences, max_len=length + 4 * STEPS, block_size=16)
-    decoder = cast(Any, FreeDecoder())
-    runner = Runner(decoder, FreeKernels(torch.device("cpu")), Overlapping(), Group(), capacity, eager=True)
-    rank = Rank(runner, torch.float32, sequences * -(-capacity.max_len // 16), capacity.max_len, [])
-    intake = Intake(VOCAB, capacity.max_len, frozenset([0]), (), Pooling(), True, GrammarCompiler("", VOCAB, []), {})
-    return assemble_engine(EngineOptions(), rank, intake)
+    limits = StepLimits(max_tokens=4096, max_seqs=sequences, max_len=length + 4 * STEPS, block_size=16)
+    model = cast(Any, FreeModel())
+    runner = ModelRunner(
+        model, FreeKernels(torch.device("cpu")), Overlapping(), TensorParallelGroup(), limits, eager=True
+    )
+    worker = ModelWorker(runner, torch.float32, sequences * -(-limits.max_len // 16), limits.max_len)
+    sampling = SamplingSetup(GrammarCompiler("", VOCAB, []))
+    input_processor = InputProcessor(
+        VOCAB, limits.max_len, frozenset([0]), (), frozenset({"generate"}), PoolingConfig(), sampling
+    )
+    return assemble_engine(EngineOptions(), worker, input_processor)
 
 
 def step_seconds(sequences: int, length: int, queued: int, temperature: float) -> list[float]:
-    engine, link = free_engine(sequences, length), Link()
+    engine, connection = free_engine(sequences, length), FrontendConnection()
     for id in range(sequences + queued):
         params = SamplingParams(4 * STEPS, temperature=temperature, seed=id)
-        engine.add(engine.intake.prepare(Request(id, [1] * length, params, cache_salt=str(id))))
+        engine.add(engine.input_processor.prepare(EngineRequest(id, [1] * length, params, cache_salt=str(id))))
     while len(engine.step()) < sequences:
         pass
-    settle_heap()
+    freeze_heap()
     times = []
     for _ in range(STEPS):
         started = time.perf_counter()
         outputs = engine.step()
         for output in outputs:
-            link.send(output.id, output)
-        link.take(engine_pb2.Load()).SerializeToString()
+            connection.send(output.id, output)
+        connection.next_message(engine_pb2.Load()).SerializeToString()
         times.append(time.perf_counter() - started)
         assert len(outputs) == sequences
     return times

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from tokenwire._common.checkpoint import locate
-from tokenwire_backend.models import load_decoder, read_spec, weight_bytes
-from tokenwire_backend.models.shards import weight_files
-from tokenwire_backend.parallel import Group
+from tokenwire_backend.models import build_model, load_weights, read_config
+from tokenwire_backend.parallel import TensorParallelGroup
+from tokenwire_backend.weights.safetensors_files import weight_files
 from tokenwire_kernels.cpu import CpuKernels
 
 
@@ -35,16 +35,19 @@ def main() -> None:
 
     torch.set_num_threads(1)
     folder = locate(args.model, weights=True)
-    spec, kernels, group = read_spec(folder), CpuKernels(1), Group()
-    dtype, int8 = getattr(torch, args.dtype) if args.dtype else spec.dtype, bool(args.quantization)
+    config, kernels, group = read_config(folder), CpuKernels(1), TensorParallelGroup()
+    dtype = getattr(torch, args.dtype) if args.dtype else config.dtype
     group.size = args.tensor_parallel_size  # loading needs no other rank
+    model = build_model(config, group.rank, group.size)
 
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     before, start = _mib("VmRSS"), time.perf_counter()
-    decoder = load_decoder(folder, spec, kernels, group, dtype=dtype, int8=int8, max_tokens=16, max_model_len=16)
+    load_weights(
+        model, folder, kernels, group, dtype=dtype, quantization=args.quantization, max_tokens=16, max_model_len=16
+    )
     figures = {
         "seconds": time.perf_counter() - start,
-        "weights_mib": weight_bytes(decoder.spec, dtype, int8, group.size) / 2**20,
+        "weights_mib": model.weight_bytes(dtype, args.quantization) / 2**20,
         "largest_shard_mib": max(path.stat().st_size for path in weight_files(folder)) / 2**20,
         "peak_mib": _mib("VmHWM") - before,
         "after_mib": _mib("VmRSS") - before,

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from tokenwire._common.checkpoint import locate, read_model_files
-from tokenwire_backend.models import load_decoder, read_spec
-from tokenwire_backend.parallel import Group
+from tokenwire_backend.models import build_model, load_weights, read_config
+from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.cpu.threads import usable_cores
 from tokenwire_kernels.ops import Kernels, TokenBatch
@@ -35,15 +35,23 @@ def manual_windows(folder: Path, count: int, length: int) -> list[list[int]]:
 
 
 def perplexity(folder: Path, kernels: Kernels, windows: Sequence[Sequence[int]], *, int8: bool) -> float:
-    spec, length = read_spec(folder), len(windows[0])
-    decoder = load_decoder(
-        folder, spec, kernels, Group(), dtype=spec.dtype, int8=int8, max_tokens=length, max_model_len=length
+    config, length = read_config(folder), len(windows[0])
+    model = build_model(config)
+    load_weights(
+        model,
+        folder,
+        kernels,
+        TensorParallelGroup(),
+        dtype=config.dtype,
+        quantization="int8" if int8 else None,
+        max_tokens=length,
+        max_model_len=length,
     )
-    caches = [kernels.new_cache(-(-length // _BLOCK), _BLOCK, heads, spec.dtype) for heads in decoder.heads]
-    logits, losses = torch.empty(length - 1, spec.vocab_size), []
+    caches = model.new_caches(-(-length // _BLOCK), _BLOCK, config.dtype)
+    logits, losses = torch.empty(length - 1, config.vocab_size), []
     for window in windows:
-        decoder.forward(_prefill(window[:-1]), caches)
-        decoder.logits(logits, decoder.hidden[: length - 1])
+        model.run(_prefill(window[:-1]), caches)
+        model.compute_logits(logits, model.hidden[: length - 1])
         losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:])).item())
     return math.exp(sum(losses) / len(losses))
 
@@ -81,7 +89,7 @@ def main() -> None:
     print(
         f"{args.model}: {len(windows)} windows of {args.length} tokens of Python {platform.python_version()}'s manual"
     )
-    print(f"{str(read_spec(folder).dtype).removeprefix('torch.')} {full:.3f}, int8 {quantized:.3f}: ", end="")
+    print(f"{str(read_config(folder).dtype).removeprefix('torch.')} {full:.3f}, int8 {quantized:.3f}: ", end="")
     print(f"{quantized / full - 1:+.2%}")
 
 

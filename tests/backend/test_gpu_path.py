@@ -12,17 +12,22 @@ from tests.support.stand_in import StandIn
 from tests.support.stepping import oracle_logits, oracle_model
 from tests.support.tiny import tiny_adapter, tiny_checkpoint
 from tokenwire.errors import SetupError
-from tokenwire_backend import models, warmup
-from tokenwire_backend.build import assemble_engine, build_backend, capture_graphs
-from tokenwire_backend.inputs import Inputs
-from tokenwire_backend.kernel_choice import KernelChoice
+from tokenwire_backend import models
+from tokenwire_backend.build import assemble_engine, build_backend
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.runner import bucket_sizes
+from tokenwire_backend.runtime import warmup
+from tokenwire_backend.runtime.graphs import bucket_sizes
+from tokenwire_backend.runtime.inputs import InputBuffers
+from tokenwire_backend.runtime.kernel_choice import KernelChoice
+from tokenwire_backend.runtime.worker import capture_graphs
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(
-    os.environ.get("TRITON_INTERPRET") != "1", reason="with a GPU, benchmarks/gpu.py checks the real thing"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        os.environ.get("TRITON_INTERPRET") != "1", reason="with a GPU, benchmarks/gpu.py checks the real thing"
+    ),
+]
 
 
 class Gpu(StandIn):
@@ -52,16 +57,16 @@ def backend(options):
 
 @pytest.fixture
 def runner(backend):
-    runner = backend.rank.runner
-    if not runner.num_graphs:
+    runner = backend.worker.runner
+    if not len(runner.graphs):
         runner.capture_graphs()
     return runner
 
 
 @pytest.fixture
 def overlapped(backend, runner, options, monkeypatch):
-    monkeypatch.setattr(runner, "capacity", dataclasses.replace(runner.capacity, max_drafts=0))
-    return assemble_engine(options, backend.rank, backend.engine.intake)
+    monkeypatch.setattr(runner, "limits", dataclasses.replace(runner.limits, max_drafts=0))
+    return assemble_engine(options, backend.worker, backend.engine.input_processor)
 
 
 def assert_greedy(options, ask, result):
@@ -74,9 +79,9 @@ def assert_greedy(options, ask, result):
 
 
 def test_start_up_checks_everything_and_captures_each_bucket(backend):
-    assert backend.rank.fallbacks == []
-    assert backend.rank.runner.kernels.name == "triton"
-    assert backend.rank.runner.num_graphs == len([1, 2, 4]) + len([1, 2, 4, 8])
+    assert backend.worker.fallbacks == []
+    assert backend.worker.runner.kernels.name == "triton"
+    assert len(backend.worker.runner.graphs) == len([1, 2, 4]) + len([1, 2, 4, 8])
 
 
 def test_buckets_waste_little():
@@ -126,12 +131,12 @@ def test_the_stand_in_catches_a_hidden_sync():
 
 def choice_of(options, kernels, **flags):
     options = dataclasses.replace(options, kernels=kernels, **flags)
-    return KernelChoice(options, Gpu(), models.read_spec(Path(options.model)), 1)
+    return KernelChoice(options, Gpu(), models.build_model(models.read_config(Path(options.model))), 1)
 
 
 @pytest.mark.parametrize("fault", ["rebound buffer", "hidden sync"])
 def test_broken_graphs_fall_back_under_auto_and_are_fatal_otherwise(runner, options, fault, monkeypatch, caplog):
-    sound = Inputs.batch
+    sound = InputBuffers.batch
 
     def batch(self, shape):
         made = sound(self, shape)
@@ -141,12 +146,12 @@ def test_broken_graphs_fall_back_under_auto_and_are_fatal_otherwise(runner, opti
     def ids(inputs, shape):
         return inputs._host["token_ids"][: shape.tokens].copy()
 
-    monkeypatch.setattr(Inputs, "batch", batch)
-    monkeypatch.setattr(runner, "capacity", dataclasses.replace(runner.capacity, max_seqs=1, max_drafts=0))
-    runner.drop_graphs()
+    monkeypatch.setattr(InputBuffers, "batch", batch)
+    monkeypatch.setattr(runner, "limits", dataclasses.replace(runner.limits, max_seqs=1, max_drafts=0))
+    runner.graphs.clear()
     choice = choice_of(options, "auto")
     capture_graphs(runner, choice, 12)
-    assert choice.fallbacks == ["cuda_graphs"] and runner.num_graphs == 0
+    assert choice.fallbacks == ["cuda_graphs"] and len(runner.graphs) == 0
     assert "FALLING BACK: CUDA graphs failed their self-check" in caplog.text
     with pytest.raises(SetupError, match=r"--kernels triton: CUDA graphs failed"):
         capture_graphs(runner, choice_of(options, "triton"), 12)
@@ -160,7 +165,7 @@ def test_a_wrong_op_falls_back_under_auto_and_is_fatal_otherwise(backend, option
     def check(kernels, **flags):
         choice = choice_of(options, kernels, **flags)
         choice.kernels.gather = lambda out, x, rows: out.zero_()
-        choice.check_ops(backend.rank.runner.decoder, torch.float32, 0)
+        choice.check_ops(backend.worker.runner.model, torch.float32, 0)
         return choice
 
     choice = check("auto")

@@ -11,8 +11,8 @@ from tests.support.engines import request, run
 from tests.support.tiny import EOS
 from tokenwire.errors import RequestError
 from tokenwire_backend.build import build_engine
+from tokenwire_backend.engine.request import Constraint, Grammar, ReasoningBlock, ReasoningMarker
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.request import Constraint, Grammar, Marker, Reasoning
 
 SCHEMA = {
     "type": "object",
@@ -77,7 +77,7 @@ def test_whitespace_cannot_run_on(answers, tokenizer):
         ([("grammar", '?start: "SELECT " column\n?column: "a" | "b"')], "SELECT [ab]"),
         # Quadratic work on these lines would not end.
         ([("grammar", "\n" * 500_000 + '// none\nstart: "a" | "b"')], "[ab]"),
-        ([("grammar", "\n" * 500_000 + '# none\nroot ::= "a" | "b"')], "[ab]"),
+        pytest.param([("grammar", "\n" * 500_000 + '# none\nroot ::= "a" | "b"')], "[ab]", marks=pytest.mark.slow),
     ],
     ids=[
         *("regex", "choice", "empty choice", "many choices", "lark", "gbnf", "alternatives"),
@@ -118,13 +118,17 @@ def test_eos_is_put_off_only_while_the_grammar_allows_more(answers, settings):
 
 
 @pytest.mark.parametrize(
-    "close", [Marker("]]"), Marker("<|im_start|>", 1), Marker("]]", 0)], ids=["text", "token", "token spelt out"]
+    "close",
+    [ReasoningMarker("]]"), ReasoningMarker("<|im_start|>", 1), ReasoningMarker("]]", 0)],
+    ids=["text", "token", "token spelt out"],
 )
 @pytest.mark.parametrize("opened", [True, False])
 def test_the_grammar_starts_after_the_reasoning(answers, tokenizer, close, opened):
     [closer] = set(tokenizer.encode(close.text).ids)
     bias = {0: -100, closer: 14, tokenizer.token_to_id("#"): 7}
-    texts = answers(("regex", "[0-9]{3}"), reasoning=Reasoning(Marker("#"), close, opened), logit_bias=bias)
+    texts = answers(
+        ("regex", "[0-9]{3}"), reasoning=ReasoningBlock(ReasoningMarker("#"), close, opened), logit_bias=bias
+    )
     thought = f"(.*?){re.escape(close.text)}\n?\n?"
     found = [re.fullmatch(f"{thought if opened else f'(?:#{thought})?'}[0-9]{{3}}", text, re.DOTALL) for text in texts]
     assert all(found) and any(match[1] for match in found)
@@ -153,5 +157,7 @@ def test_the_grammar_starts_after_the_reasoning(answers, tokenizer, close, opene
 )
 def test_what_cannot_be_enforced_is_refused_by_name(engine, kind, text, named):
     with pytest.raises(RequestError, match=f"response_format cannot be enforced: .*{named}") as caught:
-        engine.intake.prepare(request(0, [5], grammar=Grammar((Constraint(kind, text),), field="response_format")))
+        engine.input_processor.prepare(
+            request(0, [5], grammar=Grammar((Constraint(kind, text),), field="response_format"))
+        )
     assert caught.value.field == "response_format"

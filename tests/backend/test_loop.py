@@ -21,13 +21,14 @@ def random_request(rng, id, stems, context):
     if rng.random() < 0.03:
         return request(id, [*prompt, POISON])
     if rng.random() < 0.1:
-        return request(id, prompt, embed=True)
+        return request(id, prompt, task="pool")
     return request(
         id,
         prompt,
         max_tokens=rng.choice([0, 1, 2, 5, 12, 30]),
         seed=rng.randrange(-(2**63), 2**63),
         **sometimes(0.5, temperature=rng.choice([0.5, 1.0]), top_k=rng.choice([0, 3]), top_p=rng.choice([1, 0.8])),
+        **sometimes(min_p=0.1),
         **sometimes(0.7, logprobs=rng.choice([0, 2])),
         **sometimes(prompt_logprobs=1),
         **sometimes(0.6, ignore_eos=True),
@@ -60,6 +61,8 @@ def random_run(seed, **mode):
     )
     stems = [[rng.randrange(1, 6) for _ in range(24)], [1, 2, 3, 4, 5] * 5]
     requests = [random_request(rng, id, stems, context) for id in range(10)]
+    overlapped, forward = [], engine.runner.forward
+    engine.runner.forward = lambda step, samples: overlapped.append(bool(step.in_flight_at)) or forward(step, samples)
     results, aborted = {}, {}
     for each in requests:
         submit(engine, each)
@@ -81,13 +84,21 @@ def random_run(seed, **mode):
         got.logprobs = [entry.logprob for entry in got.logprobs]
         got.prompt_logprobs = [entry.logprob for entry in got.prompt_logprobs]
         assert {name: getattr(got, name) for name in expected} == expected, where
-    return Counter(asdict(engine.stats)) + Counter(result.end for result in results.values())
+    return Counter(asdict(engine.stats), overlapped=sum(overlapped)) + Counter(
+        result.end for result in results.values()
+    )
 
 
-@pytest.mark.parametrize("mode", [{}, {"overlap": True}, {"drafts": 3}, {"drafts": 2, "overlap": True}], ids=str)
+@pytest.mark.parametrize("mode", [{}, pytest.param({"overlap": True}, marks=pytest.mark.slow), {"drafts": 3}], ids=str)
 def test_random_traffic_equals_the_oracle_and_leaks_nothing(mode):
     seen = sum((random_run(seed, **mode) for seed in range(300 if mode == {"overlap": True} else 120)), Counter())
     for event in ("preemptions", "prefix_cache_hits", "partial_chunks", "stop", "length", "error", None):
         assert seen[event] > 20, event
+    assert seen["overlapped"] > 1000 if mode.get("overlap") else seen["overlapped"] == 0
     if mode.get("drafts"):
         assert 20 < seen["accepted_tokens"] < seen["draft_tokens"] - 20
+
+
+def test_speculation_turns_overlap_off_on_an_asynchronous_device():
+    seen = sum((random_run(seed, drafts=2, overlap=True) for seed in range(30)), Counter())
+    assert seen["accepted_tokens"] > 0 and seen["overlapped"] == 0

@@ -20,9 +20,12 @@ VARIANTS = {
     **{family: {"family": family} for family in FAMILIES if family != "llama"},
     "experts_lora_int8": {"family": "qwen3_moe", "lora": True, "quantization": "int8"},
 }
+QUICK = {"base"}
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in VARIANTS]
+)
 def matrix(request, tmp_path_factory):
     settings = {"dtype": "bfloat16", **VARIANTS[request.param]}
     model = tiny_checkpoint(tmp_path_factory.mktemp("model"), settings.pop("family", "llama"))
@@ -67,10 +70,8 @@ def acted(mode, feature, result, counters):
     evidence = [counters["threads"] == mode.threads]
     if mode.steps > 1 and generates:
         evidence.append(result.messages < len(result.tokens))
-    if mode.drafter == "ngram":
-        evidence.append(counters["accepted_tokens"] > 0)
-    elif mode.drafter and generates:
-        evidence.append(counters["accepted_tokens"] > 0 and counters["draft_tokens"] > 0)
+    if mode.proposer and generates:
+        evidence.append(counters["own_accepted"] > 0)
     if mode.warm:  # prompt logprobs need every position computed
         evidence.append(result.cached_tokens == 0 if feature == "prompt_logprobs" else result.cached_tokens > 0)
     if mode.max_tokens < 20:

@@ -154,5 +154,5 @@ def test_a_processor_that_goes_wrong_fails_its_request_alone(engine, how, messag
 )
 def test_bad_requests_never_reach_the_engine(engine, field, settings):
     with pytest.raises(RequestError) as caught:
-        engine.intake.prepare(request(0, **{"prompt": PROMPT} | settings))
+        engine.input_processor.prepare(request(0, **{"prompt": PROMPT} | settings))
     assert caught.value.field == field

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.engines import advance, assert_idle, request, run, submit
 from tests.support.toy_engine import toy_engine
-from tokenwire_backend.drafter import NgramDrafter
-from tokenwire_backend.sequence import Sequence
-from tokenwire_backend.waiting import PATIENCE
+from tokenwire_backend.engine.sequence import Sequence
+from tokenwire_backend.engine.waiting_queue import MAX_OVERTAKES
+from tokenwire_backend.speculation.ngram import NgramProposer
 
 PROMPT = [1 + index * 7 % 11 for index in range(41)]
 either_order = pytest.mark.parametrize("overlap", [False, True])
@@ -18,7 +18,7 @@ def test_a_burst_computes_its_common_prefix_once(max_tokens, overlap):
     engine = toy_engine(max_tokens=max_tokens, overlap=overlap)
     results = run(engine, *(request(id, PROMPT, 1) for id in range(6)))
     assert [result.cached_tokens for result in results] == [0, 40, 40, 40, 40, 40]
-    assert engine.runner.decoder.tokens_computed == 41 + 5
+    assert engine.runner.model.tokens_computed == 41 + 5
 
 
 def test_a_hit_stops_one_token_short():
@@ -81,10 +81,10 @@ def test_endless_urgent_work_starves_no_one():
     submit(engine, *(request(id, [2] * 4, 8, ignore_eos=True) for id in (1, 2)))
     submit(engine, request(0, [1] * 4, 18, ignore_eos=True, priority=2**31 - 1))
     results = {}
-    for id in range(3, 20 * PATIENCE):
+    for id in range(3, 20 * MAX_OVERTAKES):
         submit(engine, request(id, [2] * 4, 8, ignore_eos=True, cache_salt=str(id)))
         advance(engine, results, steps=1)
-    assert results[0].end == "length" and len(engine.scheduler.waiting) > PATIENCE
+    assert results[0].end == "length" and len(engine.scheduler.waiting) > MAX_OVERTAKES
 
 
 @either_order
@@ -94,7 +94,7 @@ def test_an_abort_frees_the_blocks_at_once(steps, overlap):
     submit(engine, request(0, PROMPT, 100, ignore_eos=True))
     advance(engine, {}, steps)
     engine.abort(0)
-    assert engine.scheduler.pool.usage == 0
+    assert engine.scheduler.cache.usage == 0
     assert advance(engine, {}, steps=1) == {}
     assert_idle(engine)
 
@@ -123,21 +123,30 @@ def sequence_of(tokens):
 
 
 def test_ngram_drafts_continue_a_copy_and_a_loop():
-    assert NgramDrafter(4).propose(sequence_of([*range(20), 99, *range(3, 9)]), 9) == [9, 10, 11, 12]
-    assert NgramDrafter(4).propose(sequence_of([1, 2] * 5), 3) == [1, 2, 1]
-    assert NgramDrafter(4).propose(sequence_of(range(50)), 4) == []
+    assert NgramProposer(4).propose([sequence_of([*range(20), 99, *range(3, 9)])], [9]) == [[9, 10, 11, 12]]
+    assert NgramProposer(4).propose([sequence_of([1, 2] * 5)], [3]) == [[1, 2, 1]]
+    assert NgramProposer(4).propose([sequence_of(range(50))], [4]) == [[]]
 
 
 def test_ngram_matches_whole_tokens_only():
     # Packed as bytes, the last three ids also appear one byte into the first four.
-    assert NgramDrafter(4).propose(sequence_of([256, 256, 256, 0, 7, 1, 1, 1]), 4) == []
+    assert NgramProposer(4).propose([sequence_of([256, 256, 256, 0, 7, 1, 1, 1])], [4]) == [[]]
 
 
 def test_ngram_backs_off_after_a_miss_and_returns_for_a_longer_match():
-    drafter, sequence = NgramDrafter(4), sequence_of([*range(20), 99, 3, 4, 5])
-    assert drafter.propose(sequence, 4) == [6, 7]
-    drafter.observe(sequence, drafted=2, accepted=0)
+    proposer, sequence = NgramProposer(4), sequence_of([*range(20), 99, 3, 4, 5])
+    assert proposer.propose([sequence], [4]) == [[6, 7]]
+    proposer.observe(sequence, drafted=2, accepted=0)
     sequence.tokens += [98, 10, 11, 12]
-    assert drafter.propose(sequence, 4) == []
+    assert proposer.propose([sequence], [4]) == [[]]
     sequence.tokens += [13, 14]
-    assert drafter.propose(sequence, 4) == [15, 16, 17, 18]
+    assert proposer.propose([sequence], [4]) == [[15, 16, 17, 18]]
+
+
+def test_one_call_drafts_for_the_whole_batch_within_the_budget():
+    engine, calls = toy_engine(drafts=3, max_tokens=7), []
+    engine.speculator.proposer.propose = lambda batch, limits: calls.append(limits) or [[1, 1, 1] for _ in batch]
+    engine.speculator.proposer.observe = lambda *_: None
+    submit(engine, *(request(id, [id + 1], 9, ignore_eos=True) for id in range(3)))
+    advance(engine, {}, steps=1)
+    assert calls == [[4, 4, 4]] and engine.stats.draft_tokens == 4

@@ -153,6 +153,7 @@ def test_liveness_follows_the_engines_progress(server, tmp_path):
         assert (server.status("/live"), server.status("/health")) == (200, 200)
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_what_it_can_and_hands_back_the_rest(tiny):
     with backend(tiny, *FLAGS) as server, Exchange(server) as link:
         link.submit(1, **slow(0.1))
@@ -166,6 +167,7 @@ def test_sigterm_finishes_what_it_can_and_hands_back_the_rest(tiny):
         assert server.wait() == 0
 
 
+@pytest.mark.slow
 def test_an_engine_that_dies_ends_the_process(tiny):
     with backend(tiny, *FLAGS) as server, Exchange(server) as link:
         link.submit(1, logits_processors={"Crash": "{}"})

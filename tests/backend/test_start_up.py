@@ -11,7 +11,7 @@ from tests.support.tiny import VOCAB_SIZE, tiny_checkpoint
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import build_backend
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.sizing import Budget
+from tokenwire_backend.runtime.sizing import MemoryBudget
 
 GIB = 1 << 30
 
@@ -22,8 +22,8 @@ def build(model, device=None, **flags):
 
 def test_the_c_kernels_are_the_default_and_the_log_says_so(tiny, caplog):
     caplog.set_level("INFO")
-    rank = build(tiny).rank
-    assert rank.runner.kernels.name == "cpu" and rank.fallbacks == []
+    worker = build(tiny).worker
+    assert worker.runner.kernels.name == "cpu" and worker.fallbacks == []
     assert "float32 on cpu with the cpu kernels" in caplog.text and "The cache holds 16384 tokens" in caplog.text
 
 
@@ -35,8 +35,8 @@ def test_steps_are_recorded_unless_eager_is_enforced(tiny):
 
 def test_a_head_size_that_the_c_kernels_lack_falls_back_only_under_auto(tmp_path, caplog):
     tiny_checkpoint(tmp_path, head_dim=8)
-    rank = build(tmp_path).rank
-    assert rank.runner.kernels.name == "reference" and rank.fallbacks == ["all"]
+    worker = build(tmp_path).worker
+    assert worker.runner.kernels.name == "reference" and worker.fallbacks == ["all"]
     assert "slow reference" in caplog.text
     with pytest.raises(SetupError, match="multiple of 16"):
         build(tmp_path, kernels="cpu")
@@ -86,12 +86,12 @@ def test_weights_that_cannot_fit_are_refused_with_the_numbers(tiny):
 )
 def test_a_gpu_cache_takes_what_the_profiled_peak_leaves(free, utilization, eager, cache_gib):
     device = StandIn(24 * GIB, [each * GIB for each in free], scratch=GIB)
-    budget = Budget(device, EngineOptions(gpu_memory_utilization=utilization, enforce_eager=eager))
+    budget = MemoryBudget(device, EngineOptions(gpu_memory_utilization=utilization, enforce_eager=eager))
     assert budget.cache_blocks(1 << 20, 8192, lambda: None) == cache_gib * 1024
 
 
 def test_no_room_for_a_cache_is_refused():
-    budget = Budget(StandIn(24 * GIB, (24 * GIB, 2 * GIB)), EngineOptions())
+    budget = MemoryBudget(StandIn(24 * GIB, (24 * GIB, 2 * GIB)), EngineOptions())
     with pytest.raises(SetupError, match=r"no memory is left for the cache.* 22\.50 GiB.* 21\.60 GiB"):
         budget.cache_blocks(1 << 20, 8192, lambda: None)
 
@@ -101,6 +101,17 @@ def test_the_digest_follows_whatever_changes_the_tokens(tiny, tmp_path):
     others = [build(tiny, dtype="float16"), build(tiny, quantization="int8"), build(tiny_checkpoint(tmp_path, seed=1))]
     assert same[0].digest == same[1].digest
     assert len({each.digest for each in [same[0], *others]}) == 4
+
+
+def test_the_fingerprint_follows_what_changes_the_arithmetic_and_the_digest_does_not(tiny):
+    tuned, rescheduled, reference = (
+        build(tiny),
+        build(tiny, block_size=8, max_num_seqs=3),
+        build(tiny, kernels="reference"),
+    )
+    assert tuned.digest == reference.digest
+    assert tuned.worker.fingerprint == rescheduled.worker.fingerprint != reference.worker.fingerprint
+    assert tuned.worker.runner.kernels.isa in tuned.worker.fingerprint
 
 
 def test_ids_that_only_pad_the_embedding_are_never_sampled(tmp_path):

@@ -9,7 +9,7 @@ from tests.kernels.conftest import build
 from tests.support.tiny import tiny_checkpoint
 
 
-@pytest.fixture(scope="module", params=["reference", "cpu", "triton"])
+@pytest.fixture(scope="module", params=["reference", "cpu", pytest.param("triton", marks=pytest.mark.slow)])
 def kernels(request):
     return build(request.param)
 

@@ -9,10 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_tokens
+from tests.support.stepping import Stepper, adapters_for, oracle_logits, oracle_model, some_tokens
 from tests.support.tiny import FAMILIES, tiny_adapter, tiny_adapter_by_expert, tiny_checkpoint
 from tokenwire.errors import SetupError
-from tokenwire_backend.models import read_adapters, read_spec
 
 TOKENS = some_tokens(14)
 
@@ -107,10 +106,10 @@ def test_an_adapter_on_experts_changes_no_bit_of_other_requests(checkpoint, tmp_
 
 @pytest.mark.parametrize("other", [{"num_local_experts": 2}, {"intermediate_size": 32}, {"num_hidden_layers": 1}])
 def test_an_adapter_for_other_experts_is_refused(checkpoint, tmp_path, other):
-    base, spec = checkpoint("mixtral"), read_spec(tiny_checkpoint(tmp_path / "other", "mixtral", **other))
+    base, other = checkpoint("mixtral"), tiny_checkpoint(tmp_path / "other", "mixtral", **other)
     for lora in stacked(tmp_path / "a", base, 0, "down_proj"), tiny_adapter_by_expert(tmp_path / "b", base, ["w2"]):
         with pytest.raises(SetupError, match=r"experts\..*trained on this model"):
-            read_adapters([f"a={lora}"], spec)
+            adapters_for(other, [f"a={lora}"])
 
 
 def test_an_expert_updated_in_both_forms_is_refused(checkpoint, tmp_path):
@@ -119,14 +118,14 @@ def test_an_expert_updated_in_both_forms_is_refused(checkpoint, tmp_path):
     save_file(load_file(old / name) | load_file(new / name), tmp_path / name)
     (tmp_path / name).replace(new / name)
     with pytest.raises(SetupError, match="two updates"):
-        read_adapters([f"a={new}"], read_spec(base))
+        adapters_for(base, [f"a={new}"])
 
 
 def test_rank_and_alpha_patterns_apply_to_their_modules(checkpoint, tmp_path, cpu_kernels):
     ranks = {"^model.layers.0.self_attn.q_proj": 2, "q_proj": 7, r"1\.mlp\.(gate|down)_proj": 1}
     lora = tiny_adapter(tmp_path, checkpoint(), rank_pattern=ranks, alpha_pattern={"k_proj": 1, "layers.1.mlp.*": 2.5})
     assert_mix_agrees(checkpoint(), [lora], cpu_kernels)
-    assert read_adapters([f"a={lora}"], read_spec(checkpoint()))[0].rank == 7
+    assert adapters_for(checkpoint(), [f"a={lora}"])[0].rank == 7
 
 
 @pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "down_proj"]])
@@ -159,7 +158,7 @@ def test_loading_an_adapter_leaves_the_base_model_bit_for_bit(checkpoint, adapte
 def test_what_is_more_than_plain_lora_is_refused_by_name(checkpoint, tmp_path, family, settings, named):
     lora = tiny_adapter(tmp_path, checkpoint(family), **settings)
     with pytest.raises(SetupError, match="adapter 'mine'") as raised:
-        read_adapters([f"mine={lora}"], read_spec(checkpoint(family)))
+        adapters_for(checkpoint(family), [f"mine={lora}"])
     assert named in str(raised.value).replace(str(tmp_path), "")
 
 
@@ -168,7 +167,7 @@ def test_what_is_more_than_plain_lora_is_refused_by_name(checkpoint, tmp_path, f
 )
 def test_an_adapter_for_another_model_is_refused(adapter, tmp_path, other, message):
     with pytest.raises(SetupError, match=message):
-        read_adapters([f"a={adapter}"], read_spec(tiny_checkpoint(tmp_path, **other)))
+        adapters_for(tiny_checkpoint(tmp_path, **other), [f"a={adapter}"])
 
 
 def test_a_broken_adapter_is_refused(checkpoint, adapter, tmp_path):
@@ -178,7 +177,7 @@ def test_a_broken_adapter_is_refused(checkpoint, adapter, tmp_path):
 
     def refused(message):
         with pytest.raises(SetupError, match=re.escape(message)):
-            read_adapters([f"a={folder}"], read_spec(checkpoint()))
+            adapters_for(checkpoint(), [f"a={folder}"])
 
     save_file({name: each for name, each in tensors.items() if "1.mlp.up_proj.lora_B" not in name}, weights)
     refused("up_proj.lora_B is missing")
@@ -200,4 +199,4 @@ def test_a_broken_adapter_is_refused(checkpoint, adapter, tmp_path):
 )
 def test_a_bad_flag_is_explained(checkpoint, adapter, entries, message):
     with pytest.raises(SetupError, match=message):
-        read_adapters([entry.format(adapter) for entry in entries], read_spec(checkpoint()))
+        adapters_for(checkpoint(), [entry.format(adapter) for entry in entries])

@@ -15,10 +15,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_tokens
+from tests.support.stepping import Stepper, adapters_for, oracle_logits, oracle_model, some_tokens
 from tests.support.tiny import FAMILIES, VOCAB_SIZE, randomize, tiny_adapter, tiny_model
 from tokenwire.errors import SetupError
-from tokenwire_backend.models import loader, read_adapters, read_spec, weights_digest
+from tokenwire_backend.weights import loader
+from tokenwire_backend.weights.digest import weights_digest
 
 TOKENS = some_tokens(20)
 
@@ -78,8 +79,8 @@ def test_a_model_saved_without_its_head_gives_hidden_states(tmp_path, family, ca
     stepper = Stepper(tmp_path)
     stepper.step([(0, TOKENS)])
     expected = model(torch.tensor([TOKENS])).last_hidden_state[0].detach()
-    assert_close(stepper.decoder.hidden[: len(TOKENS)], expected, atol=2e-4, rtol=0)
-    assert stepper.decoder.can_generate == can_generate
+    assert_close(stepper.model.hidden[: len(TOKENS)], expected, atol=2e-4, rtol=0)
+    assert ("generate" in stepper.model.tasks) == can_generate
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_the_digest_covers_the_config_and_the_adapters(copy, tmp_path):
     folder = copy()
     one, two = (tiny_adapter(tmp_path / str(seed), folder, seed) for seed in (1, 2))
     choices = [[], [f"a={one}"], [f"b={one}"], [f"a={two}"], [f"a={one}", f"b={two}"]]
-    digests = {weights_digest(folder, read_adapters(each, read_spec(folder))) for each in choices}
+    digests = {weights_digest(folder, adapters_for(folder, each)) for each in choices}
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
     assert len(digests | {weights_digest(folder, [])}) == len(choices) + 1

@@ -2,17 +2,16 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_tokens
-from tests.support.tiny import FAMILIES
+from tests.support.tiny import FAMILIES, tiny_checkpoint
 from tokenwire.errors import SetupError
-from tokenwire_backend.models import check_split, read_spec, weight_bytes
+from tokenwire_backend.layers import RotaryEmbedding
+from tokenwire_backend.models import build_model, read_config
 
 FACTORS = {"short_factor": [1.5] * 8, "long_factor": [1 + pair for pair in range(8)]}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -32,9 +31,17 @@ LLAMA_70B = {
 }
 
 
-def spec_of(folder, config):
+def model_of(folder, config, ranks=1):
     (folder / "config.json").write_text(json.dumps(config))
-    return read_spec(folder)
+    return build_model(read_config(folder), num_ranks=ranks)
+
+
+def declared(model):
+    """Every setting of every layer, as plain data."""
+    plain = (bool, int, float, str, tuple)
+    settings = [{name: each for name, each in vars(layer).items() if isinstance(each, plain)} for layer in model.walk()]
+    frequencies = [rope._frequencies(8)[0].tolist() for rope in model.find(RotaryEmbedding)]
+    return model.weight_map, settings, frequencies
 
 
 @pytest.mark.parametrize(
@@ -72,9 +79,9 @@ def test_older_spellings_mean_what_they_mean_to_transformers(copy, family, chang
 def test_defaults_are_those_of_transformers(tmp_path, family):
     from transformers import AutoConfig
 
-    bare = spec_of(tmp_path, {"model_type": family})
+    bare = model_of(tmp_path, {"model_type": family})
     AutoConfig.for_model(family).to_json_file(tmp_path / "config.json", use_diff=False)
-    assert read_spec(tmp_path) == bare
+    assert declared(build_model(read_config(tmp_path))) == declared(bare)
 
 
 @pytest.mark.parametrize(
@@ -119,35 +126,35 @@ def test_what_cannot_be_honoured_is_refused_by_name(copy, family, changes, named
     folder = copy(family, **changes)
     (folder / "model.safetensors").unlink()
     with pytest.raises(SetupError) as raised:
-        read_spec(folder)
+        read_config(folder)
     assert named in str(raised.value).replace(str(folder), "")
 
 
 def test_a_folder_without_a_config_says_what_it_is(tmp_path):
     with pytest.raises(SetupError, match=re.escape("no config.json")):
-        read_spec(tmp_path)
+        read_config(tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(SetupError, match="--lora-modules"):
-        read_spec(tmp_path)
+        read_config(tmp_path)
 
 
 def test_scaling_lengthens_the_context(tmp_path):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
-    assert spec_of(tmp_path, {"model_type": "qwen2", "rope_scaling": yarn}).max_positions == 131072
+    assert model_of(tmp_path, {"model_type": "qwen2", "rope_scaling": yarn}).max_positions == 131072
     linear = {"rope_scaling": {"type": "linear", "factor": 8.0}}
-    assert spec_of(tmp_path, {"model_type": "llama"} | linear).max_positions == 8 * 2048
-    assert spec_of(tmp_path, {"model_type": "gemma3_text"} | linear).max_positions == 131072
-    assert spec_of(tmp_path, LLAMA_70B).max_positions == 131072
+    assert model_of(tmp_path, {"model_type": "llama"} | linear).max_positions == 8 * 2048
+    assert model_of(tmp_path, {"model_type": "gemma3_text"} | linear).max_positions == 131072
+    assert model_of(tmp_path, LLAMA_70B).max_positions == 131072
 
 
 def test_a_70b_model_takes_a_quarter_on_each_of_four_ranks(tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    spec = spec_of(tmp_path, LLAMA_70B)
+    whole, quarter = model_of(tmp_path, LLAMA_70B), model_of(tmp_path, LLAMA_70B, ranks=4)
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).num_parameters()
-    assert weight_bytes(spec, spec.dtype, False, 4) == pytest.approx(2 * parameters / 4, rel=1e-3)
-    assert weight_bytes(spec, spec.dtype, True, 1) == pytest.approx(parameters * (1 + 4 / 64), rel=1e-3)
+    assert quarter.weight_bytes(torch.bfloat16) == pytest.approx(2 * parameters / 4, rel=1e-3)
+    assert whole.weight_bytes(torch.bfloat16, "int8") == pytest.approx(parameters * (1 + 4 / 64), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -156,9 +163,12 @@ def test_a_70b_model_takes_a_quarter_on_each_of_four_ranks(tmp_path):
 def test_a_split_that_does_not_divide_lists_those_that_do(tmp_path, ranks, heads, kv_heads, choices):
     config = {"model_type": "llama", "head_dim": 16, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
     with pytest.raises(SetupError, match=f"--tensor-parallel-size {ranks} .* one of {choices}$"):
-        check_split(spec_of(tmp_path, config), ranks)
+        model_of(tmp_path, config, ranks)
 
 
-def test_models_are_read_without_importing_transformers():
-    code = "import sys, tokenwire_backend.models; sys.exit('transformers' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_scaling_added_by_hand_keeps_the_theta_in_rope_parameters(copy, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    edited = copy("qwen3", rope_parameters={"rope_type": "default", "rope_theta": 1e6}, rope_scaling=yarn)
+    meant = tiny_checkpoint(tmp_path / "meant", "qwen3", rope_parameters=yarn | {"rope_theta": 1e6})
+    tokens = some_tokens(30)
+    assert_close(Stepper(edited).step([(0, tokens)]), oracle_logits(oracle_model(meant), tokens), atol=2e-4, rtol=0)

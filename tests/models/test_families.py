@@ -8,8 +8,7 @@ from tests.support import SMOL
 from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_tokens
 from tests.support.tiny import FAMILIES, WINDOW, tiny_checkpoint
 from tokenwire._common.checkpoint import locate
-from tokenwire_backend.models import random_decoder, read_spec
-from tokenwire_backend.parallel import Group
+from tokenwire_backend.models import read_config
 
 SEQUENCES = [some_tokens(3 * WINDOW, seed=1), some_tokens(5, seed=2)]
 SHORT, LONG = [1 + pair / 10 for pair in range(8)], [1 + pair for pair in range(8)]
@@ -107,10 +106,11 @@ def test_only_the_wanted_rows_come_out_and_every_token_is_cached(checkpoint, fam
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_stays_close(tmp_path, dtype, cpu_kernels):
     folder = tiny_checkpoint(tmp_path, dtype=dtype)
-    assert read_spec(folder).dtype == dtype
+    assert read_config(folder).dtype == dtype
     assert_agrees(folder, cpu_kernels, dtype=dtype, tolerance=20 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [SMOL, "openai-community/gpt2"])
 def test_real_weights_agree_with_transformers(model, cpu_kernels):
     from transformers import AutoTokenizer
@@ -122,10 +122,6 @@ def test_real_weights_agree_with_transformers(model, cpu_kernels):
 
 @pytest.mark.parametrize("family", ["gemma3", "gpt2", "qwen3_moe"])
 def test_random_weights_run_without_files(checkpoint, family, cpu_kernels):
-    stepper = Stepper(checkpoint(family), cpu_kernels)
-    stepper.decoder = random_decoder(
-        stepper.spec, cpu_kernels, Group(), dtype=torch.float32, max_tokens=64, max_model_len=64
-    )
-    logits = stepper.step([(0, SEQUENCES[0])])
+    logits = Stepper(checkpoint(family), cpu_kernels, dummy=True).step([(0, SEQUENCES[0])])
     assert logits.isfinite().all()
     assert len(logits.argmax(-1).unique()) > 5

@@ -26,6 +26,7 @@ def test_int8_is_batch_invariant(checkpoint, family, cpu_kernels):
     assert torch.equal(stepper.step([(0, some_tokens(70, seed=1)), (0, TOKENS)])[70:], one_by_one)
 
 
+@pytest.mark.slow
 def test_int8_raises_perplexity_by_under_one_percent(smol_folder):
     windows = manual_windows(smol_folder, count=8, length=256)
     full, quantized = (perplexity(smol_folder, CpuKernels(1), windows, int8=int8) for int8 in (False, True))

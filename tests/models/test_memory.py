@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 from tests.support.tiny import tiny_model
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
 @pytest.fixture(scope="module")

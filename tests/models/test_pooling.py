@@ -4,11 +4,11 @@ import pytest
 
 from tests.support.tiny import sentence_transformers_files
 from tokenwire.errors import SetupError
-from tokenwire_backend.models import Pooling, read_pooling
+from tokenwire_backend.models import PoolingConfig, read_pooling
 
 
 def test_a_plain_checkpoint_pools_its_last_token(tmp_path):
-    assert read_pooling(tmp_path) == Pooling("last", normalize=True)
+    assert read_pooling(tmp_path) == PoolingConfig("last", normalize=True)
 
 
 @pytest.mark.parametrize("normalize", [True, False])
@@ -23,7 +23,7 @@ def test_a_plain_checkpoint_pools_its_last_token(tmp_path):
 )
 def test_sentence_transformers_files_are_followed(tmp_path, config, mode, normalize):
     sentence_transformers_files(tmp_path, config, ["Normalize"] * normalize)
-    assert read_pooling(tmp_path) == Pooling(mode, normalize)
+    assert read_pooling(tmp_path) == PoolingConfig(mode, normalize)
 
 
 @pytest.mark.parametrize(

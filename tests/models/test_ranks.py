@@ -12,6 +12,8 @@ from tests.support.stepping import assert_greedy, oracle_model, some_tokens
 from tests.support.tiny import tiny_adapter
 from tokenwire.client import Client
 
+pytestmark = pytest.mark.slow
+
 PROMPT = some_tokens(40)
 LONG = {"max_tokens": 450, "ignore_eos": True, "return_token_ids": True}
 

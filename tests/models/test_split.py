@@ -11,6 +11,8 @@ from tests.support.split_cases import MESSAGES, TOKENS
 from tests.support.stepping import oracle_logits, oracle_model
 from tests.support.tiny import FAMILIES, tiny_adapter, tiny_checkpoint, tiny_model
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     *FAMILIES,
     "uneven",

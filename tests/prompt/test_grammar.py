@@ -26,8 +26,8 @@ from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_backend.sampling.grammar import GrammarCompiler
-from tokenwire_backend.sampling.processors import Edits
-from tokenwire_backend.server.wire import _read_grammar
+from tokenwire_backend.sampling.processors import LogitEdits
+from tokenwire_backend.server.messages import _read_grammar
 
 STRICT = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
 CALL = '<tool_call>\n{"name": "wx", "arguments": {"city": "Paris"}}\n</tool_call>'
@@ -51,7 +51,7 @@ def compiled(kind, prepared):
 
 
 def allowed(mask):
-    edits = Edits()
+    edits = LogitEdits()
     mask.emit(edits, 0)
     return np.flatnonzero(np.unpackbits(np.frombuffer(edits.masks[0][1], np.uint8), bitorder="little")).tolist()
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tokenwire_backend.request import Request, SamplingParams
+from tokenwire_backend.engine.request import EngineRequest, SamplingParams
 
 
 @dataclass
@@ -33,13 +33,13 @@ class Result:
 
 def request(id, prompt, max_tokens=8, temperature=0.0, **settings):
     """Keywords go to the request or to its sampling parameters, whichever has them."""
-    own = {name: settings.pop(name) for name in list(settings) if name in Request.__dataclass_fields__}
-    return Request(id, list(prompt), SamplingParams(max_tokens, temperature=temperature, **settings), **own)
+    own = {name: settings.pop(name) for name in list(settings) if name in EngineRequest.__dataclass_fields__}
+    return EngineRequest(id, list(prompt), SamplingParams(max_tokens, temperature=temperature, **settings), **own)
 
 
 def submit(engine, *requests):
     for each in requests:
-        engine.add(engine.intake.prepare(each))
+        engine.add(engine.input_processor.prepare(each))
 
 
 def advance(engine, results, steps=100_000):
@@ -60,9 +60,9 @@ def run(engine, *requests):
 
 
 def assert_idle(engine):
-    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    scheduler, pool = engine.scheduler, engine.scheduler.cache.pool
     assert not engine.busy and not scheduler.running and not scheduler.waiting
     assert sorted([*pool._empty, *pool._evictable]) == list(range(pool.num_blocks))
-    assert not any(pool._holders)
+    assert not any(pool._ref_counts)
     assert set(pool._evictable) == set(pool._hash_of) == set(pool._block_of.values())
-    assert sorted(scheduler._free_rows) == list(range(engine.runner.capacity.max_seqs))
+    assert sorted(scheduler._free_rows) == list(range(engine.runner.limits.max_seqs))

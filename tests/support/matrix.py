@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import random
+import types
 
 from tests.support.engines import advance, assert_idle, request, run, submit
 from tokenwire_backend.build import assemble_engine, build_backend
+from tokenwire_backend.engine.request import Constraint, Grammar, ReasoningBlock, ReasoningMarker
 from tokenwire_backend.logits_processor import LogitsProcessor
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.request import Constraint, Grammar, Marker, Reasoning
+from tokenwire_backend.speculation.ngram import NgramProposer
 
 LENGTH = 20
 PROMPT = random.Random(0).choices(range(40, 280), k=37)
@@ -50,14 +52,16 @@ FEATURES = {
     "choice": grammar("literal", "Zurich, Switzerland", "Zug, also Switzerland"),
     "grammar": grammar("grammar", 'root ::= "(" root ")" | [x-z]{16}'),
     "reasoning": grammar(
-        "regex", "[0-9]{9}", reasoning=Reasoning(Marker("<think>"), Marker("</think>", 1), opened=True)
+        "regex",
+        "[0-9]{9}",
+        reasoning=ReasoningBlock(ReasoningMarker("<think>"), ReasoningMarker("</think>", 1), opened=True),
     )
     | {"logit_bias": {1: 7.0}},
     "custom_processor": {"logits_processors": {"Tilt": '{"by": 8}'}},
     "prompt_logprobs": {"prompt_logprobs": 2},
     "priority": {"priority": 3},
     "cache_salt": {"cache_salt": "mine"},
-    "embedding": {"embed": True},
+    "embedding": {"task": "pool"},
 }
 FEATURES["everything"] = {
     **FEATURES["json_schema"],
@@ -78,7 +82,7 @@ FEATURES["everything"] = {
 @dataclasses.dataclass(frozen=True)
 class Mode:
     steps: int = 1
-    drafter: str = ""
+    proposer: str = ""
     warm: bool = False
     max_tokens: int = 128
     blocks: int = 256
@@ -90,8 +94,8 @@ class Mode:
 
 MODES = {
     "multi_step": Mode(steps=4),
-    "speculation": Mode(drafter="mostly right"),
-    "ngram": Mode(drafter="ngram", joins=True),
+    "speculation": Mode(proposer="mostly right"),
+    "ngram": Mode(proposer="ngram", joins=True),
     "prefix_hit": Mode(warm=True),
     "chunked_prefill": Mode(max_tokens=7),
     "preemption": Mode(blocks=14, joins=True),
@@ -99,24 +103,54 @@ MODES = {
     "overlap": Mode(overlap=True, joins=True),
     "resume": Mode(resumes=True),
     "threads": Mode(threads=3),
-    "all": Mode(steps=3, drafter="mostly right", warm=True, max_tokens=7, blocks=14, joins=True, threads=3),
+    "all": Mode(steps=3, proposer="mostly right", warm=True, max_tokens=7, blocks=14, joins=True, threads=3),
     "all_overlapped": Mode(steps=3, warm=True, max_tokens=7, blocks=14, joins=True, overlap=True, resumes=True),
 }
 
 
 class MostlyRight:
-    """Knows the answer, and spoils every fifth token. A random model gives an n-gram drafter nothing to find."""
+    """Knows the answer, and spoils every fifth token."""
 
     def __init__(self, answer):
         self.answer = answer
 
-    def propose(self, sequence, limit):
+    def propose(self, sequences, limits):
+        return [self._drafts(sequence, limit) for sequence, limit in zip(sequences, limits, strict=True)]
+
+    def _drafts(self, sequence, limit):
         at = len(sequence.tokens) - sequence.prompt_len
         ahead = list(enumerate(self.answer if sequence.id == 0 else [60] * 99))[at : at + min(limit, 3)]
         return [sequence.tokens[-1] if index % 5 == 3 else token for index, token in ahead]
 
     def observe(self, sequence, drafted, accepted):
         pass
+
+
+class NgramAfterAQuote:
+    """The real n-gram proposer, which sees the request under test as if its answer had been quoted before it.
+
+    A random model repeats nothing, so without the quote that request would get no drafts.
+    """
+
+    def __init__(self, answer):
+        self.ngram = NgramProposer(3)
+        self.quote = [*PROMPT[-6:], *answer, 0]
+        self.quoted = types.SimpleNamespace(tokens=[], proposer_state=None)
+
+    def view(self, sequence):
+        if sequence.id != 0:
+            return sequence
+        self.quoted.tokens = self.quote + sequence.tokens
+        return self.quoted
+
+    def propose(self, sequences, limits):
+        return self.ngram.propose(list(map(self.view, sequences)), limits)
+
+    def observe(self, sequence, drafted, accepted):
+        self.ngram.observe(self.view(sequence), drafted, accepted)
+
+
+PROPOSERS = {"mostly right": MostlyRight, "ngram": NgramAfterAQuote}
 
 
 def run_matrix(settings, adapter, threads, baselines=None):
@@ -146,21 +180,21 @@ def run_matrix(settings, adapter, threads, baselines=None):
         if mode.threads == threads
         for name, ask in asks.items()
     }
-    backend.rank.runner.group.close()
+    backend.worker.runner.group.close()
     return baselines, cells
 
 
 def _engine(backend, options, mode, baseline=None):
     """A fresh scheduler and loop over the weights that are already loaded."""
-    runner = backend.rank.runner
-    runner.capacity = dataclasses.replace(
-        runner.capacity, max_tokens=mode.max_tokens, max_drafts=3 * bool(mode.drafter)
-    )
+    runner = backend.worker.runner
+    runner.limits = dataclasses.replace(runner.limits, max_tokens=mode.max_tokens, max_drafts=3 * bool(mode.proposer))
     runner.device.asynchronous = mode.overlap
     options = dataclasses.replace(options, num_scheduler_steps=mode.steps)
-    engine = assemble_engine(options, dataclasses.replace(backend.rank, num_blocks=mode.blocks), backend.engine.intake)
-    if mode.drafter == "mostly right":
-        engine._drafter = MostlyRight(baseline.tokens)
+    engine = assemble_engine(
+        options, dataclasses.replace(backend.worker, num_blocks=mode.blocks), backend.engine.input_processor
+    )
+    if mode.proposer:
+        engine.speculator.proposer = PROPOSERS[mode.proposer](baseline.tokens)
     return engine
 
 
@@ -171,23 +205,33 @@ def _cell(engine, mode, ask, baseline):
     ask = dataclasses.replace(ask, output=baseline.tokens[:skipped])
     results = {}
     if mode.joins:
-        # It outranks the request under test, grows until the small cache is full, and loops for the n-gram drafter.
+        # It outranks the request under test, grows until the small cache is full, and loops for the n-gram proposer.
         submit(engine, request(1, [60] * 45, 45, priority=-1, logit_bias={60: 100}))
         submit(engine, request(2, [61] * 3, 12, 1.0, priority=-1, frequency_penalty=1, ignore_eos=True, logprobs=1))
         while 2 not in results:
             advance(engine, results, steps=1)
     company = len(engine.scheduler.running)
-    sequence = engine.intake.prepare(ask)
+    sequence = engine.input_processor.prepare(ask)
     engine.add(sequence)
+    own_accepted = []
+    if engine.speculator:
+        proposer, observe = engine.speculator.proposer, engine.speculator.proposer.observe
+
+        def count_and_observe(observed, drafted, accepted):
+            own_accepted.append(accepted if observed is sequence else 0)
+            observe(observed, drafted, accepted)
+
+        proposer.observe = count_and_observe
     preempted = unknown = 0
     while engine.busy:
         was_running = 0 in engine.scheduler.running
         advance(engine, results, steps=1)
         preempted += was_running and not sequence.ended and 0 not in engine.scheduler.running
-        unknown += sequence.unknown_row is not None
+        unknown += sequence.in_flight_row is not None
     assert_idle(engine)
     counters = dataclasses.asdict(engine.stats) | {
         "company": company,
+        "own_accepted": sum(own_accepted),
         "preempted": preempted,
         "unknown": unknown,
         "skipped": skipped,

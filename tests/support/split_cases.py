@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support.interpreter import patch_once_per_launch
 from tests.support.stand_in import Watch
 from tests.support.stepping import Stepper, some_tokens
+from tokenwire_backend.layers import PagedAttention
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import join_group
 
@@ -26,7 +27,7 @@ def run_case(case, kernels, group):
         "alone": stepper.logits([TOKENS], [adapter], decoded=1, recorded=True)[0],
         "in a crowd": stepper.step([*crowd, (0, TOKENS)], None, [-1, -1, -1, adapter])[-len(TOKENS) :],
         "last row": stepper.step([(0, TOKENS)], [len(TOKENS) - 1], [adapter]),
-        "kv heads": stepper.decoder.heads[0].num_kv_heads,
+        "kv heads": stepper.model.find(PagedAttention)[0].state().num_kv_heads,
     }
 
 
@@ -52,11 +53,11 @@ def replay_on_triton(case, group):
     patch_once_per_launch()
     kernels = TritonKernels(torch.device("cpu"), deterministic=True)
     stepper = Stepper(Path(case["folder"]), kernels, group, int8=case["int8"], loras=case["loras"], length=16)
-    batch, logits, launches = stepper.batch([(0, [5, 6])]), torch.zeros(2, stepper.spec.vocab_size), []
+    batch, logits, launches = stepper.batch([(0, [5, 6])]), torch.zeros(2, stepper.model.vocab_size), []
     watch = Watch(launches.append)
     with watch.active(), _Collectives(watch):
-        stepper.decoder.forward(batch, stepper.caches)
-        stepper.decoder.logits(logits, stepper.decoder.hidden[:2])
+        stepper.model.run(batch, stepper.caches)
+        stepper.model.compute_logits(logits, stepper.model.hidden[:2])
     batch.token_ids.copy_(torch.tensor(TOKENS[:2]))
     batch.adapters.zero_()
     for launch in launches:
@@ -72,15 +73,15 @@ def main(folder):
     cases = json.loads((folder / "cases.json").read_text())
     results = {name: run_case(case, kernels, group) for name, case in cases.items()}
     results["replayed"] = replay_on_triton(cases["qwen3_moe + lora + int8"], group)
-    results["minimum"] = group.minimum(100 - group.rank)
+    results["minimum"] = group.all_reduce_min(100 - group.rank)
     results["broadcast"] = torch.tensor([7 + group.rank], dtype=torch.int32)
     group.broadcast(results["broadcast"])
     if group.rank == 0:
         for message in MESSAGES:
-            group.share(message)
+            group.send_to_followers(message)
         group.close()
     else:
-        results["messages"] = list(iter(group.receive, None))
+        results["messages"] = list(iter(group.receive_from_driver, None))
     torch.save(results, folder / f"{group.size}-{group.rank}.pt")
 
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tokenwire_backend.device import Device, Memory
+from tokenwire_backend.runtime.device import Device, MemoryInfo
 
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 _SYNCING_OPS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"}
@@ -95,7 +95,7 @@ class StandIn(Device):
         self.name = "the stand-in"
         self.watch = Watch()
         self.waits = 0
-        self._memory = [Memory(total, each) for each in free]
+        self._memory = [MemoryInfo(total, each) for each in free]
         self._scratch = scratch
 
     def copy_into(self, target, array):

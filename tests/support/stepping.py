@@ -1,11 +1,12 @@
-"""Steps a decoder by hand, with no engine, and gets the same numbers from transformers."""
+"""Steps a model by hand, with no engine, and gets the same numbers from transformers."""
 
 import random
 
 import torch
 
-from tokenwire_backend.models import load_decoder, read_adapters, read_spec
-from tokenwire_backend.parallel import Group
+from tokenwire_backend.models import build_model, load_weights, read_config
+from tokenwire_backend.parallel import TensorParallelGroup
+from tokenwire_backend.weights.adapters import read_adapters
 from tokenwire_kernels.ops import TokenBatch
 from tokenwire_kernels.quantize import dequantize, quantize
 from tokenwire_kernels.reference import ReferenceKernels
@@ -53,26 +54,34 @@ def assert_greedy(model, prompt, output):
     assert (logits.amax(-1) - logits[range(len(output)), list(output)]).max() < 1e-3
 
 
-class Stepper:
-    """A decoder and a cache with room for a few sequences, which are known by their index."""
+def adapters_for(folder, entries):
+    """Reads NAME=PATH entries against the model in `folder`."""
+    return read_adapters(entries, build_model(read_config(folder)).weight_map)
 
-    def __init__(self, folder, kernels=None, group=None, *, dtype=torch.float32, int8=False, loras=(), length=128):
+
+class Stepper:
+    """A model and a cache with room for a few sequences, which are known by their index."""
+
+    def __init__(
+        self, folder, kernels=None, group=None, *, dtype=torch.float32, int8=False, loras=(), length=128, dummy=False
+    ):
         self.kernels = kernels or ReferenceKernels(torch.device("cpu"))
-        self.spec = read_spec(folder)
-        self.decoder = load_decoder(
-            folder,
-            self.spec,
+        group = group or TensorParallelGroup()
+        self.model = build_model(read_config(folder), group.rank, group.size)
+        load_weights(
+            self.model,
+            None if dummy else folder,
             self.kernels,
-            group or Group(),
+            group,
             dtype=dtype,
-            int8=int8,
-            adapters=read_adapters([f"{index}={path}" for index, path in enumerate(loras)], self.spec),
+            quantization="int8" if int8 else None,
+            adapters=adapters_for(folder, [f"{index}={path}" for index, path in enumerate(loras)]),
             max_tokens=4 * length,
             max_model_len=length,
         )
         blocks = 4 * -(-length // BLOCK)
         self.table = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(4, -1)
-        self.caches = [self.kernels.new_cache(blocks, BLOCK, heads, dtype) for heads in self.decoder.heads]
+        self.caches = self.model.new_caches(blocks, BLOCK, dtype)
 
     def batch(self, chunks, rows=None, adapters=None):
         """`chunks` holds each sequence's (first position, tokens). By default every row is an output."""
@@ -99,12 +108,12 @@ class Stepper:
         """The logits of the output rows."""
         batch = self.batch(chunks, rows, adapters)
         count = len(batch.output_rows)
-        logits = torch.zeros(count, self.spec.vocab_size, device=self.kernels.device)
+        logits = torch.zeros(count, self.model.vocab_size, device=self.kernels.device)
 
         def run():
-            self.decoder.forward(batch, self.caches)
+            self.model.run(batch, self.caches)
             if count:
-                self.decoder.logits(logits, self.decoder.hidden[:count])
+                self.model.compute_logits(logits, self.model.hidden[:count])
 
         ((recorded and self.kernels.record(run)) or run)()
         return logits.cpu()

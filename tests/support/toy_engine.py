@@ -4,22 +4,23 @@ The toy stores token ids where a real model stores keys and values, and reads th
 block table. Its logits hash the whole context, so one wrong slot changes every later logprob.
 """
 
-import types
+import math
 import zlib
 
 import numpy as np
 import torch
 
-from tokenwire_backend.build import Rank, assemble_engine
-from tokenwire_backend.device import Device
-from tokenwire_backend.intake import Intake
+from tokenwire_backend.build import assemble_engine
+from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.logits_processor import LogitsProcessor
-from tokenwire_backend.models import Pooling
+from tokenwire_backend.models import PoolingConfig
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.parallel import Group
-from tokenwire_backend.runner import Capacity, Runner
-from tokenwire_backend.sampling.draws import noise_keys
-from tokenwire_kernels.ops import SamplingTensors
+from tokenwire_backend.parallel import TensorParallelGroup
+from tokenwire_backend.runtime.device import Device
+from tokenwire_backend.runtime.inputs import StepLimits
+from tokenwire_backend.runtime.runner import ModelRunner
+from tokenwire_backend.runtime.worker import ModelWorker
+from tokenwire_backend.sampling.setup import SamplingSetup
 from tokenwire_kernels.reference import ReferenceKernels
 
 VOCAB = 12
@@ -38,16 +39,15 @@ def toy_logits(context, adapter=-1):
     return logits.astype(np.float32)
 
 
-class ToyDecoder:
-    spec = types.SimpleNamespace(vocab_size=VOCAB + 1)
-    heads = ()
+class ToyModel:
+    vocab_size = VOCAB + 1
 
     def __init__(self, num_blocks, block_size, max_tokens):
         self.hidden = torch.zeros(max_tokens, VOCAB + 1)
         self.cache = np.full((num_blocks, block_size, 2), 99)
         self.tokens_computed = 0
 
-    def forward(self, batch, caches):
+    def run(self, batch, caches):
         starts, positions = batch.query_starts.numpy(), batch.positions.numpy()
         slots = batch.slots.numpy()
         assert len(set(slots)) == len(slots)
@@ -61,7 +61,7 @@ class ToyDecoder:
             [adapter] = set(context[:, 1])
             self.hidden[index] = torch.from_numpy(toy_logits(context[:, 0].tolist(), adapter))
 
-    def logits(self, out, hidden):
+    def compute_logits(self, out, hidden):
         out.copy_(hidden)
 
 
@@ -87,20 +87,21 @@ class NoThreeAlike(LogitsProcessor):
 def toy_engine(*, blocks=64, block_size=4, max_tokens=64, max_seqs=8, drafts=0, overlap=False, mean=True, **flags):
     options = EngineOptions(block_size=block_size, **flags)
     max_len = blocks * block_size
-    capacity = Capacity(max_tokens, min(max_seqs, max_tokens), max_len, block_size, drafts)
-    decoder = ToyDecoder(blocks, block_size, max_tokens)
-    runner = Runner(decoder, KERNELS, Overlapping() if overlap else Device(), Group(), capacity, eager=False)
-    intake = Intake(
+    limits = StepLimits(max_tokens, min(max_seqs, max_tokens), max_len, block_size, drafts)
+    model = ToyModel(blocks, block_size, max_tokens)
+    runner = ModelRunner(
+        model, KERNELS, Overlapping() if overlap else Device(), TensorParallelGroup(), limits, eager=False
+    )
+    input_processor = InputProcessor(
         vocab_size=VOCAB + 1,
         max_model_len=max_len,
         eos_token_ids=frozenset([EOS]),
         adapters=ADAPTERS,
-        pooling=Pooling("mean" if mean else "last", normalize=False),
-        can_generate=True,
-        grammars=None,
-        custom={"NoThreeAlike": NoThreeAlike},
+        pooling=PoolingConfig("mean" if mean else "last", normalize=False),
+        tasks=frozenset({"generate", "pool"}),
+        sampling=SamplingSetup(None, {"NoThreeAlike": NoThreeAlike}),
     )
-    return assemble_engine(options, Rank(runner, torch.float32, blocks, max_len, []), intake)
+    return assemble_engine(options, ModelWorker(runner, torch.float32, blocks, max_len), input_processor)
 
 
 def oracle(request, max_model_len, mean=True):
@@ -114,7 +115,7 @@ def oracle(request, max_model_len, mean=True):
 
     if POISON in prompt:
         return {"end": "error"}
-    if request.embed:
+    if request.task == "pool":
         states = [toy_logits(prompt[:stop], adapter).astype(float) for stop in range(1, len(prompt) + 1)]
         return result | {"embedding": (sum(states) / len(states) if mean else states[-1]).tolist(), "end": "stop"}
     if params.prompt_logprobs is not None:
@@ -157,7 +158,38 @@ def _edited_logits(request, output, adapter, stops):
 
 
 def _draw(logits, params, position):
-    keys = torch.from_numpy(noise_keys(np.array([params.seed]), np.array([position])))
-    temperature, top_p, min_p = (torch.tensor([float(x)]) for x in (params.temperature, params.top_p, params.min_p))
-    draws = SamplingTensors(temperature, torch.tensor([params.top_k], dtype=torch.int32), top_p, min_p, keys)
-    return int(KERNELS.sample(torch.from_numpy(logits)[None], draws))
+    """The sampler as its documentation defines it, in plain Python."""
+    logits = logits.tolist()
+    best = max(logits)
+    if not math.isfinite(best):
+        return -1
+    if params.temperature == 0:
+        return logits.index(best)
+    ranked = sorted((((logit - best) / params.temperature, token) for token, logit in enumerate(logits)), reverse=True)
+    ranked = ranked[: params.top_k or None]
+    total, kept = sum(math.exp(score) for score, _ in ranked), []
+    for score, token in ranked:
+        if params.top_p < 1 and sum(math.exp(each) for each, _ in kept) >= params.top_p * total:
+            break
+        if math.exp(score) >= params.min_p:
+            kept.append((score, token))
+    key = _splitmix64(_splitmix64(params.seed % 2**64) + position)
+    return max(kept, key=lambda each: each[0] + _gumbel(key, each[1]))[1]
+
+
+def _splitmix64(x):
+    x = (x + 0x9E3779B97F4A7C15) % 2**64
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ x >> shift) * factor % 2**64
+    return x ^ x >> 31
+
+
+def _gumbel(key, token):
+    def murmur(x):
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            x = (x ^ x >> shift) * factor % 2**32
+        return x ^ x >> 16
+
+    high, low = divmod(key, 2**32)
+    bits = murmur((murmur(token ^ low) + high) % 2**32)
+    return -math.log(-math.log(((bits >> 9) + 0.5) / 2**23))

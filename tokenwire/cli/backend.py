@@ -30,9 +30,9 @@ def _run(options: BackendOptions) -> int:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     gc.disable()  # importing torch creates a million long-lived objects, which the collector would scan in vain
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":  # torchrun runs this on every rank
-        from tokenwire_backend.build import follow
+        from tokenwire_backend.build import run_follower
 
-        follow(options)
+        run_follower(options)
         return 0
 
     from tokenwire_backend.server import main

@@ -1,29 +1,13 @@
-"""From a checkpoint to a decoder that runs on a kernel set.
+"""One file for each architecture, built from `layers`, and the steps from a model's folder to a loaded model.
 
-`config` and `families` turn config.json into a `spec`; `layout` says which slices of which tensors a rank needs;
-`loader` reads them through `shards`, adds `adapters`, and packs them for the `decoder`.
+`read_config` reads config.json, `build_model` makes the architecture's layers without weights, and
+`load_weights` fills them. To add an architecture, write its file and list it in `registry`.
 """
 
-from tokenwire_backend.models.adapters import Adapter, read_adapters
-from tokenwire_backend.models.config import read_spec
-from tokenwire_backend.models.decoder import Decoder
-from tokenwire_backend.models.digest import weights_digest
-from tokenwire_backend.models.layout import check_split, weight_bytes
-from tokenwire_backend.models.loader import load_decoder, random_decoder
-from tokenwire_backend.models.pooling import Pooling, read_pooling
-from tokenwire_backend.models.spec import ModelSpec
+from tokenwire_backend.models.base import CausalLM
+from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.models.loader import load_weights
+from tokenwire_backend.models.pooling import PoolingConfig, read_pooling
+from tokenwire_backend.models.registry import build_model, read_config
 
-__all__ = [
-    "Adapter",
-    "Decoder",
-    "ModelSpec",
-    "Pooling",
-    "check_split",
-    "load_decoder",
-    "random_decoder",
-    "read_adapters",
-    "read_pooling",
-    "read_spec",
-    "weight_bytes",
-    "weights_digest",
-]
+__all__ = ["CausalLM", "ModelConfig", "PoolingConfig", "build_model", "load_weights", "read_config", "read_pooling"]

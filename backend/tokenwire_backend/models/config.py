@@ -1,26 +1,32 @@
-"""Reads config.json into a spec. A setting that may shape the output is either used or refused by name.
+"""config.json, with transformers' defaults. A setting that may change the output is either used or refused by name.
 
-The file is read directly: importing transformers would cost each rank seconds, and its classes accept
-settings that they then ignore.
+transformers' config classes accept settings that their models then ignore. So the values are read here, and
+`refuse_unread` checks what the architecture left unread.
 """
 
+import dataclasses
 import re
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from tokenwire._common.checkpoint import read_json
 from tokenwire.errors import SetupError
-from tokenwire_backend.models.families import FAMILIES
-from tokenwire_backend.models.settings import Settings
-from tokenwire_backend.models.spec import ModelSpec
+from tokenwire_backend.layers import AttentionHeads
+from tokenwire_backend.weights.json_config import JsonConfig
+from tokenwire_kernels.ops import Activation
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
-# Training tools leave all sorts of notes in config.json. An unread key is refused if its name speaks
-# of the computation, unless it is known to matter only in training or to other runtimes.
+# Training tools leave all sorts of notes in config.json. An unread key is refused only if its name suggests that it
+# changes the computation, and it is not known to matter only in training or to other runtimes.
 _COMPUTATION = re.compile(
     r"att(n|ention)|rope|rotary|alibi|position|window|norm|bias|scal(e|ing|ar)|multiplier|clip|cap(ping)?$|logit|"
     r"expert|moe|router|mlp|ffn|head|layer|embed|residual|(^|_)(act|activation|qkv?|kv)(_|$)|quant|compress|causal"
@@ -31,51 +37,77 @@ _HARMLESS = re.compile(
 )
 
 
-def read_spec(folder: Path) -> ModelSpec:
-    """Needs no weights."""
-    path = folder / "config.json"
-    if not path.exists():
-        hint = (
-            "it is a LoRA adapter, so serve its base model with --lora-modules NAME=PATH"
-            if (folder / "adapter_config.json").exists()
-            else "name a folder that holds a Hugging Face checkpoint"
-        )
-        raise SetupError(f"{folder} has no config.json: {hint}")
-    config = outer = Settings(read_json(path), str(path))
-    family = _family(config, path)
-    if "quantization_config" in config:
-        config.refuse(
-            "quantization_config", "quantized checkpoints cannot be loaded. Serve the original with --quantization int8"
-        )
-    if outer.get("model_type") == "gemma3":  # text and vision, of which the text model is served
-        config = outer.section("text_config")
-    spec = family(config)
-    for settings in (config, outer):
-        for key in ("torch_dtype", "dtype"):
-            if key in settings:
-                spec = replace(spec, dtype=settings.choice(key, "", _DTYPES))
-    if outer is not config:
-        spec = replace(spec, tied_head=outer.flag("tie_word_embeddings", spec.tied_head))
+class ModelConfig(JsonConfig):
+    """The settings of a text model. Those that every architecture has are attributes."""
 
-    if not config.flag("is_causal", True):
-        config.refuse("is_causal", "only causal attention is supported")
-    for key in config.unread():
-        if _COMPUTATION.search(key) and not _HARMLESS.search(key):
-            config.refuse(key, "tokenwire would ignore that for this architecture. Remove it if it has no effect")
-    if spec.num_heads % spec.num_kv_heads:
-        config.refuse("num_key_value_heads", f"it must divide the {spec.num_heads} attention heads")
-    if spec.head_dim % 2:
-        raise SetupError(f"{path} gives a head size of {spec.head_dim}: it must be even")
-    return spec
+    def __init__(self, values: Mapping[str, Any], source: str) -> None:
+        from transformers import CONFIG_MAPPING
 
+        whole = JsonConfig(values, source)
+        self.model_type: str = whole.get("model_type")
+        self.architectures = [str(name) for name in whole.items("architectures")]
+        config_class = CONFIG_MAPPING[self.model_type]
+        if text_class := config_class.sub_configs.get("text_config"):  # a multimodal model: its text model is served
+            whole.section("text_config")
+            config_class, values, prefix = text_class, whole.get("text_config", {}), "text_config."
+        else:
+            prefix = ""
+        defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
+        super().__init__(values, source, prefix, defaults=defaults, aliases=config_class.attribute_map)
+        self.default_theta = config_class.default_theta
 
-def _family(config: Settings, path: Path) -> Callable[[Settings], ModelSpec]:
-    kind, architectures = str(config.get("model_type", "")), [str(each) for each in config.items("architectures")]
-    stem = kind.removesuffix("_text").replace("_", "")
-    decoder = re.compile(rf"{re.escape(stem)}(ForCausalLM|LMHeadModel|(Text)?Model|ForConditionalGeneration)", re.I)
-    if kind not in FAMILIES or (architectures and not any(map(decoder.fullmatch, architectures))):
-        raise SetupError(
-            f"{path} describes {', '.join(architectures) or 'a model'} (model_type {kind!r}), which is not supported. "
-            f"The supported decoders have the model types {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[kind]
+        self.vocab_size = self.count("vocab_size")
+        self.hidden_size = self.count("hidden_size")
+        self.num_layers = self.count("num_hidden_layers")
+        self.max_position_embeddings = self.count("max_position_embeddings")
+        self.tie_word_embeddings = whole.flag("tie_word_embeddings", self.flag("tie_word_embeddings"))
+        self.heads = self._read_heads()
+        self.dtype = torch.float32
+        for section in (self, whole):
+            for key in ("torch_dtype", "dtype"):
+                if key in section:
+                    self.dtype = section.choice(key, _DTYPES)
+        if "quantization_config" in whole:
+            reason = "quantized checkpoints cannot be loaded. Serve the original with --quantization int8"
+            whole.refuse("quantization_config", reason)
+        if not self.flag("is_causal", True):
+            self.refuse("is_causal", "only causal attention is supported")
+
+    def activation(self, key: str) -> Activation:
+        return self.choice(key, _ACTIVATIONS)
+
+    def num_experts(self) -> tuple[int, int]:
+        """How many experts a layer has, and how many of them a token uses."""
+        experts, top_k = self.count("num_local_experts"), self.count("num_experts_per_tok")
+        if top_k > experts:
+            self.refuse("num_experts_per_tok", f"there are only {experts} experts")
+        return experts, top_k
+
+    def is_sliding(self, index: int, *, default: bool) -> bool:
+        """Whether a layer has a sliding window. `default` is for configs from before `layer_types`."""
+        if "layer_types" not in self:
+            return default
+        kinds, known = self.items("layer_types"), ("full_attention", "sliding_attention")
+        if len(kinds) != self.num_layers or any(kind not in known for kind in kinds):
+            self.refuse("layer_types", f"it must list {' or '.join(known)} for {self.num_layers} layers")
+        return bool(kinds[index] == "sliding_attention")
+
+    def window(self, index: int, *, default: bool = True) -> int:
+        """A layer's sliding window in tokens, or 0 if it sees the whole context."""
+        size = int(self.optional("sliding_window"))
+        return size if self.is_sliding(index, default=default) else 0
+
+    def refuse_unread(self) -> None:
+        for key in self.unread():
+            if _COMPUTATION.search(key) and not _HARMLESS.search(key):
+                self.refuse(key, "tokenwire would ignore that for this architecture. Remove it if it has no effect")
+
+    def _read_heads(self) -> AttentionHeads:
+        num_heads = self.count("num_attention_heads")
+        num_kv_heads = self.count("num_key_value_heads", num_heads)
+        head_dim = self.count("head_dim", self.hidden_size // num_heads)
+        if num_heads % num_kv_heads:
+            self.refuse("num_key_value_heads", f"it must divide the {num_heads} attention heads")
+        if head_dim % 2:
+            raise SetupError(f"{self.source} gives a head size of {head_dim}: it must be even")
+        return AttentionHeads(num_heads, num_kv_heads, head_dim)

@@ -1,4 +1,4 @@
-"""How a sequence's hidden states become one embedding, by the checkpoint's sentence-transformers files."""
+"""How a sequence's hidden states become one embedding, as the checkpoint's sentence-transformers files say."""
 
 import json
 from dataclasses import dataclass
@@ -8,22 +8,26 @@ from typing import Literal
 from tokenwire._common.checkpoint import read_json
 from tokenwire.errors import SetupError
 
-Mode = Literal["last", "mean"]
+PoolingMode = Literal["last", "mean"]
 
-_MODES: dict[str, Mode] = {"lasttoken": "last", "mean_tokens": "mean", "mean": "mean"}
+_MODES: dict[str, PoolingMode] = {"lasttoken": "last", "mean_tokens": "mean", "mean": "mean"}
 
 
 @dataclass(frozen=True)
-class Pooling:
-    mode: Mode = "last"
+class PoolingConfig:
+    mode: PoolingMode = "last"
     normalize: bool = True
 
+    def positions(self, prompt_len: int) -> range:
+        """The positions whose hidden states are pooled."""
+        return range(0 if self.mode == "mean" else prompt_len - 1, prompt_len)
 
-def read_pooling(folder: Path) -> Pooling:
+
+def read_pooling(folder: Path) -> PoolingConfig:
     """Without modules.json, the last token's state, scaled to length 1."""
     path = folder / "modules.json"
     if not path.exists():
-        return Pooling()
+        return PoolingConfig()
     try:
         modules = [(each["type"].rsplit(".", 1)[-1], folder / each["path"]) for each in json.loads(path.read_bytes())]
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
@@ -34,10 +38,10 @@ def read_pooling(folder: Path) -> Pooling:
             f"{path} lists the modules {', '.join(kinds)}, but only Transformer, Pooling and then Normalize can be "
             "applied. Remove the file to serve the model without them"
         )
-    return Pooling(_read_mode(modules[1][1] / "config.json"), normalize="Normalize" in kinds)
+    return PoolingConfig(_read_mode(modules[1][1] / "config.json"), normalize="Normalize" in kinds)
 
 
-def _read_mode(path: Path) -> Mode:
+def _read_mode(path: Path) -> PoolingMode:
     if not path.exists():
         raise SetupError(f"modules.json lists a Pooling module, but there is no {path}: download the checkpoint again")
     config = read_json(path)

@@ -1,127 +1,91 @@
-"""Rotary position embeddings. Every scaling comes down to one frequency for each pair of dims, and a gain.
+"""Reads a config's RoPE settings, old spelling or new. transformers computes the frequencies of each scaling."""
 
-A table is fixed at load, so a token's key never depends on how long its sequence later grows.
-"""
-
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from tokenwire_backend.models.settings import Settings
+from tokenwire_backend.layers import RotaryEmbedding
+from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.weights.json_config import JsonConfig
 
+ROPE_TYPES = {name: name for name in ("default", "linear", "llama3", "yarn", "longrope")}
 
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]  # radians a position
-    max_positions: int
-    gain: float = 1.0  # multiplies cosines and sines
-    # LongRoPE: other frequencies for a context longer than `short_context`.
-    long_frequencies: tuple[float, ...] = ()
-    short_context: int = 0
-
-    def is_long(self, length: int) -> bool:
-        return bool(self.long_frequencies) and length > self.short_context
-
-    def table(self, length: int) -> Tensor:
-        """[length, rotary] fp32: cosines, then sines."""
-        chosen = self.long_frequencies if self.is_long(length) else self.frequencies
-        frequencies = torch.tensor(chosen, dtype=torch.float32)
-        table = torch.empty(length, 2 * len(frequencies), dtype=torch.float32)
-        for start in range(0, length, 4096):
-            rows = table[start : start + 4096]
-            # Angles are rounded to fp32, as in training. fp64 cosines then round to the same bits
-            # however torch splits the work between threads and vector lanes.
-            angles = torch.outer(torch.arange(start, start + len(rows)).float(), frequencies).double()
-            rows.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain)
-        return table
+_REQUIRED = {"linear": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
+_OPTIONAL = {
+    "yarn": ["factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"],
+    "longrope": ["factor", "attention_factor"],
+}
 
 
 def read_rope(
-    parameters: Settings, *, theta: float, dims: int, positions: int, original: int = 0, phi: bool = False
-) -> Rope:
-    """Reads `rope_parameters`, or `rope_scaling` as it used to be called.
+    config: ModelConfig, *, rope_types: Mapping[str, str] = ROPE_TYPES, allow_partial: bool = False
+) -> RotaryEmbedding:
+    """The one RoPE that all of a model's layers share. With `allow_partial`, it may rotate only part of each head."""
+    parameters = config.section("rope_parameters")
+    theta = parameters.number("rope_theta", config.number("rope_theta", config.default_theta))
+    if config.get("rope_scaling"):  # the older key, which people also add by hand to a newer config
+        parameters = config.section("rope_scaling")
+    fraction = 1.0
+    for section in (config, parameters):
+        fraction = section.number("partial_rotary_factor", fraction)
+        if fraction > 1 or (fraction < 1 and not allow_partial):
+            section.refuse("partial_rotary_factor", "this architecture cannot rotate that fraction of a head")
+    return build_rope(config, parameters, theta, int(config.heads.head_dim * fraction), rope_types)
 
-    `theta`, `positions` and `original` (the context before scaling) are the config's own top-level values.
-    """
-    theta = parameters.number("rope_theta", theta)
-    if theta <= 1:
+
+def build_rope(
+    config: ModelConfig, parameters: JsonConfig, theta: float, dims: int, rope_types: Mapping[str, str] = ROPE_TYPES
+) -> RotaryEmbedding:
+    """`parameters` is a section such as `rope_scaling`. Its own `rope_theta`, if it has one, replaces `theta`."""
+    positions = config.max_position_embeddings
+    original = parameters.count("original_max_position_embeddings", positions)
+    original = int(config.optional("original_max_position_embeddings")) or original
+    kind = parameters.choice("rope_type" if "rope_type" in parameters else "type", rope_types, "default")
+
+    settings: dict[str, Any] = {
+        "rope_theta": parameters.number("rope_theta", theta),
+        "original_max_position_embeddings": original,
+        "factor": 1.0 if kind == "default" else positions / original,
+    }
+    settings |= {key: parameters.number(key) for key in _REQUIRED.get(kind, [])}
+    settings |= {key: value for key in _OPTIONAL.get(kind, []) if (value := parameters.optional(key))}
+    if kind == "yarn":
+        settings["truncate"] = parameters.flag("truncate", True)
+    if kind == "longrope":
+        settings |= {key: parameters.numbers(key, -(-dims // 2)) for key in ("short_factor", "long_factor")}
+    if settings["rope_theta"] <= 1:
         parameters.refuse("rope_theta", "it must be above 1")
-    plain = Rope(tuple(theta ** (-pair / dims) for pair in range(0, dims, 2)), positions)
-    stated = parameters.count("original_max_position_embeddings", positions)
-    # The first Phi-3 checkpoints call LongRoPE "su" or "yarn".
-    scalings = _SCALINGS | {"su": _longrope, "yarn": _longrope} if phi else _SCALINGS
-    scaling = parameters.choice("rope_type" if "rope_type" in parameters else "type", "default", scalings)
-    rope = scaling(plain, parameters, original or stated, theta)
-
     parameters.skip("type", "finetuned")
-    if parameters.number("partial_rotary_factor", 1) != 1 and not phi:
-        parameters.refuse("partial_rotary_factor", "this architecture turns whole heads")
     for key in parameters.unread():
         parameters.refuse(key, "this kind of RoPE scaling would ignore it")
-    return rope
+
+    stretched = int(original * settings["factor"]) if kind in ("linear", "yarn") else 0
+    settings["rope_type"] = "linear" if kind == "default" else kind  # plain RoPE is linear scaling by 1
+    frequencies = partial(_frequencies, settings, dims, positions)
+    return RotaryEmbedding(frequencies, max(positions, stretched), original if kind == "longrope" else None)
 
 
-def _linear(plain: Rope, parameters: Settings, original: int, theta: float) -> Rope:
-    factor = parameters.number("factor")
-    return Rope(tuple(each / factor for each in plain.frequencies), max(plain.max_positions, int(original * factor)))
+def _frequencies(settings: dict[str, Any], dims: int, positions: int, context: int) -> tuple[Tensor, float]:
+    from transformers import ROPE_INIT_FUNCTIONS, PreTrainedConfig
 
-
-def _llama3(plain: Rope, parameters: Settings, original: int, theta: float) -> Rope:
-    low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
-    turns = [original * each / math.tau for each in plain.frequencies]
-    slowed = [1 - _ramp(each, low, high) for each in turns]
-    return replace(plain, frequencies=_slow(plain, slowed, parameters.number("factor")))
-
-
-def _yarn(plain: Rope, parameters: Settings, original: int, theta: float) -> Rope:
-    factor = parameters.number("factor", plain.max_positions / original)
-    pairs = len(plain.frequencies)
-
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(original / (times * math.tau), theta)
-
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    first = pair_that_turns(parameters.number("beta_fast", 32))
-    last = pair_that_turns(parameters.number("beta_slow", 1))
-    if parameters.flag("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    slowed = [_ramp(pair, max(first, 0), min(last, 2 * pairs - 1)) for pair in range(pairs)]
-    above, below = parameters.optional("mscale"), parameters.optional("mscale_all_dim")
-    gain = parameters.number(
-        "attention_factor", magnitude(above) / magnitude(below) if above and below else magnitude(1)
+    one_head = PreTrainedConfig(
+        hidden_size=dims, num_attention_heads=1, head_dim=dims, max_position_embeddings=positions
     )
-    return Rope(_slow(plain, slowed, factor), max(plain.max_positions, int(original * factor)), gain)
+    one_head.rope_parameters = dict(settings)
+    with _InFloat64():
+        frequencies, gain = ROPE_INIT_FUNCTIONS[settings["rope_type"]](one_head, "cpu", seq_len=context)
+    return frequencies, gain
 
 
-def _longrope(plain: Rope, parameters: Settings, original: int, theta: float) -> Rope:
-    def divided(key: str) -> tuple[float, ...]:
-        factors = parameters.numbers(key, len(plain.frequencies))
-        return tuple(each / factor for each, factor in zip(plain.frequencies, factors, strict=True))
+class _InFloat64(TorchFunctionMode):
+    """Makes fp32 code compute in fp64. torch's fp32 powers differ in the last bit from one processor to another."""
 
-    factor = parameters.number("factor", plain.max_positions / original)
-    gain = parameters.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), max(original, 2))))
-    return Rope(divided("short_factor"), plain.max_positions, gain, divided("long_factor"), original)
-
-
-def _ramp(x: float, low: float, high: float) -> float:
-    """0 up to `low`, 1 from `high`, and a straight line between."""
-    return min(max((x - low) / (high - low or 1e-3), 0), 1)
-
-
-def _slow(plain: Rope, shares: list[float], factor: float) -> tuple[float, ...]:
-    """Blends each frequency with itself divided by `factor`."""
-    return tuple(each * (1 - share + share / factor) for each, share in zip(plain.frequencies, shares, strict=True))
-
-
-_SCALINGS: dict[str, Callable[[Rope, Settings, int, float], Rope]] = {
-    "default": lambda plain, *_: plain,
-    "linear": _linear,
-    "llama3": _llama3,
-    "yarn": _yarn,
-    "longrope": _longrope,
-}
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        widened = {name: torch.float64 if value is torch.float32 else value for name, value in (kwargs or {}).items()}
+        return args[0].double() if func is Tensor.float else func(*args, **widened)

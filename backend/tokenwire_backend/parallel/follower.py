@@ -1,6 +1,6 @@
 """The program of a rank that the driver started. Its options come as a line of JSON on stdin.
 
-The driver holds that pipe open, so its end ends this rank, even before the ranks have met.
+The driver keeps that pipe open. When it closes, this rank exits, even if the ranks have not connected yet.
 """
 
 import json
@@ -12,7 +12,7 @@ import time
 
 from tokenwire._common import logs
 from tokenwire.errors import SetupError
-from tokenwire_backend.build import follow
+from tokenwire_backend.build import run_follower
 from tokenwire_backend.options import BackendOptions
 
 
@@ -23,7 +23,7 @@ def main() -> None:
     logs.configure(options, "backend")
     threading.Thread(target=_end_with_driver, name="driver-watcher", daemon=True).start()
     try:
-        follow(options)
+        run_follower(options)
     except SetupError as error:
         time.sleep(10)  # the driver usually meets the same error, reports it, and ends this rank meanwhile
         logging.getLogger(__name__).error("A rank could not start: %s", error)

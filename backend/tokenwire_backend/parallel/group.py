@@ -1,4 +1,4 @@
-"""What ranks say to each other. All ranks must make the same calls in the same order.
+"""The collectives between ranks. All ranks must make the same calls in the same order.
 
 Collectives on device tensors allocate nothing and never wait on the host, so a CUDA graph can capture them.
 """
@@ -13,20 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from tokenwire_backend.parallel.lifeline import Lifeline
+from tokenwire_backend.parallel.monitor import RankMonitor
 
-# A rank may wait any time for work, or for another to load. Finding the dead is the lifeline's job.
+# A rank may wait any time for work, or for another to load. `RankMonitor` detects a rank that has died.
 FOREVER = timedelta(days=3650)
 
-_FRAME = 4096  # most plans fit, and then take one broadcast
+_FRAME = 4096  # bytes; most steps fit, and then take one broadcast
 _HEADER = 8
 
 # torch 2.13 renamed it, and warns of the old name.
 _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
 
-class Group:
-    """One rank on its own, for which every collective is trivial."""
+class TensorParallelGroup:
+    """The group of a single rank, whose collectives do nothing. `DistributedGroup` is the group of several."""
 
     rank = 0
     size = 1
@@ -34,27 +34,27 @@ class Group:
     before_close: Callable[[], None] | None = None
     """Must free the CUDA graphs that hold collectives, or NCCL waits for them for ever."""
 
-    def share(self, message: object) -> None:
+    def send_to_followers(self, message: object) -> None:
         """On rank 0: sends plain data other than None to the other ranks."""
 
-    def receive(self) -> Any:
+    def receive_from_driver(self) -> Any:
         """On the other ranks: sleeps until the next message, which is None once rank 0 has closed."""
         return None
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrites `tensor` with rank 0's."""
 
-    def minimum(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         return value
 
-    def sum(self, tensor: Tensor, scratch: Tensor | None = None) -> None:
+    def all_reduce(self, tensor: Tensor, scratch: Tensor | None = None) -> None:
         """Sums over ranks in place.
 
-        Given flat `scratch` with room for every rank's tensor, it adds in rank order. The order of a ring
-        all-reduce depends on the tensor's size, so a row's bits would depend on the batch.
+        A ring all-reduce adds in an order that depends on the tensor's size, so a row's bits would depend on
+        the batch. Pass flat `scratch` with room for every rank's tensor to add in rank order instead.
         """
 
-    def gather(self, tensor: Tensor, scratch: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor, scratch: Tensor) -> Tensor:
         """Every rank's tensor, stacked, as a view of flat `scratch`."""
         return tensor[None]
 
@@ -62,28 +62,28 @@ class Group:
         """On rank 0, ends the other ranks."""
 
 
-class DistributedGroup(Group):
-    def __init__(self, local_rank: int, device_kind: str, lifeline: Lifeline) -> None:
+class DistributedGroup(TensorParallelGroup):
+    def __init__(self, local_rank: int, device_kind: str, monitor: RankMonitor) -> None:
         """The default process group, on gloo, must exist already."""
         self.rank, self.size, self.local_rank = distributed.get_rank(), distributed.get_world_size(), local_rank
-        self._lifeline = lifeline
+        self._monitor = monitor
         self._host = distributed.new_group(backend="gloo", timeout=FOREVER)
         self._device = distributed.new_group(backend="nccl") if device_kind == "cuda" else self._host
         # Messages have their own channel, so that closing can't be mistaken for part of a step.
         self._messages = distributed.new_group(backend="gloo", timeout=FOREVER)
         self._frame = torch.zeros(_FRAME, dtype=torch.uint8)
         self._closed = False
-        lifeline.start()
+        monitor.start()
         atexit.register(self.close)
 
-    def share(self, message: object) -> None:
-        with self._lifeline.guard():
+    def send_to_followers(self, message: object) -> None:
+        with self._monitor.guard():
             self._send(message)
 
-    def receive(self) -> Any:
+    def receive_from_driver(self) -> Any:
         if self._closed:
             return None
-        with self._lifeline.guard():
+        with self._monitor.guard():
             distributed.broadcast(self._frame, 0, self._messages)
             frame = self._frame.numpy().tobytes()
             size, payload = int.from_bytes(frame[:_HEADER]), frame[_HEADER:]
@@ -99,21 +99,21 @@ class DistributedGroup(Group):
     def broadcast(self, tensor: Tensor) -> None:
         self._run(distributed.broadcast, tensor, 0)
 
-    def minimum(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         least = torch.tensor([value])
         self._run(distributed.all_reduce, least, distributed.ReduceOp.MIN)
         return int(least)
 
-    def sum(self, tensor: Tensor, scratch: Tensor | None = None) -> None:
+    def all_reduce(self, tensor: Tensor, scratch: Tensor | None = None) -> None:
         if scratch is None:
             self._run(distributed.all_reduce, tensor)
             return
-        first, second, *others = self.gather(tensor, scratch)
+        first, second, *others = self.all_gather(tensor, scratch)
         torch.add(first, second, out=tensor)
         for part in others:
             tensor.add_(part)
 
-    def gather(self, tensor: Tensor, scratch: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor, scratch: Tensor) -> Tensor:
         parts = scratch[: self.size * tensor.numel()]
         self._run(_all_gather, parts, tensor.view(-1))
         return parts.view(self.size, *tensor.shape)
@@ -123,14 +123,14 @@ class DistributedGroup(Group):
             return
         self._closed = True
         atexit.unregister(self.close)
-        self._lifeline.stop()
+        self._monitor.stop()
         if self.rank == 0:
-            with contextlib.suppress(RuntimeError):  # a rank that was busy is ended by its lifeline instead
+            with contextlib.suppress(RuntimeError):  # a rank that was busy is ended by its monitor instead
                 self._send(None)
         if self.before_close:
             self.before_close()
         distributed.destroy_process_group()
-        self._lifeline.reap()
+        self._monitor.reap()
 
     def _send(self, message: object) -> None:
         payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -142,7 +142,7 @@ class DistributedGroup(Group):
 
     def _run(self, collective: Callable[..., object], tensor: Tensor, *arguments: object) -> None:
         if tensor.is_cpu:
-            with self._lifeline.guard():
+            with self._monitor.guard():
                 collective(tensor, *arguments, group=self._host)
         else:
             collective(tensor, *arguments, group=self._device)

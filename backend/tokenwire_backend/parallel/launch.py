@@ -1,6 +1,6 @@
 """Starts the other ranks on this machine, or joins the ones that torchrun started.
 
-Ranks of our own meet and talk on the loopback interface alone.
+Ranks that we start communicate over the loopback interface only.
 """
 
 import dataclasses
@@ -15,8 +15,8 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.parallel.group import DistributedGroup, Group
-from tokenwire_backend.parallel.lifeline import Lifeline, reason_of
+from tokenwire_backend.parallel.group import DistributedGroup, TensorParallelGroup
+from tokenwire_backend.parallel.monitor import RankMonitor, reason_of
 
 OWN_RANK = "_TOKENWIRE_RANK"  # "RANK:PORT" in a rank that the driver started
 
@@ -25,23 +25,23 @@ _LOOPBACK = "127.0.0.1"
 _MAY_DIFFER = {"model", "lora_modules", "threads", "gpu_memory_utilization", "kv_cache_memory_bytes"}
 
 
-def join_group(options: EngineOptions, device_kind: str) -> Group:
+def join_group(options: EngineOptions, device_kind: str) -> TensorParallelGroup:
     size = options.tensor_parallel_size
     if OWN_RANK in os.environ:
         rank, port = map(int, os.environ[OWN_RANK].split(":"))
         store = TCPStore(_LOOPBACK, port, size)
-        return _join_own(store, rank, size, device_kind, Lifeline(rank, quiet=True))
+        return _join_own(store, rank, size, device_kind, RankMonitor(rank, quiet=True))
     if distributed.is_available() and distributed.is_torchelastic_launched():
         return _join_torchrun(options, device_kind)
     if size == 1:
-        return Group()
+        return TensorParallelGroup()
 
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = TCPStore(_LOOPBACK, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     children = [_start(options, rank, port) for rank in range(1, size)]
-    return _join_own(store, 0, size, device_kind, Lifeline(0, children))
+    return _join_own(store, 0, size, device_kind, RankMonitor(0, children))
 
 
 def _start(options: EngineOptions, rank: int, port: int) -> subprocess.Popen[bytes]:
@@ -57,24 +57,24 @@ def _start(options: EngineOptions, rank: int, port: int) -> subprocess.Popen[byt
     return child
 
 
-def _join_own(store: TCPStore, rank: int, size: int, device_kind: str, lifeline: Lifeline) -> Group:
+def _join_own(store: TCPStore, rank: int, size: int, device_kind: str, monitor: RankMonitor) -> TensorParallelGroup:
     interface = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-    with lifeline.guard():
+    with monitor.guard():
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
-        return DistributedGroup(rank, device_kind, lifeline)
+        return DistributedGroup(rank, device_kind, monitor)
 
 
-def _join_torchrun(options: EngineOptions, device_kind: str) -> Group:
+def _join_torchrun(options: EngineOptions, device_kind: str) -> TensorParallelGroup:
     size, started = options.tensor_parallel_size, int(os.environ["WORLD_SIZE"])
     if started != size:
         raise SetupError(f"torchrun started {started} ranks, but --tensor-parallel-size is {size}: make them equal")
     if size == 1:
-        return Group()
+        return TensorParallelGroup()
     try:
         distributed.init_process_group("gloo")
         _check_same_flags(options, device_kind)
-        return DistributedGroup(int(os.environ["LOCAL_RANK"]), device_kind, Lifeline(distributed.get_rank()))
+        return DistributedGroup(int(os.environ["LOCAL_RANK"]), device_kind, RankMonitor(distributed.get_rank()))
     except RuntimeError as error:
         raise SetupError(
             f"cannot reach the other ranks ({reason_of(error)}). Check torchrun's addresses, and set "

@@ -1,1 +1,1 @@
-"""From logits to tokens: processors, grammars, the draw itself, and logprobs."""
+"""From logits to tokens: logits processors, grammars, the sampler and logprobs."""

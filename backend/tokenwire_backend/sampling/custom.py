@@ -1,4 +1,4 @@
-"""Loads and runs users' own logits processors. Whatever one raises stays with its request."""
+"""Loads and runs users' own logits processors. An exception in one fails only its own request."""
 
 import functools
 import importlib
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokenwire.errors import RequestError, SetupError
 from tokenwire_backend.logits_processor import LogitsProcessor
-from tokenwire_backend.sampling.processors import Edits, OutputProcessor
+from tokenwire_backend.sampling.processors import HistoryProcessor, LogitEdits
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def load_processors(names: Iterable[str]) -> dict[str, type[LogitsProcessor]]:
     return classes
 
 
-class Custom(OutputProcessor):
+class CustomProcessor(HistoryProcessor):
     def __init__(self, kind: type[LogitsProcessor], arguments: str, prompt: list[int]) -> None:
         super().__init__()
         self._name = kind.__name__
@@ -52,7 +52,7 @@ class Custom(OutputProcessor):
             message = f"the logits processor {self._name} refused its arguments: {_describe(error)}"
             raise RequestError(message, field="logits_processors") from None
 
-    def emit(self, edits: Edits, row: int) -> None:
+    def emit(self, edits: LogitEdits, row: int) -> None:
         edits.calls.append((row, functools.partial(self._call, tuple(self.output))))
 
     def _call(self, output: tuple[int, ...], logits: Tensor) -> str | None:

@@ -10,8 +10,8 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from tokenwire.errors import RequestError
-from tokenwire_backend.request import Constraint, Grammar, Marker, Reasoning
-from tokenwire_backend.sampling.processors import Edits, Processor
+from tokenwire_backend.engine.request import Constraint, Grammar, ReasoningBlock, ReasoningMarker
+from tokenwire_backend.sampling.processors import LogitEdits, SequenceProcessor
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -54,7 +54,7 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits
 
         tokenizer = self.load()
-        # Text that a grammar forces is tokenized as a prompt would be, so a special token's would become that token.
+        # llguidance tokenizes forced text like a prompt, so text that spells a special token would become that token.
         named = {text for each in grammar.any_of for text in _BRACKETED.findall(each.text.replace("\\", ""))}
         try:
             text = _combine(grammar, forcing=named.isdisjoint(self._special_texts))
@@ -68,7 +68,7 @@ class GrammarCompiler:
         return GrammarMask(matcher, self._vocab_size, self._eos_token_ids, no_eos_before, takes_drafts)
 
 
-class GrammarMask(Processor):
+class GrammarMask(SequenceProcessor):
     def __init__(
         self, matcher: "LLMatcher", vocab_size: int, eos_token_ids: list[int], no_eos_before: int, takes_drafts: bool
     ) -> None:
@@ -90,14 +90,15 @@ class GrammarMask(Processor):
     def trim(self, drafts: list[int]) -> list[int]:
         return drafts[: self._matcher.validate_tokens(drafts)] if drafts and self._takes_drafts else []
 
-    def emit(self, edits: Edits, row: int) -> None:
+    def emit(self, edits: LogitEdits, row: int) -> None:
         mask = self._matcher.compute_bitmask()[: self._bytes].ljust(self._bytes, b"\0")
         if self._matcher.is_error():
             edits.failures[row] = f"the grammar could not be followed: {_summary(self._matcher.get_error())}"
             return
-        edits.masks.append((row, self._put_off_eos(mask) if self._length < self._no_eos_before else mask))
+        edits.masks.append((row, self._without_eos(mask) if self._length < self._no_eos_before else mask))
 
-    def _put_off_eos(self, mask: bytes) -> bytes:
+    def _without_eos(self, mask: bytes) -> bytes:
+        """Bans EOS, unless nothing else is allowed."""
         others = bytearray(mask)
         for token in self._eos_token_ids:
             others[token // 8] &= ~(1 << token % 8)
@@ -154,22 +155,22 @@ def _as_lark(text: str) -> str:
         raise ValueError(f"it is not valid GBNF: {error}") from None
 
 
-def _reasoning(reasoning: Reasoning) -> str:
+def _reasoning(reasoning: ReasoningBlock) -> str:
     opening = "" if reasoning.opened else _symbol(reasoning.open)
-    # A marker that is a token can still be spelt out of others, and the frontend takes that as the end too.
+    # The model may also spell the closing marker with ordinary tokens. The frontend takes that as the end too.
     by_token = "" if reasoning.close.token_id is None else f" | TEXT {_symbol(reasoning.close)}"
     return "\n".join(
         [
             f"reasoning: ({opening} thought GAP?){'' if reasoning.opened else '?'}",
             f"thought: spelt{by_token}",
-            f"spelt[lazy]: TEXT {_symbol(Marker(reasoning.close.text))}",
+            f"spelt[lazy]: TEXT {_symbol(ReasoningMarker(reasoning.close.text))}",
             "TEXT: /(?s:.*)/",
             r"GAP: /\n{1,2}/",
         ]
     )
 
 
-def _symbol(marker: Marker) -> str:
+def _symbol(marker: ReasoningMarker) -> str:
     return _quoted(marker.text) if marker.token_id is None else f"<[{marker.token_id}]>"
 
 

@@ -1,25 +1,25 @@
-"""Log probabilities under the model itself: before temperature and before any processor."""
+"""The model's own log probabilities: before the temperature, and before any logits processor."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
-from tokenwire_backend.device import Device
-from tokenwire_backend.request import Logprobs
+from tokenwire_backend.engine.request import Logprobs
+from tokenwire_backend.runtime.device import Device
 from tokenwire_kernels.ops import Kernels
 
 FLOOR = -9999.0  # JSON has no infinity
 
 
-class Scores:
+class RowLogprobs:
     """Keeps the logprobs of some rows, so that the logits can be edited before the tokens are chosen."""
 
     def __init__(self, kernels: Kernels, logits: Tensor, top: int, vocab_size: int) -> None:
         self._logprobs = kernels.log_softmax(logits).clamp_(min=FLOOR)  # [rows, padded vocabulary]
         self._top = self._logprobs[:, :vocab_size].topk(min(top, vocab_size))
 
-    def of(self, tokens: Tensor, device: Device) -> Callable[[], list[Logprobs]]:
-        """Starts to fetch the entries of these tokens, one a row, and returns the way to wait for them."""
+    def download(self, tokens: Tensor, device: Device) -> Callable[[], list[Logprobs]]:
+        """Starts to copy the logprobs of `tokens`, one for each row. Returns a function that waits for them."""
         chosen = self._logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
         download = device.download(chosen, self._top.indices, self._top.values)
         return lambda: [Logprobs(*entry) for entry in zip(*(array.tolist() for array in download()), strict=True)]

@@ -1,8 +1,8 @@
 """The built-in logits processors.
 
-A processor is a pure function of the request and of the output so far, drafts included. Its state
-is only a cache of that, kept in step by `advance` and `rewind`. It never touches the logits: it emits
-data, and the sampler applies all rows' data with one op of each kind.
+What a processor does depends only on the request and the output so far, drafts included. `advance` and
+`rewind` keep its state in step with that output. It never touches the logits: it adds to `LogitEdits`,
+and the sampler applies the edits of all rows with one op of each kind.
 """
 
 from abc import ABC, abstractmethod
@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenwire_backend.request import SamplingParams
+from tokenwire_backend.engine.request import SamplingParams
 
 
-class Adjustment(NamedTuple):
+class LogitAdjustment(NamedTuple):
     """For distinct `ids` of one row: the arguments of `Kernels.adjust`."""
 
     row: int
@@ -28,20 +28,20 @@ class Adjustment(NamedTuple):
 
 
 @dataclass
-class Edits:
+class LogitEdits:
     """What the processors want done to one step's logits, in the order in which it is done."""
 
-    biases: list[Adjustment] = field(default_factory=list)
-    penalties: list[Adjustment] = field(default_factory=list)
+    biases: list[LogitAdjustment] = field(default_factory=list)
+    penalties: list[LogitAdjustment] = field(default_factory=list)
     calls: list[tuple[int, Callable[[Tensor], str | None]]] = field(default_factory=list)  # may return a failure
     bans: set[tuple[int, int]] = field(default_factory=set)  # (row, id)
     masks: list[tuple[int, bytes]] = field(default_factory=list)  # a bit for each allowed id, in 32-bit words
     failures: dict[int, str] = field(default_factory=dict)  # by row
 
 
-class Processor(ABC):
+class SequenceProcessor(ABC):
     @abstractmethod
-    def emit(self, edits: Edits, row: int) -> None:
+    def emit(self, edits: LogitEdits, row: int) -> None:
         """Says what to do to the logits of the next token, which are in `row`."""
 
     @abstractmethod
@@ -53,12 +53,12 @@ class Processor(ABC):
         """The last `count` tokens were only drafts."""
 
     def trim(self, drafts: list[int]) -> list[int]:
-        """The leading drafts that it is able to `advance` over."""
+        """The longest prefix of `drafts` that `advance` can take."""
         return drafts
 
 
-class OutputProcessor(Processor):
-    """A processor whose only state is the output."""
+class HistoryProcessor(SequenceProcessor):
+    """A processor whose only state is the tokens generated so far."""
 
     def __init__(self) -> None:
         self.output: list[int] = []
@@ -70,28 +70,28 @@ class OutputProcessor(Processor):
         del self.output[len(self.output) - count :]
 
 
-class LogitBias(OutputProcessor):
+class LogitBias(HistoryProcessor):
     def __init__(self, bias: Mapping[int, float]) -> None:
         super().__init__()
         self._ids = np.fromiter(bias.keys(), dtype=np.int32)
         self._offsets = np.fromiter(bias.values(), dtype=np.float32)
 
-    def emit(self, edits: Edits, row: int) -> None:
-        edits.biases.append(Adjustment(row, self._ids, 1.0, self._offsets))
+    def emit(self, edits: LogitEdits, row: int) -> None:
+        edits.biases.append(LogitAdjustment(row, self._ids, 1.0, self._offsets))
 
 
-class MinTokens(OutputProcessor):
+class MinTokens(HistoryProcessor):
     def __init__(self, count: int, stop_ids: Collection[int]) -> None:
         super().__init__()
         self._count = count
         self._stop_ids = stop_ids
 
-    def emit(self, edits: Edits, row: int) -> None:
+    def emit(self, edits: LogitEdits, row: int) -> None:
         if len(self.output) < self._count:
             edits.bans.update((row, token) for token in self._stop_ids)
 
 
-class BadWords(OutputProcessor):
+class BadWords(HistoryProcessor):
     """Bans the last token of each word whose other tokens the output ends with."""
 
     def __init__(self, words: Collection[tuple[int, ...]]) -> None:
@@ -101,14 +101,14 @@ class BadWords(OutputProcessor):
             self._endings[word[:-1]].append(word[-1])
         self._lengths = {len(start) for start in self._endings}
 
-    def emit(self, edits: Edits, row: int) -> None:
+    def emit(self, edits: LogitEdits, row: int) -> None:
         for length in self._lengths:
             if length <= len(self.output):
                 start = tuple(self.output[len(self.output) - length :])
                 edits.bans.update((row, token) for token in self._endings.get(start, ()))
 
 
-class Penalties(OutputProcessor):
+class Penalties(HistoryProcessor):
     """The repetition penalty covers the prompt and the output; presence and frequency, the output alone."""
 
     def __init__(self, params: SamplingParams, prompt: list[int]) -> None:
@@ -116,29 +116,31 @@ class Penalties(OutputProcessor):
         self._params = params
         seen = dict.fromkeys(prompt if params.repetition_penalty != 1 else ())
         self._from_prompt = len(seen)
-        self._place = {token: place for place, token in enumerate(seen)}  # in order of first appearance
-        self._ids = np.array([*seen, 0], dtype=np.int32)  # with room to spare, like the counts
+        self._index_of = {token: index for index, token in enumerate(seen)}  # in order of first appearance
+        self._ids = np.array([*seen, 0], dtype=np.int32)  # grows by doubling, as `_counts` does
         self._counts = np.zeros(len(self._ids), dtype=np.float32)
 
     def advance(self, token: int) -> None:
         super().advance(token)
-        place = self._place.setdefault(token, len(self._place))
-        if place == len(self._ids):
-            self._ids, self._counts = np.pad(self._ids, (0, place)), np.pad(self._counts, (0, place))
-        self._ids[place] = token
-        self._counts[place] += 1
+        index = self._index_of.setdefault(token, len(self._index_of))
+        if index == len(self._ids):
+            self._ids, self._counts = np.pad(self._ids, (0, index)), np.pad(self._counts, (0, index))
+        self._ids[index] = token
+        self._counts[index] += 1
 
     def rewind(self, count: int) -> None:
         for _ in range(count):
             token = self.output.pop()
-            place = self._place[token]
-            self._counts[place] -= 1
-            if self._counts[place] == 0 and place >= self._from_prompt:
-                del self._place[token]  # it was the latest to appear, so no place is left empty
+            index = self._index_of[token]
+            self._counts[index] -= 1
+            if self._counts[index] == 0 and index >= self._from_prompt:
+                del self._index_of[token]  # it was the latest to appear, so the indices stay contiguous
 
-    def emit(self, edits: Edits, row: int) -> None:
-        params, counts = self._params, self._counts[: len(self._place)]
+    def emit(self, edits: LogitEdits, row: int) -> None:
+        params, counts = self._params, self._counts[: len(self._index_of)]
         offsets = counts * np.float32(-params.frequency_penalty)
         if params.presence_penalty:
             offsets -= np.minimum(counts, 1) * np.float32(params.presence_penalty)
-        edits.penalties.append(Adjustment(row, self._ids[: len(counts)].copy(), params.repetition_penalty, offsets))
+        edits.penalties.append(
+            LogitAdjustment(row, self._ids[: len(counts)].copy(), params.repetition_penalty, offsets)
+        )

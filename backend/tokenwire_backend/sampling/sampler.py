@@ -1,4 +1,4 @@
-"""Chooses a step's tokens on the device, without waiting for it.
+"""Samples a step's tokens on the device, without making the host wait.
 
 A token depends on its row's logits, its request, its history and its position, and on nothing else
 in the batch. A row that goes wrong yields -1, which fails that request alone.
@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenwire_backend.device import Device, Download
-from tokenwire_backend.request import Logprobs
-from tokenwire_backend.sampling.draws import DrawBuilder
-from tokenwire_backend.sampling.logprobs import Scores
-from tokenwire_backend.sampling.processors import Adjustment, Edits
-from tokenwire_backend.scheduler import Chunk
+from tokenwire_backend.engine.request import Logprobs
+from tokenwire_backend.engine.scheduler import ScheduledChunk
+from tokenwire_backend.runtime.device import Device, Download
+from tokenwire_backend.sampling.logprobs import RowLogprobs
+from tokenwire_backend.sampling.processors import LogitAdjustment, LogitEdits
+from tokenwire_backend.sampling.tensors import SamplingTensorBuilder
 from tokenwire_kernels.ops import Kernels
 
 _NO_TOKEN = (
@@ -27,23 +27,23 @@ _NO_TOKEN = (
 
 
 @dataclass
-class Samples:
+class SampledTokens:
     """A step's tokens, one for each row of logits, on their way to the host."""
 
     tokens: Tensor  # [rows] int32, on the device
     _download: Download
-    _scores: list[tuple[list[int], Callable[[], list[Logprobs]]]]
+    _logprob_downloads: list[tuple[list[int], Callable[[], list[Logprobs]]]]
     _failures: dict[int, str]
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by row, after `wait`
 
     def wait(self) -> list[int]:
         tokens: list[int] = self._download()[0].tolist()
-        for rows, entries in self._scores:
+        for rows, entries in self._logprob_downloads:
             self.logprobs.update(zip(rows, entries(), strict=True))
         for row in self._failures:
             tokens[row] = -1
         for row, entry in self.logprobs.items():
-            if entry.logprob != entry.logprob:  # NaN that a mask hid from the draw
+            if entry.logprob != entry.logprob:  # NaN in logits that a mask then hid
                 tokens[row] = -1
         return tokens
 
@@ -53,40 +53,46 @@ class Samples:
 
 class Sampler:
     def __init__(self, kernels: Kernels, device: Device, vocab_size: int) -> None:
-        """Ids from `vocab_size` up only pad the embedding. They have no text, and are never chosen."""
+        """Ids from `vocab_size` up are padding in the embedding. They have no text, and are never chosen."""
         self._kernels = kernels
         self._device = device
         self._vocab_size = vocab_size
-        self._draws = DrawBuilder(device)
+        self._tensors = SamplingTensorBuilder(device)
 
-    def sample(self, logits: Tensor, chunks: list[Chunk]) -> Samples:
+    def sample(self, logits: Tensor, chunks: list[ScheduledChunk]) -> SampledTokens:
         """`logits` has a row for each chunk and for each of its drafts. They are edited in place."""
         if not chunks:
             none = torch.empty(0, dtype=torch.int32, device=logits.device)
-            return Samples(none, self._device.download(none), [], {})
-        edits = Edits()
-        scored: defaultdict[int, list[int]] = defaultdict(list)  # by top count, on which the order of ties depends
+            return SampledTokens(none, self._device.download(none), [], {})
+        edits = LogitEdits()
+        logprob_rows: defaultdict[int, list[int]] = defaultdict(
+            list
+        )  # rows by their top-k, which decides how ties fall
         row = 0
         for chunk in chunks:
             sequence = chunk.sequence
             if sequence.params.logprobs is not None:
-                scored[sequence.params.logprobs] += range(row, row + 1 + len(chunk.drafts))
+                logprob_rows[sequence.params.logprobs] += range(row, row + 1 + len(chunk.drafts))
             if sequence.processors and not sequence.ended:
                 _gather_edits(edits, chunk, row)
             row += 1 + len(chunk.drafts)
 
-        scores = []
-        for top, some in scored.items():
-            index = self._device.upload(np.array(some, dtype=np.int32))
-            scores.append((some, index, Scores(self._kernels, logits.index_select(0, index), top, self._vocab_size)))
+        logprobs = []
+        for top, rows in logprob_rows.items():
+            index = self._device.upload(np.array(rows, dtype=np.int32))
+            logprobs.append(
+                (rows, index, RowLogprobs(self._kernels, logits.index_select(0, index), top, self._vocab_size))
+            )
         if logits.shape[1] > self._vocab_size:
             logits = logits[:, : self._vocab_size]
         self._apply(edits, logits)
-        tokens = self._kernels.sample(logits, self._draws.build(chunks, len(logits)))
-        fetches = [(some, each.of(tokens.index_select(0, index), self._device)) for some, index, each in scores]
-        return Samples(tokens, self._device.download(tokens), fetches, edits.failures)
+        tokens = self._kernels.sample(logits, self._tensors.build(chunks, len(logits)))
+        downloads = [
+            (rows, each.download(tokens.index_select(0, index), self._device)) for rows, index, each in logprobs
+        ]
+        return SampledTokens(tokens, self._device.download(tokens), downloads, edits.failures)
 
-    def _apply(self, edits: Edits, logits: Tensor) -> None:
+    def _apply(self, edits: LogitEdits, logits: Tensor) -> None:
         upload = self._device.upload
         self._adjust(logits, edits.biases)
         self._adjust(logits, edits.penalties)
@@ -102,7 +108,7 @@ class Sampler:
             words = np.frombuffer(bytearray().join(mask for _, mask in edits.masks), dtype=np.int32)
             self._kernels.mask(logits, upload(rows), upload(words.reshape(len(rows), -1)))
 
-    def _adjust(self, logits: Tensor, adjustments: list[Adjustment]) -> None:
+    def _adjust(self, logits: Tensor, adjustments: list[LogitAdjustment]) -> None:
         sizes = [len(each.ids) for each in adjustments]
         if not any(sizes):
             return
@@ -116,7 +122,7 @@ class Sampler:
         self._kernels.adjust(logits, *map(self._device.upload, columns))
 
 
-def _gather_edits(edits: Edits, chunk: Chunk, first_row: int) -> None:
+def _gather_edits(edits: LogitEdits, chunk: ScheduledChunk, first_row: int) -> None:
     for processor in chunk.sequence.processors:
         processor.emit(edits, first_row)
         if chunk.drafts:

@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from tokenwire_backend.engine import Engine
-from tokenwire_backend.request import Output
-from tokenwire_backend.sequence import Sequence
+from tokenwire_backend.engine.loop import Engine
+from tokenwire_backend.engine.request import EngineOutput
+from tokenwire_backend.engine.sequence import Sequence
 
 
 class EngineThread:
@@ -16,7 +16,7 @@ class EngineThread:
     def __init__(
         self,
         engine: Engine,
-        on_step: Callable[[list[Output], float], None],
+        on_step: Callable[[list[EngineOutput], float], None],
         on_crash: Callable[[BaseException], None],
     ) -> None:
         self._engine = engine

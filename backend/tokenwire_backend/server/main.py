@@ -22,12 +22,13 @@ from starlette.routing import Route
 from tokenwire._common import network
 from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
 from tokenwire.errors import RequestError
-from tokenwire_backend.build import Backend, build_backend, settle_heap
+from tokenwire_backend.build import Backend, build_backend, freeze_heap
 from tokenwire_backend.options import BackendOptions
-from tokenwire_backend.server import wire
+from tokenwire_backend.server import messages
 from tokenwire_backend.server.dispatcher import Dispatcher
-from tokenwire_backend.server.metrics import Metrics
-from tokenwire_backend.server.service import EngineService
+from tokenwire_backend.server.grpc_transport import EngineServicer
+from tokenwire_backend.server.link_service import LinkService
+from tokenwire_backend.server.metrics import BackendMetrics
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def run(options: BackendOptions) -> int:
     """Returns the exit code."""
     tls = network.read_tls("--link", options.link_certfile, options.link_keyfile, options.link_ca_certs)
     if options.socket_dir is None:
-        # A port in use must not wait for the weights. Probes are refused, and don't hang, until the engine is up.
+        # Report a port in use before loading. The ports stay closed meanwhile, so that probes fail and do not hang.
         with (
             network.listen(options.host, options.port, "--port"),
             network.listen(options.host, options.grpc_port, "--grpc-port"),
@@ -46,22 +47,22 @@ def run(options: BackendOptions) -> int:
             pass
     backend = build_backend(options)
     try:
-        backend.engine.intake.grammars.load()
+        backend.engine.input_processor.sampling.grammars.load()
     except RequestError as error:
         log.warning("Requests with a grammar will be refused: %s", error.message)
-    log.info("EOS token ids: %s; digest %s", sorted(backend.engine.intake.eos_token_ids), backend.digest[:16])
-    settle_heap()
+    log.info("EOS token ids: %s; digest %s", sorted(backend.engine.input_processor.eos_token_ids), backend.digest[:16])
+    freeze_heap()
     sys.setswitchinterval(0.001)  # how long the engine may wait for the GIL while the event loop has it
     disable_created_metrics()  # type: ignore[no-untyped-call]
     return uvloop.run(_serve(backend, options, tls))
 
 
 async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | None) -> int:
-    metrics = Metrics(backend)
+    metrics = BackendMetrics(backend)
     dispatcher = Dispatcher(backend.engine, options, metrics)
     server, checks = network.grpc_server(), health.aio.HealthServicer()
-    service = EngineService(dispatcher, wire.describe(backend, options), backend.files.to_bytes())
-    engine_pb2_grpc.add_EngineServiceServicer_to_server(service, server)
+    service = LinkService(dispatcher, messages.engine_info(backend, options), backend.files.to_bytes())
+    engine_pb2_grpc.add_EngineServiceServicer_to_server(EngineServicer(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     listener, addresses = _bind(server, options, tls)
@@ -82,15 +83,15 @@ async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | N
         log.info("Shutting down: running sequences have %g s to finish", options.shutdown_grace)
         await _until(lambda: dispatcher.idle or not dispatcher.live, options.shutdown_grace)
     if crashed := dispatcher.crashed.done():
-        # Its streams just break. A frontend counts that against each request, in case one was the cause.
+        # The streams break with no message. A frontend then suspects each request of having caused the crash.
         log.error("The engine failed", exc_info=dispatcher.crashed.result())
     else:
-        dispatcher.hand_back("the backend shut down")
+        dispatcher.abort_for_failover("the backend shut down")
         await _until(lambda: dispatcher.idle, 1.0)
     await server.stop(0.2)
     await http.stop()
     if dispatcher.thread.stop(timeout=2.0) and not crashed:
-        backend.rank.runner.group.close()
+        backend.worker.runner.group.close()
     return int(crashed)
 
 
@@ -106,7 +107,7 @@ def _bind(server: grpc.aio.Server, options: BackendOptions, tls: network.Tls | N
     return listener, f"gRPC on {grpc_at}{' with mutual TLS' * bool(tls)}, HTTP on {http_at}"
 
 
-def _app(dispatcher: Dispatcher, metrics: Metrics) -> Starlette:
+def _app(dispatcher: Dispatcher, metrics: BackendMetrics) -> Starlette:
     def probe(*, ready: bool) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
             if not dispatcher.live:

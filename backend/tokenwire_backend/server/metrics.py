@@ -11,7 +11,7 @@ from tokenwire_backend.build import Backend
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 
 
-class Metrics(Collector):
+class BackendMetrics(Collector):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.registry = CollectorRegistry()
@@ -25,11 +25,11 @@ class Metrics(Collector):
         for name, text, value in (
             ("num_requests_running", "Sequences that hold cache blocks", len(scheduler.running)),
             ("num_requests_waiting", "Sequences in the queue", len(scheduler.waiting)),
-            ("kv_cache_usage_perc", "The share of blocks in use, from 0 to 1", scheduler.pool.usage),
+            ("kv_cache_usage_perc", "The share of blocks in use, from 0 to 1", scheduler.cache.usage),
             (
                 "kv_cache_tokens",
                 "The size of the cache in tokens",
-                scheduler.pool.num_blocks * scheduler.pool.block_size,
+                scheduler.cache.num_blocks * scheduler.cache.block_size,
             ),
         ):
             yield GaugeMetricFamily(f"tokenwire_{name}", text, value)
@@ -47,7 +47,7 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "tokenwire_kernel_fallbacks",
             "Parts that fell back to a slower way at start-up; the log names them",
-            len(self._backend.rank.fallbacks),
+            len(self._backend.worker.fallbacks),
         )
         info = GaugeMetricFamily("tokenwire_backend_info", "What the backend runs on", labels=["device", "kernels"])
         info.add_metric([runner.device.kind, runner.kernels.name], 1)

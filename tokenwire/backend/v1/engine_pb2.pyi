@@ -541,6 +541,7 @@ class EngineInfo(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     LOGITS_PROCESSORS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the backend was given."""
     digest: _builtins.str
@@ -559,6 +560,10 @@ class EngineInfo(_message.Message):
     quantization: _builtins.str
     device: _builtins.str
     kernels: _builtins.str
+    fingerprint: _builtins.str
+    """Names what else changes the arithmetic: the kernel set, the instruction set and the parallel layout.
+    Backends with the same digest and the same fingerprint give the same tokens.
+    """
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -584,10 +589,11 @@ class EngineInfo(_message.Message):
         device: _builtins.str = ...,
         kernels: _builtins.str = ...,
         logits_processors: _abc.Iterable[_builtins.str] | None = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "quantization", b"quantization", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "quantization", b"quantization", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,71 @@
+"""All that the scheduler sees of the cache: match, reserve, commit, rewind and release."""
+
+from collections.abc import Collection
+
+from tokenwire_backend.cache.block_pool import BlockPool
+from tokenwire_backend.cache.hashing import block_hash
+from tokenwire_backend.engine.sequence import Sequence
+
+
+class CacheManager:
+    def __init__(self, num_blocks: int, block_size: int, *, prefix_caching: bool) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self._prefix_caching = prefix_caching
+
+    @property
+    def usage(self) -> float:
+        """The share of blocks that sequences hold, from 0 to 1."""
+        return 1 - self.pool.num_free / self.num_blocks
+
+    def match(self, sequence: Sequence, max_tokens: int) -> list[int]:
+        """The cached blocks that hold the start of the sequence, up to `max_tokens` of it."""
+        hits = []
+        for index in range(max_tokens // self.block_size if self._prefix_caching else 0):
+            block = self.pool.lookup(block_hash(sequence, index, self.block_size))
+            if block is None:
+                break
+            hits.append(block)
+        return hits
+
+    def reserve(self, sequence: Sequence, num_tokens: int, hits: Collection[int] = ()) -> bool:
+        """Gives the sequence room for `num_tokens`. Returns False, and changes nothing, if too few blocks are free.
+
+        A sequence that has no blocks yet may start with the `hits` that `match` found. Their tokens count as computed.
+        """
+        missing = -(-num_tokens // self.block_size) - len(sequence.blocks) - len(hits)
+        if missing + sum(map(self.pool.is_free, hits)) > self.pool.num_free:
+            return False
+        if hits:
+            self.pool.share(hits)
+            sequence.blocks += hits
+            sequence.num_computed = sequence.num_committed = len(hits) * self.block_size
+        for _ in range(missing):
+            sequence.blocks.append(self.pool.allocate())
+        sequence.num_reserved = len(sequence.blocks) * self.block_size
+        return True
+
+    def commit(self, sequence: Sequence) -> None:
+        """Offers the sequence's full, computed blocks for reuse.
+
+        Drafts and a token in flight are not in `sequence.tokens`, so a block that holds one is never offered.
+        """
+        size = self.block_size
+        if sequence.num_computed - sequence.num_committed < size or not self._prefix_caching:
+            return
+        num_full = min(sequence.num_computed, len(sequence.tokens)) // size
+        for index in range(sequence.num_committed // size, num_full):
+            self.pool.register(sequence.blocks[index], block_hash(sequence, index, size))
+        sequence.num_committed = num_full * size
+
+    def rewind(self, sequence: Sequence, num_tokens: int) -> None:
+        """Forgets the last computed tokens, which were rejected drafts. Later tokens overwrite their slots."""
+        sequence.num_computed -= num_tokens
+
+    def release(self, sequence: Sequence) -> None:
+        """Frees the sequence's blocks, last block first: more requests share the start of a prefix than its end."""
+        self.commit(sequence)
+        self.pool.free(reversed(sequence.blocks))
+        sequence.blocks = []
+        sequence.num_reserved = sequence.num_computed = sequence.num_committed = 0

@@ -1,0 +1,1 @@
+"""The loop, the scheduler, requests and sequences. Nothing here imports torch."""

@@ -1,0 +1,111 @@
+"""Checks a request and builds its sequence. A request that passes here cannot harm the engine.
+
+It touches no engine state, so any thread may call it, and compiling a grammar delays no step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenwire.errors import RequestError
+from tokenwire_backend.engine.request import EngineRequest, SamplingParams, Task
+from tokenwire_backend.engine.sequence import NO_ADAPTER, Sequence
+
+if TYPE_CHECKING:
+    from tokenwire_backend.models.pooling import PoolingConfig
+    from tokenwire_backend.sampling.setup import SamplingSetup
+
+_LONG_REQUEST = 8192  # tokens
+_RANGES = {
+    "max_tokens": (0, 2**31),
+    "min_tokens": (0, 2**31),
+    "temperature": (0, 1e30),
+    "top_p": (0, 1),
+    "top_k": (0, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "logprobs": (0, 1024),
+    "prompt_logprobs": (0, 1024),
+}
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: frozenset[int]
+    adapters: tuple[str, ...]  # by slot
+    tasks: frozenset[Task]  # what the checkpoint can do
+    pooling: PoolingConfig
+    sampling: SamplingSetup
+
+    def is_slow(self, request: EngineRequest) -> bool:
+        """Whether `prepare` may take so long that it should run on another thread."""
+        params, length = request.params, len(request.prompt) + len(request.output)
+        return bool(params.grammar or params.logits_processors) or length > _LONG_REQUEST
+
+    def prepare(self, request: EngineRequest) -> Sequence:
+        self._check(request)
+        slot = self.adapters.index(request.adapter) if request.adapter else NO_ADAPTER
+        params, prompt_len = request.params, len(request.prompt)
+        if request.task == "pool":
+            sequence = Sequence(request, max_len=prompt_len, stop_ids=frozenset(), adapter_slot=slot)
+            sequence.hidden_positions = self.pooling.positions(prompt_len)
+            return sequence
+
+        # Under a grammar, EOS always ends the reply. There `ignore_eos` bans EOS until nothing else is allowed.
+        eos = frozenset() if params.ignore_eos and not params.grammar else self.eos_token_ids
+        max_len = min(prompt_len + params.max_tokens, self.max_model_len)
+        sequence = Sequence(request, max_len=max_len, stop_ids=eos.union(params.stop_token_ids), adapter_slot=slot)
+        if params.prompt_logprobs is not None:
+            sequence.hidden_positions = range(prompt_len - 1)
+        self.sampling.apply(sequence, self.eos_token_ids)
+        return sequence
+
+    def _check(self, request: EngineRequest) -> None:
+        params, length = request.params, len(request.prompt) + len(request.output)
+        if not request.prompt:
+            raise RequestError("the prompt has no tokens", field="prompt")
+        if request.task not in self.tasks:
+            raise RequestError("this checkpoint has no output head: it can embed, but not generate", field="model")
+        needs_a_slot = request.task == "generate" and params.max_tokens > 0 and not request.output
+        if length + needs_a_slot > self.max_model_len:
+            raise RequestError(
+                f"the prompt has {length} tokens, which leaves no room in the context of {self.max_model_len}: "
+                "shorten it, or raise --max-model-len",
+                field="prompt",
+            )
+        if request.adapter and request.adapter not in self.adapters:
+            raise RequestError(f"there is no adapter {request.adapter!r}", field="model")
+        self._check_ids("prompt", request.prompt)
+        self._check_ids("prompt", request.output)
+        self._check_params(params)
+
+    def _check_params(self, params: SamplingParams) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(params, name)
+            if value is not None and not low <= value <= high:
+                raise RequestError(f"{name} must be from {low:g} to {high:g}, not {value}", field=name)
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        self._check_ids("logit_bias", params.logit_bias)
+        if not all(-100 <= bias <= 100 for bias in params.logit_bias.values()):
+            raise RequestError("logit_bias values must be from -100 to 100", field="logit_bias")
+        if not all(params.bad_words):
+            raise RequestError("bad_words holds a word with no tokens", field="bad_words")
+        self._check_ids("bad_words", (token for word in params.bad_words for token in word))
+        loaded = list(self.sampling.custom_processors)
+        for name in params.logits_processors:
+            if name not in loaded:
+                raise RequestError(
+                    f"there is no logits processor {name!r}; --logits-processors loaded {loaded or 'none'}",
+                    field="logits_processors",
+                )
+
+    def _check_ids(self, field: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(f"{field} holds the token id {token}; ids are below {self.vocab_size}", field=field)

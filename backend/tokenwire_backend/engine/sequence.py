@@ -1,0 +1,62 @@
+"""One request's state inside the engine.
+
+`num_computed` counts the tokens whose keys and values are in the cache, or will be when the steps
+already launched have run. The scheduler's job is to make it catch up with `len(tokens)`.
+"""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from tokenwire_backend.engine.request import EngineOutput, EngineRequest
+
+if TYPE_CHECKING:
+    from tokenwire_backend.sampling.processors import SequenceProcessor
+
+NO_ADAPTER = -1
+
+
+class Sequence:
+    def __init__(
+        self, request: EngineRequest, *, max_len: int, stop_ids: frozenset[int], adapter_slot: int = NO_ADAPTER
+    ) -> None:
+        self.id = request.id
+        self.request = request
+        self.params = request.params
+        self.adapter_slot = adapter_slot
+        self.stop_ids = stop_ids
+        self.tokens = [*request.prompt, *request.output]
+        self.prompt_len = len(request.prompt)
+        self.max_len = max_len  # the sequence ends when `tokens` is this long
+        self.ended = False
+        self.unsent_output: EngineOutput | None = None
+
+        # Scheduling.
+        self.priority: float = request.priority
+        self.arrival = 0
+        self.created = time.monotonic()
+        self.started = False
+
+        # The cache. The three counts are in tokens.
+        self.num_reserved = 0  # what `blocks` has room for
+        self.num_computed = 0
+        self.num_committed = 0  # what has been offered to the prefix cache
+        self.blocks: list[int] = []
+        self.block_hashes: list[bytes] = []  # of the leading full blocks, filled in on demand
+        self.table_row = -1  # the sequence's row of the device's block table, while it runs
+        self.table_len = 0  # how many of `blocks` that row already holds
+
+        # Sampling.
+        self.processors: list[SequenceProcessor] = []
+        self.packed_sampling = b""  # the seed, temperature and cut-offs, from `pack_sampling`
+        self.in_flight_row: int | None = None  # while its next token is being sampled: that token's row
+        self.proposer_state: Any = None
+
+        # Prompt logprobs and pooling.
+        self.hidden_positions = range(0)  # prompt positions whose hidden states are still needed
+        self.pooler_state: Any = None
+
+    def next_output(self) -> EngineOutput:
+        """The output that collects new tokens until the engine sends it."""
+        if self.unsent_output is None:
+            self.unsent_output = EngineOutput(self.id, [])
+        return self.unsent_output

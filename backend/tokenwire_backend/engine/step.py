@@ -1,0 +1,59 @@
+"""Flattens the scheduler's plan into plain lists, which each rank's runner turns into tensors."""
+
+from dataclasses import dataclass, field
+
+from tokenwire_backend.engine.scheduler import ScheduledChunk
+
+
+@dataclass(slots=True)
+class StepInput:
+    token_ids: list[int]
+    # One entry for each sequence.
+    query_lens: list[int]
+    context_lens: list[int]
+    table_rows: list[int]
+    adapters: list[int]
+    # Indices into `token_ids` whose hidden states are needed. Tokens are sampled from the first `num_samples`.
+    output_rows: list[int]
+    num_samples: int
+    # New entries of the block table: (row, column, block).
+    table_updates: list[tuple[int, int, int]] = field(default_factory=list)
+    # Tokens that the device is still sampling: their indices in `token_ids`, and their rows in the last step's samples.
+    in_flight_at: list[int] = field(default_factory=list)
+    in_flight_from: list[int] = field(default_factory=list)
+
+
+def build_step(plan: list[ScheduledChunk]) -> StepInput:
+    step = StepInput(
+        token_ids=[],
+        query_lens=[chunk.stop - chunk.start for chunk in plan],
+        context_lens=[chunk.stop for chunk in plan],
+        table_rows=[chunk.sequence.table_row for chunk in plan],
+        adapters=[chunk.sequence.adapter_slot for chunk in plan],
+        output_rows=[],
+        num_samples=0,
+    )
+    token_ids, rows = step.token_ids, step.output_rows
+    prompt_rows: list[int] = []
+    for chunk in plan:
+        sequence = chunk.sequence
+        if positions := chunk.hidden_positions:
+            shift = len(token_ids) - chunk.start
+            prompt_rows += range(positions.start + shift, positions.stop + shift)
+        if sequence.in_flight_row is None:
+            token_ids += sequence.tokens[chunk.start : chunk.stop]
+        else:
+            step.in_flight_at.append(len(token_ids))
+            step.in_flight_from.append(sequence.in_flight_row)
+            token_ids.append(0)
+        if chunk.samples:
+            rows.append(len(token_ids) - 1)
+            for draft in chunk.drafts:
+                rows.append(len(token_ids))
+                token_ids.append(draft)
+        while sequence.table_len < len(sequence.blocks):
+            step.table_updates.append((sequence.table_row, sequence.table_len, sequence.blocks[sequence.table_len]))
+            sequence.table_len += 1
+    step.num_samples = len(rows)
+    rows += prompt_rows
+    return step

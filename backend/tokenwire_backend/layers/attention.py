@@ -1,0 +1,142 @@
+"""Causal self-attention over the paged KV cache. Heads are split between ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenwire.errors import SetupError
+from tokenwire_backend.cache.spec import KVCacheSpec
+from tokenwire_backend.layers.base import Layer, Scope
+from tokenwire_backend.layers.context import StepContext
+from tokenwire_backend.layers.linear import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    Sharded,
+    column_parallel,
+    row_parallel,
+)
+from tokenwire_backend.layers.norm import Norm
+from tokenwire_backend.layers.rope import RotaryEmbedding
+from tokenwire_backend.weights.loader import WeightLoader
+from tokenwire_kernels.ops import AttentionParams
+
+
+@dataclass(frozen=True)
+class AttentionHeads:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    def shard(self, scope: Scope) -> tuple[Sharded, Sharded]:
+        """This rank's features of the queries, and of the keys or values."""
+        if not self._splits_into(scope.num_ranks):
+            sizes = ", ".join(str(size) for size in range(1, self.num_heads + 1) if self._splits_into(size))
+            raise SetupError(
+                f"--tensor-parallel-size {scope.num_ranks} cannot split this model's {self.num_heads} attention heads "
+                f"and {self.num_kv_heads} key/value heads evenly: choose one of {sizes}"
+            )
+        return self._features(self.num_heads, scope), self._features(self.num_kv_heads, scope)
+
+    def _splits_into(self, ranks: int) -> bool:
+        return self.num_heads % ranks == 0 and (self.num_kv_heads % ranks == 0 or ranks % self.num_kv_heads == 0)
+
+    def _features(self, num_heads: int, scope: Scope) -> Sharded:
+        own = scope.shard(num_heads)
+        stop = max(own.stop, own.start + 1)  # with more ranks than heads, several ranks hold the same head
+        return Sharded(num_heads * self.head_dim, range(own.start * self.head_dim, stop * self.head_dim))
+
+
+class PagedAttention(Layer):
+    """From projected queries, keys and values to attention's result: the QK norm, RoPE, the cache and the softmax."""
+
+    params: AttentionParams
+
+    def __init__(
+        self,
+        heads: AttentionHeads,
+        *,
+        scale: float,
+        rope: RotaryEmbedding | None,
+        window: int,
+        soft_cap: float,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+    ) -> None:
+        self.heads = heads  # this rank's
+        self.scale = scale
+        self.rope = rope
+        self.window = window
+        self.soft_cap = soft_cap
+        self.q_norm = q_norm
+        self.k_norm = k_norm
+
+    def state(self) -> KVCacheSpec:
+        return KVCacheSpec(self.heads.num_kv_heads, self.heads.head_dim)
+
+    def load(self, loader: WeightLoader) -> None:
+        self.params = AttentionParams(
+            num_heads=self.heads.num_heads,
+            num_kv_heads=self.heads.num_kv_heads,
+            head_dim=self.heads.head_dim,
+            scale=self.scale,
+            window=self.window,
+            soft_cap=self.soft_cap,
+            rope=self.rope.table if self.rope else None,
+            q_norm=self.q_norm.params if self.q_norm else None,
+            k_norm=self.k_norm.params if self.k_norm else None,
+        )
+
+    def forward(self, step: StepContext, qkv: Tensor) -> Tensor:
+        cache = step.caches[self]
+        step.kernels.rope_and_cache(qkv, cache, step.batch, self.params)
+        step.state_written(self)
+        out = step.scratch("attention", self.heads.num_heads * self.heads.head_dim)
+        step.kernels.attention(out, qkv, cache, step.batch, self.params)
+        step.tokens_mixed(self)
+        return step.live_rows("attention", out)
+
+
+class GroupedQueryAttention(Layer):
+    """Multi-head attention with its projections. Several query heads may share a key/value head."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        hidden_size: int,
+        heads: AttentionHeads,
+        *,
+        qkv: Sequence[str],
+        out: str,
+        rope: RotaryEmbedding | None,
+        scale: float | None = None,
+        window: int = 0,
+        soft_cap: float = 0.0,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        """`qkv` names the three projections, or one module that stores them all. A `window` of 0 is no limit."""
+        queries, keys = heads.shard(scope)
+        own = AttentionHeads(len(queries.own) // heads.head_dim, len(keys.own) // heads.head_dim, heads.head_dim)
+        self.qkv_proj = ColumnParallelLinear(
+            column_parallel(scope, qkv, hidden_size, [queries, keys, keys], bias=qkv_bias, transposed=transposed)
+        )
+        self.attention = PagedAttention(
+            own,
+            scale=heads.head_dim**-0.5 if scale is None else scale,
+            rope=rope,
+            window=window,
+            soft_cap=soft_cap,
+            q_norm=q_norm,
+            k_norm=k_norm,
+        )
+        self.out_proj = RowParallelLinear(
+            row_parallel(scope / out, queries, hidden_size, bias=out_bias, transposed=transposed)
+        )
+
+    def forward(self, step: StepContext, x: Tensor) -> Tensor:
+        qkv = self.qkv_proj(step, x)  # [T, (heads + 2 * kv_heads) * head_dim]
+        return self.out_proj(step, self.attention(step, qkv))  # [T, H]

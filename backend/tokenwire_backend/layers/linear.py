@@ -1,0 +1,110 @@
+"""Linear layers, split between ranks as in Megatron-LM.
+
+A column-parallel layer gives each rank some of the output features. The row-parallel layer after it takes those
+as its input features, and an all-reduce adds up the ranks' results.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenwire_backend.layers.base import Layer, Scope
+from tokenwire_backend.layers.context import StepContext
+from tokenwire_backend.weights.loader import WeightLoader
+from tokenwire_backend.weights.specs import MatrixSpec, WeightSlice
+from tokenwire_kernels.ops import Activation, PackedWeight
+
+
+class Sharded(NamedTuple):
+    """A dimension of a weight, and this rank's part of it."""
+
+    size: int
+    own: range
+
+
+class Linear(Layer):
+    weight: PackedWeight
+
+    def __init__(self, spec: MatrixSpec) -> None:
+        self.spec = spec
+
+    def weights(self) -> Sequence[MatrixSpec]:
+        return [self.spec]
+
+    def load(self, loader: WeightLoader) -> None:
+        self.weight = loader.matrix(self.spec)
+
+
+class ColumnParallelLinear(Linear):
+    def __init__(self, spec: MatrixSpec, activation: Activation | None = None) -> None:
+        super().__init__(spec)
+        self._activation = activation
+        self._out_features = spec.shape[-2] // 2 if spec.gated else spec.shape[-2]
+
+    def forward(self, step: StepContext, x: Tensor) -> Tensor:
+        out = step.scratch("column-parallel output", self._out_features)
+        step.kernels.linear(out, x, self.weight, activation=self._activation, adapters=step.adapters)
+        return out
+
+
+class RowParallelLinear(Linear):
+    def forward(self, step: StepContext, x: Tensor) -> Tensor:
+        out = step.scratch("update", self.weight.out_features)
+        step.kernels.linear(out, x, self.weight, adapters=step.adapters)
+        return step.all_reduce(out)
+
+
+class Router(Linear):
+    """Scores each token's experts in fp32. It is whole on every rank, and never quantized."""
+
+    def __init__(self, scope: Scope, hidden_size: int, num_experts: int) -> None:
+        super().__init__(replicated(scope, num_experts, hidden_size))
+
+    def forward(self, step: StepContext, x: Tensor) -> Tensor:
+        out = step.scratch("router logits", self.weight.out_features, torch.float32)
+        step.kernels.linear(out, x, self.weight, adapters=step.adapters)
+        return out
+
+
+def column_parallel(
+    scope: Scope,
+    names: Sequence[str],
+    in_features: int,
+    parts: Sequence[Sharded],
+    *,
+    bias: bool = False,
+    transposed: bool = False,
+) -> MatrixSpec:
+    """One matrix that computes several parts at once, such as queries, keys and values.
+
+    `names` has a module for each part, or one module that stores the parts one after another.
+    """
+    columns = range(in_features)
+    if len(names) == len(parts):
+        slices = [
+            WeightSlice((scope / name).name, (part.size, in_features), part.own, columns)
+            for name, part in zip(names, parts, strict=True)
+        ]
+    else:
+        [name] = names
+        whole = WeightSlice((scope / name).name, (sum(part.size for part in parts), in_features), range(0), columns)
+        slices, offset = [], 0
+        for part in parts:
+            slices.append(replace(whole, rows=range(offset + part.own.start, offset + part.own.stop)))
+            offset += part.size
+    return MatrixSpec(tuple(slices), transposed, bias)
+
+
+def row_parallel(
+    scope: Scope, in_features: Sharded, out_features: int, *, bias: bool = False, transposed: bool = False
+) -> MatrixSpec:
+    own = WeightSlice(scope.name, (out_features, in_features.size), range(out_features), in_features.own)
+    return MatrixSpec((own,), transposed, bias, adds_bias=scope.rank == 0)
+
+
+def replicated(scope: Scope, rows: int, columns: int) -> MatrixSpec:
+    """A small matrix that is whole on every rank, and never quantized."""
+    return MatrixSpec((WeightSlice(scope.name, (rows, columns), range(rows), range(columns)),), quantizable=False)

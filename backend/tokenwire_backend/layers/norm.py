@@ -1,0 +1,57 @@
+"""RMSNorm and LayerNorm, fused with the addition to the residual stream that comes before them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tokenwire_backend.layers.base import Layer, Scope
+from tokenwire_backend.layers.context import StepContext
+from tokenwire_backend.weights.loader import WeightLoader
+from tokenwire_backend.weights.specs import VectorSpec
+from tokenwire_kernels.ops import NormParams
+
+
+class Norm(Layer):
+    params: NormParams
+
+    def forward(self, step: StepContext, update: Tensor | None, residual: Tensor) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the norm of the sum. The first layer has no update."""
+        residual = step.live_rows("residual", residual)
+        out = step.scratch("normed", residual.shape[1])
+        if update is None:
+            step.kernels.norm(out, residual, self.params)
+        else:
+            step.kernels.norm(out, update, self.params, residual)
+        return out
+
+    def in_place(self, step: StepContext, x: Tensor) -> Tensor:
+        """Normalizes `x` alone, with no residual."""
+        step.kernels.norm(x, x, self.params)
+        return x
+
+
+class RMSNorm(Norm):
+    def __init__(self, scope: Scope, size: int, eps: float, *, offset: float = 0.0) -> None:
+        """`offset` is added to the stored weight."""
+        self._weight = VectorSpec(f"{scope.name}.weight", size, identity=1 - offset)
+        self._eps = eps
+        self._offset = offset
+
+    def weights(self) -> Sequence[VectorSpec]:
+        return [self._weight]
+
+    def load(self, loader: WeightLoader) -> None:
+        self.params = NormParams(loader.vector(self._weight) + self._offset, self._eps)
+
+
+class LayerNorm(Norm):
+    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+        self._weight = VectorSpec(f"{scope.name}.weight", size, identity=1.0)
+        self._bias = VectorSpec(f"{scope.name}.bias", size, identity=0.0)
+        self._eps = eps
+
+    def weights(self) -> Sequence[VectorSpec]:
+        return [self._weight, self._bias]
+
+    def load(self, loader: WeightLoader) -> None:
+        self.params = NormParams(loader.vector(self._weight), self._eps, loader.vector(self._bias), center=True)

@@ -1,0 +1,41 @@
+"""Rotary position embeddings, as a table of cosines and sines that the attention kernels look positions up in.
+
+The table is fixed at load, so a token's cached key never depends on how long its sequence grows later.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tokenwire_backend.layers.base import Layer
+from tokenwire_backend.weights.loader import WeightLoader
+
+_ROWS_AT_ONCE = 4096
+
+Frequencies = Callable[[int], tuple[Tensor, float]]
+"""For a context length: the radians a position of each pair of dims, and a gain on the cosines and sines."""
+
+
+class RotaryEmbedding(Layer):
+    table: Tensor  # [max_model_len, rotary dims] fp32: cosines, then sines
+
+    def __init__(self, frequencies: Frequencies, max_positions: int, long_context_above: int | None = None) -> None:
+        """LongRoPE has a second set of frequencies, for a context above `long_context_above`."""
+        self.max_positions = max_positions
+        self.is_long = False
+        self._frequencies = frequencies
+        self._long_context_above = long_context_above
+
+    def load(self, loader: WeightLoader) -> None:
+        length = loader.max_model_len
+        self.is_long = self._long_context_above is not None and length > self._long_context_above
+        frequencies, gain = self._frequencies(length)
+        table = torch.empty(length, 2 * len(frequencies), dtype=torch.float32)
+        for start in range(0, length, _ROWS_AT_ONCE):
+            rows = table[start : start + _ROWS_AT_ONCE]
+            # Angles are rounded to fp32, as in training. Cosines are taken in fp64, because torch's fp32 ones
+            # change in the last bit with the number of threads and the vector width.
+            angles = torch.outer(torch.arange(start, start + len(rows)).float(), frequencies.float()).double()
+            rows.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * gain)
+        self.table = table.to(loader.kernels.device)

@@ -1,0 +1,81 @@
+"""What every architecture has in common: the interface that the runtime sizes, loads and runs it through."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from tokenwire_backend.engine.request import Task
+from tokenwire_backend.layers import Layer, Linear, LMHead, PagedAttention, RotaryEmbedding, Scope
+from tokenwire_backend.layers.context import NoOutputRows, StepContext, Workspace
+from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.weights.loader import WeightLoader
+from tokenwire_backend.weights.specs import WeightMap
+from tokenwire_kernels.ops import KVCache, TokenBatch
+from tokenwire_kernels.weight import Quantization
+
+
+class CausalLM(Layer):
+    """A subclass builds its layers in its constructor, and `forward(step)` returns the final hidden states [T, H]."""
+
+    renames: ClassVar[Mapping[str, str]] = {}
+    """From a regular expression in a checkpoint's tensor name to what the model calls that part."""
+    unused_tensors: ClassVar[str] = r"rotary_emb\."
+    """A regular expression for tensors that a checkpoint may hold, though the model does not use them."""
+
+    lm_head: LMHead
+    max_positions: int
+    hidden: Tensor  # after `run`, its first R rows are the final states of the batch's output rows
+
+    def __init__(self, config: ModelConfig, scope: Scope) -> None:
+        self.config = config
+        self.vocab_size = config.vocab_size
+        self.tasks: frozenset[Task] = frozenset({"generate", "pool"})
+
+    @property
+    def weight_map(self) -> WeightMap:
+        specs = tuple(spec for layer in self.walk() for spec in layer.weights())
+        return WeightMap(specs, self.renames, self.unused_tensors)
+
+    def weight_bytes(self, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
+        """What this rank's weights take once they are loaded, without adapters."""
+        return sum(spec.packed_bytes(dtype, quantization) for spec in self.weight_map.specs)
+
+    def cache_bytes_per_token(self, dtype: torch.dtype) -> int:
+        return sum(state.bytes_per_token(dtype.itemsize) for layer in self.walk() if (state := layer.state()))
+
+    @property
+    def uses_long_rope(self) -> bool:
+        return any(rope.is_long for rope in self.find(RotaryEmbedding))
+
+    def load_layers(self, loader: WeightLoader, workspace: Workspace) -> None:
+        layers = self.walk()
+        for layer in layers:
+            layer.load(loader)
+        self._workspace = workspace
+        self._attention_layers = self.find(PagedAttention)
+        self.hidden = workspace.buffer("output", self.config.hidden_size)
+        # A kernel finds a row's adapter by the row's index, so rows cannot be dropped ahead of a matrix with LoRA.
+        after_attention = layers[layers.index(self._attention_layers[-1]) :]
+        self._may_drop_rows = not any(isinstance(layer, Linear) and layer.weight.lora for layer in after_attention)
+
+    def new_caches(self, num_blocks: int, block_size: int, dtype: torch.dtype) -> list[KVCache]:
+        kernels = self._workspace.kernels
+        return [kernels.new_cache(num_blocks, block_size, layer.params, dtype) for layer in self._attention_layers]
+
+    def run(self, batch: TokenBatch, caches: Sequence[KVCache]) -> None:
+        """Caches every token of the batch, and leaves the final states of its output rows in `hidden`."""
+        step = StepContext(
+            self._workspace,
+            batch,
+            dict(zip(self._attention_layers, caches, strict=True)),
+            last_stateful_layer=self._attention_layers[-1],
+            may_drop_rows=self._may_drop_rows,
+        )
+        with contextlib.suppress(NoOutputRows):
+            step.write_output(self.hidden, self.forward(step))
+
+    def compute_logits(self, out: Tensor, hidden: Tensor) -> None:
+        self.lm_head.compute_logits(self._workspace, out, hidden)

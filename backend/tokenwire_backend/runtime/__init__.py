@@ -1,0 +1,1 @@
+"""Runs a model on a device: the choice of kernels, memory sizing, step inputs, graphs and warm-up."""

@@ -1,0 +1,109 @@
+"""The model's input tensors. They never move, so recorded steps can be replayed on new contents."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenwire_backend.engine.step import StepInput
+from tokenwire_backend.runtime.device import Device
+from tokenwire_kernels.ops import TokenBatch
+
+_TOKEN_FIELDS = ("token_ids", "positions", "slots", "adapters")
+_SEQUENCE_FIELDS = ("query_starts", "context_lens", "table_rows")
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """The most that a step may hold."""
+
+    max_tokens: int
+    max_seqs: int
+    max_len: int
+    block_size: int
+    max_drafts: int = 0
+
+    @property
+    def max_samples(self) -> int:
+        return min(self.max_tokens, self.max_seqs * (1 + self.max_drafts))
+
+
+class StepShape(NamedTuple):
+    """The sizes that are fixed in a recorded step. A step may be padded up to a larger shape."""
+
+    tokens: int
+    sequences: int
+    output_rows: int
+    max_query_len: int
+
+
+class InputBuffers:
+    def __init__(self, device: Device, limits: StepLimits) -> None:
+        self._device = device
+        self._block_size = limits.block_size
+        sizes = dict.fromkeys((*_TOKEN_FIELDS, "output_rows"), limits.max_tokens)
+        sizes |= dict.fromkeys(_SEQUENCE_FIELDS, limits.max_seqs + 1)
+        # All fields share one buffer, so a step takes one copy. Each is aligned to 64 bytes for Triton's vector loads.
+        starts = np.cumsum([0, *(-(-size // 16) * 16 for size in sizes.values())]).tolist()
+        spans = {name: slice(starts[index], starts[index + 1]) for index, name in enumerate(sizes)}
+        self._staging = np.zeros(starts[-1], dtype=np.int32)
+        self._buffer = torch.zeros(starts[-1], dtype=torch.int32, device=device.torch)
+        self._host = {name: self._staging[span] for name, span in spans.items()}
+        self._fields = {name: self._buffer[span] for name, span in spans.items()}
+        # The table stays on the device and gets only its new entries, so a step costs the same at any length.
+        self._host_table = np.zeros((limits.max_seqs, -(-limits.max_len // limits.block_size)), dtype=np.int32)
+        self._table = torch.zeros(self._host_table.shape, dtype=torch.int32, device=device.torch)
+
+    @property
+    def token_ids(self) -> Tensor:
+        return self._fields["token_ids"]
+
+    def batch(self, shape: StepShape) -> TokenBatch:
+        fields = self._fields
+        return TokenBatch(
+            **{name: fields[name][: shape.tokens] for name in _TOKEN_FIELDS},
+            query_starts=fields["query_starts"][: shape.sequences + 1],
+            context_lens=fields["context_lens"][: shape.sequences],
+            table_rows=fields["table_rows"][: shape.sequences],
+            block_table=self._table,
+            output_rows=fields["output_rows"][: shape.output_rows],
+            max_query_len=shape.max_query_len,
+        )
+
+    def load(self, step: StepInput, shape: StepShape) -> None:
+        if step.table_updates:
+            updates = np.array(step.table_updates, dtype=np.int32).T.copy()  # [3, entries]
+            self._host_table[updates[0], updates[1]] = updates[2]
+            rows, columns, blocks = self._device.upload(updates)
+            self._table.index_put_((rows, columns), blocks)
+
+        per_sequence = [step.query_lens, step.context_lens, step.table_rows, step.adapters]
+        lens, contexts, table_rows, adapters = np.array(per_sequence, dtype=np.int32)
+        ends = lens.cumsum()
+        count = len(step.token_ids)
+        positions = np.arange(count) + (contexts - ends).repeat(lens)
+        column, offset = np.divmod(positions, self._block_size)
+        slots = self._host_table[table_rows.repeat(lens), column] * self._block_size + offset
+        for name, values, size, padding in (
+            ("token_ids", step.token_ids, shape.tokens, 0),
+            ("positions", positions, shape.tokens, 0),
+            ("slots", slots, shape.tokens, -1),
+            ("adapters", adapters.repeat(lens), shape.tokens, -1),
+            ("query_starts", ends - lens, shape.sequences + 1, count),
+            ("context_lens", contexts, shape.sequences, 0),
+            ("table_rows", table_rows, shape.sequences, 0),
+            ("output_rows", step.output_rows, shape.output_rows, 0),
+        ):
+            field = self._host[name]
+            field[: len(values)] = values
+            if len(values) < size:
+                field[len(values) : size] = padding
+        self._device.copy_into(self._buffer, self._staging)
+
+    def fill_in_flight(self, step: StepInput, samples: Tensor) -> None:
+        """Copies the last step's tokens into this one on the device, so that the host need not wait for them."""
+        at, source = self._device.upload(np.array([step.in_flight_at, step.in_flight_from], dtype=np.int64))
+        # A failed row's token is -1, which must not index the embedding. Its sequence ends at the next commit.
+        self.token_ids.index_copy_(0, at, samples.index_select(0, source).clamp_(min=0))

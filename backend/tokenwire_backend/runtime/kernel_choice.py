@@ -1,0 +1,117 @@
+"""Chooses the kernel set, once, and checks it. Only `--kernels auto` may fall back, and never silently."""
+
+import logging
+import os
+
+import torch
+
+from tokenwire.errors import SetupError
+from tokenwire_backend.layers import MLP, MixtureOfExperts, PagedAttention
+from tokenwire_backend.models import CausalLM
+from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.runtime.device import Device
+from tokenwire_kernels.ops import Kernels
+from tokenwire_kernels.reference import ReferenceKernels
+
+log = logging.getLogger(__name__)
+
+
+class KernelChoice:
+    def __init__(self, options: EngineOptions, device: Device, model: CausalLM, threads: int) -> None:
+        self._options = options
+        self._device = device
+        self.fallbacks: list[str] = []  # the parts that run a slower way than they should
+        self.capturable = False  # whether every op can be captured in a CUDA graph
+        self.description = "the slow reference kernels"
+        self._hardware = device.name  # as far as it changes the arithmetic
+        self.kernels = self._choose(model.config.heads.head_dim, threads)
+        if options.deterministic and not self.kernels.batch_invariant:
+            raise SetupError("--deterministic needs the cpu or triton kernels: the reference depends on the batch")
+
+    @property
+    def fingerprint(self) -> str:
+        """Names everything about the kernels that changes the bits of a result."""
+        mode = "batch-invariant" if self.kernels.batch_invariant else "fast"
+        return " ".join([self.kernels.name, mode, self._hardware, *sorted(self.fallbacks)])
+
+    def check_ops(self, model: CausalLM, dtype: torch.dtype, lora_rank: int) -> None:
+        """Compares each Triton op with the reference on this device, at the model's shapes."""
+        if self.kernels.name != "triton" or not self._device.asynchronous:
+            return  # on Triton's interpreter the check would take minutes
+        from tokenwire_kernels.selfcheck import check_ops
+        from tokenwire_kernels.triton import TritonKernels
+
+        assert isinstance(self.kernels, TritonKernels)
+        mlps, mixtures = model.find(MLP), model.find(MixtureOfExperts)
+        failures = check_ops(
+            self.kernels,
+            dtype=dtype,
+            heads=[layer.params for layer in model.find(PagedAttention)],
+            hidden_size=model.config.hidden_size,
+            intermediate_size=(mlps or mixtures)[0].intermediate_size,
+            vocab_size=model.vocab_size,
+            block_size=self._options.block_size,
+            experts=mixtures[0].num_experts if mixtures else 0,
+            experts_per_token=mixtures[0].top_k if mixtures else 0,
+            int8=self._options.quantization == "int8",
+            lora_rank=lora_rank,
+        )
+        for op, reason in failures.items():
+            problem = f"the Triton op {op} failed its self-check on {self._device.name}: {reason}"
+            if self._options.deterministic:
+                raise SetupError(f"{problem}. Without --deterministic, --kernels auto would use the reference")
+            self.fall_back(op, problem, "it runs on the slow reference")
+            self.kernels.fall_back(op)
+        self.capturable = self.kernels.capturable
+
+    def fall_back(self, part: str, problem: str, instead: str) -> None:
+        if self._options.kernels != "auto":
+            raise SetupError(f"--kernels {self._options.kernels}: {problem}. With --kernels auto {instead}")
+        log.warning("FALLING BACK: %s, so %s", problem, instead)
+        self.fallbacks.append(part)
+
+    def _choose(self, head_dim: int, threads: int) -> Kernels:
+        name, device = self._options.kernels, self._device
+        if name == "auto":
+            name = "cpu" if device.kind == "cpu" else "triton"
+        if name == "cpu" and device.kind != "cpu":
+            raise SetupError("--kernels cpu needs --device cpu")
+        if name == "triton" and device.kind == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise SetupError("--kernels triton needs a GPU or, to try them slowly on a CPU, TRITON_INTERPRET=1")
+        try:
+            if name != "reference" and head_dim % 16:
+                raise _Unusable(f"the {name} kernels need a head size that is a multiple of 16, not {head_dim}")
+            if name == "cpu":
+                return self._cpu(threads)
+            if name == "triton":
+                return self._triton()
+        except _Unusable as problem:
+            self.fall_back("all", str(problem), "the model runs on the slow reference kernels")
+        return ReferenceKernels(device.torch)
+
+    def _cpu(self, threads: int) -> Kernels:
+        try:
+            from tokenwire_kernels.cpu import CpuKernels
+        except ImportError:
+            raise _Unusable("the C kernels were not built (install a C compiler, then reinstall tokenwire)") from None
+        kernels = CpuKernels(threads)
+        self._hardware = kernels.isa
+        self.description = f"the cpu kernels ({kernels.isa}, {threads} thread{'s' * (threads > 1)})"
+        return kernels
+
+    def _triton(self) -> Kernels:
+        try:
+            from tokenwire_kernels.triton import TritonKernels
+
+            kernels = TritonKernels(self._device.torch, self._options.deterministic)
+        except Exception as error:  # its driver compiles a C file on first use, which fails in many ways
+            raise _Unusable(
+                f"Triton cannot start ({type(error).__name__}: {error}); it needs a C compiler, Python's headers "
+                "and a writable TRITON_CACHE_DIR"
+            ) from None
+        self.description = "the triton kernels" + " (deterministic)" * self._options.deterministic
+        return kernels
+
+
+class _Unusable(Exception):
+    """A kernel set cannot run here."""

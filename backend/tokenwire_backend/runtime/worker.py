@@ -1,0 +1,152 @@
+"""Starts one rank: chooses the kernels, loads the weights, sizes the cache, warms up and captures graphs."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tokenwire.errors import SetupError
+from tokenwire_backend.models import CausalLM, ModelConfig, build_model, load_weights
+from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.parallel import TensorParallelGroup
+from tokenwire_backend.runtime import warmup
+from tokenwire_backend.runtime.device import Device
+from tokenwire_backend.runtime.inputs import StepLimits
+from tokenwire_backend.runtime.kernel_choice import KernelChoice
+from tokenwire_backend.runtime.runner import ModelRunner
+from tokenwire_backend.runtime.sizing import MemoryBudget, fit_context, format_bytes
+from tokenwire_backend.sampling.sampler import Sampler
+from tokenwire_backend.weights.adapters import LoraAdapter
+from tokenwire_kernels.cpu.threads import usable_cores
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelWorker:
+    """One rank's model, loaded and with its cache allocated."""
+
+    runner: ModelRunner
+    dtype: torch.dtype
+    num_blocks: int
+    max_model_len: int
+    fallbacks: Sequence[str] = ()  # the parts that run a slower way than they should
+    fingerprint: str = ""  # workers with the same model digest and the same fingerprint compute the same bits
+
+
+def start_worker(
+    options: EngineOptions,
+    config: ModelConfig,
+    folder: Path | None,
+    device: Device,
+    group: TensorParallelGroup,
+    adapters: Sequence[LoraAdapter] = (),
+) -> ModelWorker:
+    """Every rank calls this with the same flags. With no `folder`, the weights are random."""
+    model = build_model(config, group.rank, group.size)
+    dtype = choose_dtype(options, config, device)
+    limits = step_limits(options, model, device.kind)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
+    threads = options.threads or max(1, usable_cores() // local_ranks)
+    choice = KernelChoice(options, device, model, threads)
+    kernels = choice.kernels
+    budget = MemoryBudget(device, options, sharers=local_ranks if device.kind == "cpu" else 1)
+    budget.reserve_weights(model.weight_bytes(dtype, options.quantization))
+
+    # torch's own threads convert weights and run the reference kernels. Beside other kernels they only take cores.
+    torch.set_num_threads(1 if kernels.name == "cpu" else threads)
+    load_weights(
+        model,
+        folder,
+        kernels,
+        group,
+        dtype=dtype,
+        quantization=options.quantization,
+        adapters=adapters,
+        max_tokens=limits.max_tokens,
+        max_model_len=limits.max_len,
+        padded_steps=device.asynchronous,
+    )
+    if kernels.name == "triton":
+        torch.set_num_threads(1)
+    choice.check_ops(model, dtype, lora_rank=max((adapter.rank for adapter in adapters), default=0))
+    runner = ModelRunner(model, kernels, device, group, limits, eager=options.enforce_eager)
+    group.before_close = runner.graphs.clear
+    sampler = Sampler(kernels, device, model.vocab_size)
+
+    block_bytes = options.block_size * model.cache_bytes_per_token(dtype)
+    runner.allocate_cache(1, dtype)  # enough to profile a step
+    fitting = budget.cache_blocks(block_bytes, limits.max_len, lambda: warmup.largest_step(runner, sampler))
+    num_blocks = group.all_reduce_min(fitting)
+    max_model_len = fit_context(options, limits.max_len, num_blocks, block_bytes)
+    runner.allocate_cache(num_blocks, dtype)
+    if device.asynchronous:
+        warmup.warm_up(runner, sampler, num_blocks)
+        if not options.enforce_eager and group.all_reduce_min(int(choice.capturable)):
+            capture_graphs(runner, choice, num_blocks)
+
+    fingerprint = f"{choice.fingerprint} tp={group.size}"
+    worker = ModelWorker(runner, dtype, num_blocks, max_model_len, choice.fallbacks, fingerprint)
+    if group.rank == 0:
+        _log_setup(worker, options, choice, block_bytes)
+    return worker
+
+
+def choose_dtype(options: EngineOptions, config: ModelConfig, device: Device) -> torch.dtype:
+    if options.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, options.dtype)
+        if not device.supports(dtype):
+            raise SetupError(f"{device.name} cannot compute in {options.dtype}: use --dtype float16")
+        return dtype
+    # A GPU runs an fp32 checkpoint in 16 bits, as vLLM does: fp32 could not use its tensor cores.
+    dtype = torch.bfloat16 if device.kind == "cuda" and config.dtype == torch.float32 else config.dtype
+    return dtype if device.supports(dtype) else torch.float16
+
+
+def step_limits(options: EngineOptions, model: CausalLM, device_kind: str) -> StepLimits:
+    max_tokens = options.max_num_batched_tokens or (512 if device_kind == "cpu" else 4096)
+    return StepLimits(
+        max_tokens=max_tokens,
+        max_seqs=min(options.max_num_seqs, max_tokens),
+        max_len=options.max_model_len or model.max_positions,
+        block_size=options.block_size,
+        max_drafts=options.num_speculative_tokens,
+    )
+
+
+def capture_graphs(runner: ModelRunner, choice: KernelChoice, num_blocks: int) -> None:
+    """Captures and checks the graphs. If that fails on any rank, every rank falls back to eager steps."""
+    problem: str | None = None
+    try:
+        runner.capture_graphs()
+    except Exception as error:
+        if runner.group.size > 1:
+            raise  # the other ranks are waiting in a collective that this one will never reach
+        problem = f"capture failed: {error}"
+    problem = problem or warmup.check_graphs(runner, num_blocks)
+    if not runner.group.all_reduce_min(int(problem is None)):
+        runner.graphs.clear()
+        reason = problem or "on another rank"
+        choice.fall_back("cuda_graphs", f"CUDA graphs failed their self-check: {reason}", "steps run eagerly")
+
+
+def _log_setup(worker: ModelWorker, options: EngineOptions, choice: KernelChoice, block_bytes: int) -> None:
+    runner, num_blocks = worker.runner, worker.num_blocks
+    weights, details = str(worker.dtype).removeprefix("torch."), choice.description
+    if options.quantization:
+        weights += f" with {options.quantization} weights"
+    if runner.group.size > 1:
+        details += f", {runner.group.size} ranks"
+    if runner.device.asynchronous:
+        details += f", {len(runner.graphs)} CUDA graphs"
+    log.info("Running %s on %s with %s", weights, runner.device.name, details)
+    cache = (
+        f"{num_blocks * options.block_size} tokens in {num_blocks} blocks ({format_bytes(num_blocks * block_bytes)})"
+    )
+    log.info("The cache holds %s; the context is %d tokens", cache, worker.max_model_len)
+    if worker.max_model_len < runner.limits.max_len:
+        lengths = runner.limits.max_len, worker.max_model_len
+        log.warning("The context shrank from the model's %d tokens to %d to fit the cache", *lengths)

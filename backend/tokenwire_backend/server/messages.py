@@ -1,0 +1,157 @@
+"""Translates between the link's messages and the engine's plain data."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+from tokenwire.backend.v1 import engine_pb2 as pb
+from tokenwire.errors import ErrorCode, RequestError
+from tokenwire_backend.build import Backend
+from tokenwire_backend.engine.request import (
+    Constraint,
+    EngineOutput,
+    EngineRequest,
+    Grammar,
+    Logprobs,
+    ReasoningBlock,
+    ReasoningMarker,
+    SamplingParams,
+)
+from tokenwire_backend.options import EngineOptions
+
+_FINISHES = {"stop": pb.FINISH_STOP, "length": pb.FINISH_LENGTH}
+_CODES = {
+    ErrorCode.OVERLOADED: pb.ERROR_CODE_OVERLOADED,
+    ErrorCode.UNAVAILABLE: pb.ERROR_CODE_UNAVAILABLE,
+    ErrorCode.FAILED: pb.ERROR_CODE_FAILED,
+}
+_MAX_PROMPT_LOGPROBS = 512  # in one output
+
+
+def engine_info(backend: Backend, options: EngineOptions) -> pb.EngineInfo:
+    input_processor, runner = backend.engine.input_processor, backend.worker.runner
+    return pb.EngineInfo(
+        model=options.model,
+        digest=backend.digest,
+        fingerprint=backend.worker.fingerprint,
+        max_model_len=input_processor.max_model_len,
+        vocab_size=input_processor.vocab_size,
+        eos_token_ids=sorted(input_processor.eos_token_ids),
+        adapters=input_processor.adapters,
+        block_size=options.block_size,
+        max_num_seqs=runner.limits.max_seqs,
+        embedding_size=runner.model.config.hidden_size,
+        dtype=str(backend.worker.dtype).removeprefix("torch."),
+        quantization=options.quantization or "",
+        device=runner.device.kind,
+        kernels=runner.kernels.name,
+        logits_processors=list(input_processor.sampling.custom_processors),
+    )
+
+
+def read_submit(submit: pb.Submit, engine_id: int) -> EngineRequest:
+    return EngineRequest(
+        id=engine_id,
+        prompt=submit.prompt_token_ids[:],
+        params=SamplingParams(max_tokens=0) if submit.embed else _read_sampling(submit.sampling),
+        output=[] if submit.embed else submit.output_token_ids[:],
+        task="pool" if submit.embed else "generate",
+        adapter=submit.adapter,
+        cache_salt=submit.cache_salt,
+        priority=submit.priority,
+    )
+
+
+def write_output(response: pb.ExchangeResponse, link_id: int, output: EngineOutput) -> None:
+    message = response.outputs.add(id=link_id, token_ids=output.token_ids)
+    if output.cached_tokens is not None:
+        message.cached_tokens = output.cached_tokens
+    if output.logprobs:
+        message.logprobs.extend(map(_logprobs, output.logprobs))
+    if output.prompt_logprobs:
+        message.prompt_logprobs.extend(map(_logprobs, output.prompt_logprobs))
+    if output.embedding is not None:
+        message.embedding.extend(output.embedding)
+    if output.finish is not None:
+        message.finish = _FINISHES[output.finish]
+    if (error := output.error) is not None:
+        code = _CODES.get(error.code, pb.ERROR_CODE_INVALID)
+        message.error.CopyFrom(pb.Error(code=code, message=error.message, field=error.field))
+
+
+def split_output(output: EngineOutput) -> Iterator[EngineOutput]:
+    """Spreads a long prompt's logprobs over several outputs, so that no message is huge or slow to build."""
+    entries = output.prompt_logprobs or []
+    last = (len(entries) - 1) // _MAX_PROMPT_LOGPROBS * _MAX_PROMPT_LOGPROBS
+    for start in range(0, last, _MAX_PROMPT_LOGPROBS):
+        yield EngineOutput(
+            output.id,
+            [],
+            prompt_logprobs=entries[start : start + _MAX_PROMPT_LOGPROBS],
+            cached_tokens=output.cached_tokens,
+        )
+        output.cached_tokens = None
+    output.prompt_logprobs = entries[last:]
+    yield output
+
+
+def output_size(output: EngineOutput) -> int:
+    """Roughly how many numbers the output holds."""
+    total = 4 + len(output.token_ids)
+    if output.embedding:
+        total += len(output.embedding)
+    if output.logprobs:
+        total += _logprobs_size(output.logprobs)
+    if output.prompt_logprobs:
+        total += _logprobs_size(output.prompt_logprobs)
+    return total
+
+
+def _logprobs_size(entries: list[Logprobs]) -> int:
+    return len(entries) * (2 + 2 * len(entries[0].top_token_ids))
+
+
+def refusal(error: RequestError) -> EngineOutput:
+    return EngineOutput(-1, [], error=error)
+
+
+def _logprobs(entry: Logprobs) -> pb.Logprobs:
+    return pb.Logprobs(logprob=entry.logprob, top_token_ids=entry.top_token_ids, top_logprobs=entry.top_logprobs)
+
+
+def _read_sampling(sampling: pb.Sampling) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=sampling.max_tokens,
+        min_tokens=sampling.min_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        seed=sampling.seed,
+        stop_token_ids=tuple(sampling.stop_token_ids),
+        ignore_eos=sampling.ignore_eos,
+        logit_bias=dict(sampling.logit_bias),
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        bad_words=tuple(tuple(word.token_ids) for word in sampling.bad_words),
+        grammar=_read_grammar(sampling.grammar) if sampling.HasField("grammar") else None,
+        logits_processors=dict(sampling.logits_processors),
+        logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+        prompt_logprobs=sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
+    )
+
+
+def _read_grammar(grammar: pb.Grammar) -> Grammar:
+    any_of = []
+    for constraint in grammar.any_of:
+        kind = constraint.WhichOneof("kind") or "literal"
+        any_of.append(Constraint(cast(Any, kind), getattr(constraint, kind)))
+    reasoning = None
+    if grammar.HasField("reasoning"):
+        marks = grammar.reasoning
+        opening, closing = (
+            ReasoningMarker(marker.text, marker.token_id if marker.HasField("token_id") else None)
+            for marker in (marks.open, marks.close)
+        )
+        reasoning = ReasoningBlock(opening, closing, marks.opened)
+    return Grammar(tuple(any_of), reasoning, grammar.field or "structured_outputs")

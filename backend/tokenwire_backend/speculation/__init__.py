@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers guess tokens, and the next step verifies the guesses."""

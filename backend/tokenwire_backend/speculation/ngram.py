@@ -1,0 +1,62 @@
+"""N-gram lookup: finds the latest tokens earlier in the sequence, and guesses that the same ones follow again."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from tokenwire_backend.engine.sequence import Sequence
+
+_MIN_NGRAM = 3
+_MAX_NGRAM = 12
+_MAX_LOOK_BACK = 32768  # tokens; bounds the cost of a search
+_TOKEN_BYTES = array("i").itemsize
+
+
+@dataclass
+class _NgramState:
+    packed: bytearray = field(default_factory=bytearray)  # the tokens as bytes, so that the search runs in C
+    ngram: int = _MIN_NGRAM  # how many of the latest tokens must match
+
+
+class NgramProposer:
+    """After a miss it asks for a longer match, so text that does not repeat wastes few drafts."""
+
+    def __init__(self, max_drafts: int) -> None:
+        self._max_drafts = max_drafts
+
+    def propose(self, sequences: list[Sequence], limits: list[int]) -> list[list[int]]:
+        return [self._look_up(sequence, limit) for sequence, limit in zip(sequences, limits, strict=True)]
+
+    def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        state: _NgramState = sequence.proposer_state
+        if accepted == 0:
+            state.ngram = min(state.ngram + 2, _MAX_NGRAM)
+        elif accepted == drafted:
+            state.ngram = max(state.ngram - 2, _MIN_NGRAM)
+
+    def _look_up(self, sequence: Sequence, limit: int) -> list[int]:
+        if sequence.proposer_state is None:
+            sequence.proposer_state = _NgramState()
+        state: _NgramState = sequence.proposer_state
+        tokens = sequence.tokens
+        state.packed += array("i", tokens[len(state.packed) // _TOKEN_BYTES :]).tobytes()
+
+        start = _end_of_match(state.packed, state.ngram)
+        if start is None:
+            return []
+        # A match of twice the length is strong evidence, and earns the full number of drafts.
+        long_start = _end_of_match(state.packed, 2 * state.ngram)
+        count = min(limit, self._max_drafts, self._max_drafts if long_start else state.ngram - 1)
+        start = long_start or start
+        # A match close to the end means that the text loops, so the drafts wrap round.
+        return [tokens[start + index % (len(tokens) - start)] for index in range(count)]
+
+
+def _end_of_match(packed: bytearray, length: int) -> int | None:
+    """The position just after the latest earlier occurrence of the last `length` tokens."""
+    suffix = packed[-length * _TOKEN_BYTES :]
+    start, end = max(0, len(packed) - _MAX_LOOK_BACK * _TOKEN_BYTES), len(packed) - _TOKEN_BYTES
+    while (found := packed.rfind(suffix, start, end)) >= 0:
+        if found % _TOKEN_BYTES == 0:
+            return found // _TOKEN_BYTES + length
+        end = found + len(suffix) - 1  # that match began in the middle of a token
+    return None

@@ -1,0 +1,132 @@
+"""Safetensors files, read a slice at a time.
+
+A slice is a view of a mapped file, so only its own pages are read, and they leave the process's memory
+with the view.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenwire._common.checkpoint import read_json
+from tokenwire.errors import SetupError
+
+FLOATS = ("F32", "F16", "BF16", "F64")
+
+TensorIndex = tuple[slice | int, ...]
+ReadTensor = Callable[[str, TensorIndex], Tensor]
+
+_MAX_MAPPED_BYTES = 32 << 20  # pages that were read count as the process's memory until their file is closed
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    path: Path
+    name: str  # as the file spells it
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class SafetensorsFiles:
+    def __init__(self, paths: Sequence[Path], model_name: Callable[[str], str]) -> None:
+        """Reads the headers, which also shows whether a file is cut short. Tensors go by their `model_name`."""
+        self.tensors: dict[str, TensorInfo] = {}
+        self._folder = paths[0].parent
+        for path in paths:
+            file = _open(path)
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                short, view = model_name(name), file.get_slice(name)
+                if short in self.tensors:
+                    raise SetupError(f"{name} is stored twice, in {self.tensors[short].path} and in {path}")
+                self.tensors[short] = TensorInfo(path, name, tuple(view.get_shape()), view.get_dtype())
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]], unused: str) -> None:
+        """The files must hold exactly these tensors, and may hold others whose names match `unused`."""
+        for name, stored in self.tensors.items():
+            if name in shapes and stored.dtype not in FLOATS:
+                raise SetupError(
+                    f"{stored.name} in {stored.path} has the type {stored.dtype}: quantized checkpoints cannot be "
+                    "loaded. Serve the original with --quantization int8"
+                )
+        if missing := [name for name in shapes if name not in self.tensors]:
+            raise SetupError(
+                f"the weights in {self._folder} lack {_first_few(missing)}: "
+                "the checkpoint is incomplete, or config.json belongs to another model"
+            )
+        for name, shape in shapes.items():
+            if (stored := self.tensors[name]).shape != shape:
+                raise SetupError(
+                    f"{stored.name} in {stored.path} has the shape {list(stored.shape)}, but config.json implies "
+                    f"{list(shape)}: the two must come from one model"
+                )
+        extra = [each.name for name, each in self.tensors.items() if name not in shapes and not re.search(unused, name)]
+        if extra:
+            raise SetupError(
+                f"the weights in {self._folder} include {_first_few(extra)}, which the model in config.json has no use "
+                "for: the two must come from one model"
+            )
+
+    @contextmanager
+    def reading(self) -> Iterator[ReadTensor]:
+        """Keeps files open over several small reads, since opening one parses its whole header."""
+        files: dict[Path, Any] = {}
+        mapped = 0
+
+        def read(name: str, index: TensorIndex) -> Tensor:
+            nonlocal mapped
+            if mapped > _MAX_MAPPED_BYTES:
+                files.clear()
+                mapped = 0
+            stored = self.tensors[name]
+            if stored.path not in files:
+                files[stored.path] = _open(stored.path)
+            whole: Tensor = files[stored.path].get_tensor(stored.name)
+            mapped += whole.nbytes
+            return whole[index]
+
+        try:
+            yield read
+        finally:
+            files.clear()
+
+
+def weight_files(folder: Path, stem: str = "model") -> list[Path]:
+    """The files that transformers would load: the single one, or else those in the index."""
+    if (single := folder / f"{stem}.safetensors").exists():
+        return [single]
+    index = folder / f"{stem}.safetensors.index.json"
+    if index.exists():
+        names = read_json(index).get("weight_map")
+        if not isinstance(names, dict) or not names:
+            raise SetupError(f"{index} has no weight_map: download the checkpoint again")
+        paths = [folder / name for name in sorted(set(map(str, names.values())))]
+        if missing := [path.name for path in paths if not path.exists()]:
+            raise SetupError(
+                f"{folder} lacks {_first_few(missing)}, listed in {index.name}: download the checkpoint again"
+            )
+        return paths
+    others = sorted(path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth", ".gguf"))
+    found = f", only {_first_few(others)}" if others else ""
+    raise SetupError(
+        f"{folder} has no {single.name} or {index.name}{found}. Only safetensors are loaded: "
+        "to convert a checkpoint, load it and call save_pretrained"
+    )
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise SetupError(
+            f"cannot read {path} ({error}). If it is cut short or is a Git LFS pointer, download it again"
+        ) from None
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,83 @@
+"""What a layer asks of a checkpoint: which slices of which tensors make up its weights on this rank."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from tokenwire_kernels.weight import Quantization, packed_bytes
+
+_WRAPPER_PREFIX = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
+
+
+@dataclass(frozen=True)
+class WeightSlice:
+    """Some rows and columns of one module's [out, in] weight."""
+
+    module: str  # in a stack of experts, `{}` stands for the expert's index
+    shape: tuple[int, int]  # of the whole weight
+    rows: range
+    columns: range
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """A matrix made of its slices, one below the other, and then `padding` rows of zeros."""
+
+    slices: tuple[WeightSlice, ...]
+    transposed: bool = False  # the checkpoint stores [in, out]
+    bias: bool = False  # the checkpoint has one
+    adds_bias: bool = True  # where ranks' results are summed, only one of them may add it
+    gated: bool = False  # the first half of the rows is the gate, and the second the up projection
+    quantizable: bool = True
+    adaptable: bool = True  # a LoRA adapter may update it
+    padding: int = 0
+    experts: int = 0  # above 0 for a stack of this many matrices
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows, columns = sum(len(each.rows) for each in self.slices) + self.padding, len(self.slices[0].columns)
+        return (self.experts, rows, columns) if self.experts else (rows, columns)
+
+    def packed_bytes(self, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
+        return packed_bytes(self.shape, dtype, quantization if self.quantizable else None)
+
+
+@dataclass(frozen=True)
+class VectorSpec:
+    """A norm's weight or bias. It is whole on every rank, and is kept in fp32."""
+
+    name: str
+    size: int
+    identity: float  # the value with which it changes nothing
+
+    def packed_bytes(self, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
+        return 4 * self.size
+
+
+WeightSpec = MatrixSpec | VectorSpec
+
+
+@dataclass(frozen=True)
+class WeightMap:
+    """All the weights of a model, and how a checkpoint's tensor names relate to them."""
+
+    specs: tuple[WeightSpec, ...]
+    renames: Mapping[str, str]  # from a regular expression in a checkpoint's name to what the model calls that part
+    unused: str  # a regular expression for tensors that a checkpoint may hold, though the model does not use them
+
+    def matrices(self) -> Iterator[MatrixSpec]:
+        return (spec for spec in self.specs if isinstance(spec, MatrixSpec))
+
+    def model_name(self, stored_name: str) -> str:
+        """What the model calls a checkpoint's tensor: its name without a prefix such as `model.`, and renamed."""
+        name = _WRAPPER_PREFIX.sub("", stored_name)
+        for pattern, replacement in self.renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+
+def shard(size: int, rank: int, num_ranks: int) -> range:
+    """One rank's part of `range(size)`."""
+    return range(size * rank // num_ranks, size * (rank + 1) // num_ranks)
