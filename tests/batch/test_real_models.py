@@ -11,6 +11,8 @@ from tests.support.commands import read_lines, write_lines
 from tests.support.processes import serve
 from tokenwire.client import Client
 
+pytestmark = pytest.mark.slow
+
 CONVERSATIONS = [
     [("user", "Who are you?"), ("assistant", "Nobody.")],
     [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Repeat: 你好 🌶"), ("assistant", "No")],

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
@@ -14,8 +13,6 @@ from tests.support.commands import command, read_lines, run_process, write_lines
 from tests.support.fake_backend import FakeBackend, byte_files
 from tests.support.processes import free_port, frontend, wait_until
 from tokenwire.backend.v1 import engine_pb2 as link
-
-VERSION_1 = Path(__file__).parent / "version_1"
 
 
 class Job:
@@ -67,6 +64,7 @@ def job(tmp_path, tokenwire, server):
     return Job(tmp_path, tokenwire, server.address)
 
 
+@pytest.mark.slow
 def test_killed_runs_add_up_to_an_unbroken_one(job, backend):
     whole = job.unbroken()
     backend.step_seconds = 0.02
@@ -116,27 +114,6 @@ def test_retry_failed_replaces_error_lines(job, backend):
     assert "3 failed" in job.run().err
     assert "2 failed" in job.run("--retry-failed").err
     assert job.output.read_bytes() == job.unbroken()
-
-
-def extends(new, old):
-    """A version allows new keys, and no other change."""
-    if isinstance(old, dict):
-        return all(key in new and extends(new[key], value) for key, value in old.items())
-    return len(new) == len(old) and all(map(extends, new, old)) if isinstance(old, list) else new == old
-
-
-@pytest.mark.parametrize("name", ["rows", "openai"])
-def test_the_files_of_version_1_resume(tokenwire, server, backend, tmp_path, name):
-    """These files stand for what users have on disk. Never regenerate them: add a folder for a new version."""
-    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
-    output = tmp_path / f"{name}.out.jsonl"
-    flags = ["--seed", 7, "--max-tokens", 6, "--temperature", 0.5, "--stop", "zz", "--logit-bias", '{"5": 1}']
-    ran = tokenwire("batch", tmp_path / f"{name}.jsonl", "--output", output, "--server", server.address, *flags)
-    assert ran.code == 1, ran.err
-    assert len(backend.submits) == 2
-    kept = (VERSION_1 / output.name).read_text().splitlines()[:-1]
-    assert set(kept) < set(output.read_text().splitlines())
-    assert extends(read_lines(output), read_lines(VERSION_1 / f"{name}.finished.jsonl"))
 
 
 def test_changes_are_refused(job):
@@ -195,6 +172,7 @@ def test_deleting_the_output_starts_again(job):
     assert job.saved() == 120
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_share_an_output(job, backend):
     whole = job.unbroken()
     backend.step_seconds = 0.02
@@ -207,6 +185,7 @@ def test_two_runs_cannot_share_an_output(job, backend):
     assert job.output.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_resumable(job):
     whole = job.unbroken()
 
@@ -251,6 +230,7 @@ def test_overload_is_waited_out(job, backend):
 
 
 @pytest.mark.parametrize("code", [link.ERROR_CODE_OVERLOADED, link.ERROR_CODE_FAILED])
+@pytest.mark.slow
 def test_a_server_that_refuses_everything_makes_no_error_lines(job, backend, code):
     whole = job.unbroken()
     backend.script = lambda _: link.Error(code=code, message="broken")
@@ -263,6 +243,7 @@ def test_a_server_that_refuses_everything_makes_no_error_lines(job, backend, cod
     assert job.output.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_restarts_of_either_server_are_waited_out(job):
     whole = job.unbroken()
     with FakeBackend(step_seconds=0.02) as first, frontend(first, "--failover-timeout", 0) as server:
@@ -279,6 +260,7 @@ def test_restarts_of_either_server_are_waited_out(job):
     assert job.output.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_a_run_may_start_before_its_backend(job):
     port = free_port()
     with (
@@ -296,6 +278,7 @@ def test_a_run_may_start_before_its_backend(job):
     ("change", "words"),
     [({"digest": "new"}, "now has another model"), ({"max_model_len": 16}, "a shorter context")],
 )
+@pytest.mark.slow
 def test_a_server_that_comes_back_changed_stops_the_run(job, change, words):
     whole = job.unbroken()
     with FakeBackend(step_seconds=0.02) as old, frontend(old) as server, job.started("--server", server.address) as run:

@@ -36,8 +36,8 @@ _Out = TypeVar("_Out")
 class Stream:
     """The chunks of a streamed reply. Closing it, or leaving its `with` block, cancels the request."""
 
-    def __init__(self, client: BaseClient, call: Any) -> None:
-        self._client = client
+    def __init__(self, connection: BaseClient, call: Any) -> None:
+        self._connection = connection
         self._call = call
         self._closed = False
 
@@ -48,7 +48,7 @@ class Stream:
         try:
             chunk: pb.GenerateResponse = next(self._call)
         except grpc.RpcError as error:
-            raise (StopIteration if self._closed else self._client._request_error(error)) from None
+            raise (StopIteration if self._closed else self._connection._request_error(error)) from None
         return chunk
 
     def close(self) -> None:
@@ -65,8 +65,8 @@ class Stream:
 class AsyncStream:
     """The chunks of a streamed reply. Closing it, or leaving its `async with` block, cancels the request."""
 
-    def __init__(self, client: BaseClient, call: Any) -> None:
-        self._client = client
+    def __init__(self, connection: BaseClient, call: Any) -> None:
+        self._connection = connection
         self._call = call
         self._closed = False
 
@@ -75,7 +75,7 @@ class AsyncStream:
 
     async def __anext__(self) -> pb.GenerateResponse:
         try:
-            with self._client._translating_errors():
+            with self._connection._translating_errors():
                 chunk = await self._call.read()
         except asyncio.CancelledError:
             # After `close`, gRPC raises CancelledError. That ends the stream, unless the task itself was cancelled.
