@@ -10,13 +10,21 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I proto \
 	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: serve test test-packaging lint stubs check-stubs
+# Each worker gets a run of neighbouring tests, and an idle one steals from the end of another's. So a module's
+# servers and checkpoints are mostly built once, and no long file is left to one worker.
+WORKERS ?= logical
+PYTEST = $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal --ignore tests/deploy --ignore tests/packaging
+
+.PHONY: serve test test-all test-packaging lint stubs check-stubs
 
 serve: $(VENV)/.installed
 	$(BIN)/tokenwire serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --ignore tests/deploy --ignore tests/packaging $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: $(VENV)/.installed-dev
+	$(PYTEST) $(ARGS)
 
 # Installs the last commit into a new environment, as a wheel and by its git URL.
 test-packaging: $(VENV)/.installed-dev

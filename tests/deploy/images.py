@@ -57,12 +57,14 @@ def image(reference):
 
 @functools.cache
 def _build(stage):
-    if stage == "backend-build":
+    has_torch = stage == "backend-build"
+    if has_torch:
         _need_small_torch()
     venv = TOOLS / "images" / stage
     shutil.rmtree(venv, ignore_errors=True)
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env |= {"VENV": str(venv), "PATH": f"{Path(sys.executable).parent}:{env['PATH']}"}
+    env["PIP_COMPILE"] = str(not has_torch)
     with tempfile.TemporaryDirectory() as folder:
         context, source = _context(Path(folder, "context")), Path(folder, "src")
         source.mkdir()
@@ -74,6 +76,10 @@ def _build(stage):
             elif instruction == "RUN":
                 result = subprocess.run(text, shell=True, cwd=source, env=env, capture_output=True, text=True)
                 assert result.returncode == 0, f"{text}\n{result.stdout[-3000:]}{result.stderr[-3000:]}"
+    if has_torch:
+        # Pods cannot write bytecode, and pip takes minutes to compile all of these. An import caches what is used.
+        imports = "import torch, tokenwire.cli.serve; from transformers import AutoConfig, AutoTokenizer"
+        subprocess.run([venv / "bin/python", "-c", imports], cwd=venv, env=env, check=True)
     return venv
 
 

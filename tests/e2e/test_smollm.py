@@ -17,6 +17,8 @@ from tests.support.processes import serve, wait_until
 from tests.support.stepping import oracle_logits, oracle_model
 from tokenwire.client import Client
 
+pytestmark = pytest.mark.slow
+
 PARIS = 7042
 CAPITAL = "The capital of France is"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

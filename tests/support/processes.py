@@ -10,6 +10,7 @@ its process at once, so make several before entering any, and they load side by 
 
 import contextlib
 import os
+import random
 import re
 import signal
 import socket
@@ -44,8 +45,11 @@ def wait_until(condition: Callable[[], T], timeout: float = PATIENCE) -> T:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """A port below the range that the kernel hands out, where no parallel test's socket will land on it."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_768)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Server:
