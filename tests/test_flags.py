@@ -1,8 +1,10 @@
 import argparse
+import dataclasses
+import json
 
 import pytest
 
-from tokenwire._common.flags import add_flags, read_flags, with_dashes
+from tokenwire._common.flags import add_flags, read_flags, restore_options, with_dashes
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions
 
@@ -37,6 +39,8 @@ def test_variables_that_kubernetes_injects_are_ignored():
         ("--threads 0", {}, "--threads must be at least 1"),
         ("--threads two", {}, "--threads must be a whole number"),
         ("--gpu-memory-utilization nan", {}, "finite"),
+        ("--hf-overrides {a:1}", {}, "--hf-overrides is not valid JSON"),
+        ("--hf-overrides []", {}, "--hf-overrides must be a JSON object"),
         ("--quantization awq", {}, "--quantization must be one of int8, not 'awq'"),
         ("", {"TOKENWIRE_DETERMINISTIC": "maybe"}, "TOKENWIRE_DETERMINISTIC must be true or false"),
     ],
@@ -44,3 +48,17 @@ def test_variables_that_kubernetes_injects_are_ignored():
 def test_a_bad_value_names_where_it_came_from(line, environ, message):
     with pytest.raises(SetupError, match=message):
         read(line, **environ)
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [("32k", 32000), ("32K", 32768), ("25.6k", 25600), ("1M", 1 << 20), ("auto", None), ("-1", None)],
+)
+def test_a_length_as_vllm_spells_it(text, tokens):
+    assert read(f"--max-model-len {text}", TOKENWIRE_MAX_MODEL_LEN="7").max_model_len == tokens
+
+
+def test_options_reach_a_child_process_unchanged():
+    options = read('--lora-modules a=b --hf-overrides {"layer_types":["full_attention"]} --log-level INFO')
+    assert options.hf_overrides == {"layer_types": ["full_attention"]} and options.log_level == "info"
+    assert restore_options(BackendOptions, json.loads(json.dumps(dataclasses.asdict(options)))) == options

@@ -7,15 +7,15 @@ same way, and rank 0 alone puts an engine around its own.
 import gc
 import hashlib
 import json
+import logging
 import threading
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from tokenwire._common.checkpoint import locate, read_model_files
+from tokenwire._common.checkpoint import locate, read_json
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
 from tokenwire_backend.cache.manager import CacheManager
@@ -23,7 +23,7 @@ from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.engine.loop import Engine
 from tokenwire_backend.engine.scheduler import Scheduler
 from tokenwire_backend.engine.stats import EngineStats
-from tokenwire_backend.models import ModelConfig, build_model, read_config, read_pooling
+from tokenwire_backend.models import ModelConfig, PoolingConfig, build_model, read_config, read_pooling
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import join_group
 from tokenwire_backend.runtime.device import Device, device_kind, open_device
@@ -34,10 +34,23 @@ from tokenwire_backend.sampling.grammar import GrammarCompiler
 from tokenwire_backend.sampling.prompt_logprobs import PromptScorer
 from tokenwire_backend.sampling.sampler import Sampler
 from tokenwire_backend.sampling.setup import SamplingSetup
+from tokenwire_backend.served_files import read_served_files
 from tokenwire_backend.speculation.ngram import NgramProposer
 from tokenwire_backend.speculation.speculator import Speculator
 from tokenwire_backend.weights.adapters import LoraAdapter, read_adapters
 from tokenwire_backend.weights.digest import weights_digest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """All that is known of a model before its tokenizer and weights are read."""
+
+    folder: Path
+    config: ModelConfig
+    adapters: list[LoraAdapter]
+    pooling: PoolingConfig
 
 
 @dataclass(frozen=True)
@@ -48,38 +61,53 @@ class Backend:
     digest: str  # identifies the model: its weights, adapters, tokenizer, dtype and quantization
 
 
+def plan_model(options: EngineOptions) -> ModelPlan:
+    """Refuses a model or flags that no machine could serve. `tokenwire inspect` calls this too."""
+    folder = locate(options.model, options.revision)
+    config = read_config(folder, options.hf_overrides)
+    check_options(options, config)
+    adapters = read_adapters(options.lora_modules, build_model(config).weight_map)
+    for adapter in adapters:
+        if options.max_lora_rank and adapter.rank > options.max_lora_rank:
+            raise SetupError(f"the adapter {adapter.name!r} has rank {adapter.rank}: raise --max-lora-rank")
+    return ModelPlan(folder, config, adapters, read_pooling(folder, options.pooler_config))
+
+
 def build_backend(options: EngineOptions, device: Device | None = None) -> Backend:
     custom_processors = load_processors(options.logits_processors)
-    folder = locate(options.model, options.revision)
-    config = read_config(folder)
-    adapters = read_adapters(options.lora_modules, build_model(config).weight_map)
-    pooling = read_pooling(folder)
-    check_options(options, config)
-    files = read_model_files(folder)
-    folder = locate(options.model, options.revision, weights=True)
+    device_kind(options.device, options.kernels)  # a missing GPU is reported before any download
+    log.info("Reading the config and the tokenizer of %s", options.model)
+    plan = plan_model(options)
+    files = read_served_files(options, plan.folder)
+    folder = _locate_weights(options)
+    log.info("Loading the weights" if folder else "Making random weights, so replies will be nonsense")
     with ThreadPoolExecutor(1) as background:
         abandoned = threading.Event()
-        weights_hash = background.submit(weights_digest, folder, adapters, abandoned)
+        weights_hash = background.submit(_hash_weights, plan, folder, abandoned)
         try:
-            worker = _join_and_load(options, config, folder, adapters, device)
+            worker = _join_and_load(options, plan, folder, device)
         except BaseException:
             abandoned.set()  # hashing a large model takes minutes
             raise
+        if not weights_hash.done():
+            log.info("Hashing the weights, which identifies the model")
 
-    model = worker.runner.model
+    model, pooling = worker.runner.model, plan.pooling
     vocab_size = min(_tokenizer_size(files), model.vocab_size)
     eos_token_ids = frozenset(token for token in files.eos_token_ids if 0 <= token < vocab_size)
     input_processor = InputProcessor(
         vocab_size=vocab_size,
         max_model_len=worker.max_model_len,
         eos_token_ids=eos_token_ids,
-        adapters=tuple(adapter.name for adapter in adapters),
+        adapters=tuple(adapter.name for adapter in plan.adapters),
         tasks=model.tasks,
         pooling=pooling,
         sampling=SamplingSetup(GrammarCompiler(files.tokenizer_json, vocab_size, eos_token_ids), custom_processors),
     )
     # Batch runs resume by the digest, so this list must stay as it is.
     identity = [weights_hash.result(), str(worker.dtype), options.quantization, model.uses_long_rope, vars(pooling)]
+    if options.hf_overrides:
+        identity.append(json.dumps(options.hf_overrides, sort_keys=True))
     digest = hashlib.sha256(json.dumps(identity).encode() + files.to_bytes()).hexdigest()
     return Backend(assemble_engine(options, worker, input_processor), worker, files, digest)
 
@@ -90,10 +118,7 @@ def build_engine(options: EngineOptions, device: Device | None = None) -> Engine
 
 def run_follower(options: EngineOptions) -> None:
     """The whole life of a rank other than 0."""
-    folder = locate(options.model, options.revision, weights=True)
-    config = read_config(folder)
-    adapters = read_adapters(options.lora_modules, build_model(config).weight_map)
-    worker = _join_and_load(options, config, folder, adapters, None)
+    worker = _join_and_load(options, plan_model(options), _locate_weights(options), None)
     freeze_heap()
     worker.runner.follow()
 
@@ -125,13 +150,26 @@ def assemble_engine(options: EngineOptions, worker: ModelWorker, input_processor
 
 
 def check_options(options: EngineOptions, config: ModelConfig) -> None:
-    """Refuses flags that are wrong in themselves, or for this model or machine."""
+    """Refuses flags that are wrong in themselves, or for this model."""
     if options.block_size & (options.block_size - 1):
         raise SetupError(f"--block-size must be a power of two, not {options.block_size}")
     positions = build_model(config, num_ranks=options.tensor_parallel_size).max_positions
     if (options.max_model_len or 0) > positions:
-        raise SetupError(f"--max-model-len {options.max_model_len} is more than the model's {positions} positions")
-    device_kind(options.device, options.kernels)
+        raise SetupError(
+            f"--max-model-len {options.max_model_len} is more than the model's {positions} positions: lower it, "
+            "or give the RoPE scaling that the model's card names with --hf-overrides"
+        )
+
+
+def _locate_weights(options: EngineOptions) -> Path | None:
+    """None stands for random weights."""
+    return None if options.load_format == "dummy" else locate(options.model, options.revision, weights=True)
+
+
+def _hash_weights(plan: ModelPlan, folder: Path | None, abandoned: threading.Event) -> str:
+    if folder is None:  # random weights depend on the config alone
+        return json.dumps(["dummy", read_json(plan.folder / "config.json")], sort_keys=True)
+    return weights_digest(folder, plan.adapters, abandoned)
 
 
 def _tokenizer_size(files: ModelFiles) -> int:
@@ -141,13 +179,12 @@ def _tokenizer_size(files: ModelFiles) -> int:
     return int(max([highest, *(token["id"] for token in tokenizer["added_tokens"])])) + 1
 
 
-def _join_and_load(
-    options: EngineOptions, config: ModelConfig, folder: Path, adapters: Sequence[LoraAdapter], device: Device | None
-) -> ModelWorker:
+def _join_and_load(options: EngineOptions, plan: ModelPlan, folder: Path | None, device: Device | None) -> ModelWorker:
     kind = device.kind if device else device_kind(options.device, options.kernels)
     group = join_group(options, kind)
     try:
-        return start_worker(options, config, folder, device or open_device(kind, group.local_rank), group, adapters)
+        device = device or open_device(kind, group.local_rank)
+        return start_worker(options, plan.config, folder, device, group, plan.adapters)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise SetupError(
             "memory ran out at start-up: lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs, "

@@ -1,7 +1,7 @@
 """The backend's flags. This module imports no torch, so that `--help` and flag errors are quick."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tokenwire._common.flags import flag
 from tokenwire._common.service_options import ServiceOptions
@@ -13,11 +13,21 @@ class EngineOptions:
 
     model: str = flag("", "A hub name or a folder", metavar="MODEL")
     revision: str | None = flag(None, "A branch, tag or commit of a hub model")
+    tokenizer: str | None = flag(None, "Take the tokenizer and chat template from this model", metavar="MODEL")
+    tokenizer_revision: str | None = flag(None, "A branch, tag or commit to take the tokenizer from")
+    hf_overrides: dict[str, Any] | None = flag(None, "Settings that replace those of config.json")
+    pooler_config: dict[str, Any] | None = flag(
+        None, 'How to pool embeddings: {"pooling_type": "MEAN", "normalize": true}', aliases=("override_pooler_config",)
+    )
+    load_format: Literal["auto", "dummy"] = flag(
+        "auto", "dummy reads no weights and makes random ones, to measure speed"
+    )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = flag(
         "auto", "The type of the weights and the cache; auto follows the checkpoint"
     )
     quantization: Literal["int8"] | None = flag(None, "Quantize the weights as they load")
     lora_modules: tuple[str, ...] = flag((), "PEFT adapters, chosen by a request's model", metavar="NAME=PATH")
+    max_lora_rank: int | None = flag(None, "Refuse an adapter of a higher rank", low=1)
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "Where to run; auto takes a GPU if there is one")
     kernels: Literal["auto", "cpu", "triton", "reference"] = flag("auto", "The kernel set; only auto may fall back")
     threads: int | None = flag(None, "CPU threads for each rank; by default the cores that it may use", low=1)
@@ -25,7 +35,10 @@ class EngineOptions:
     deterministic: bool = flag(False, "On a GPU, give the same tokens whatever the batch, as the CPU kernels always do")
     enforce_eager: bool = flag(False, "Launch each op on its own: no CUDA graphs or recorded steps")
     max_model_len: int | None = flag(
-        None, "The most tokens in a prompt and its reply; by default the model's, shrunk to fit the cache", low=2
+        None,
+        "The most tokens in a prompt and its reply; by default, or with auto, the model's, shrunk to fit the cache",
+        low=2,
+        unset=("auto", "-1"),
     )
     gpu_memory_utilization: float = flag(0.9, "The share of the device's memory that may be used", low=0.01, high=1)
     kv_cache_memory_bytes: int | None = flag(None, "The size of each rank's cache, in place of the default", low=1)

@@ -53,11 +53,11 @@ class Child:
 
 
 def read_settings() -> dict[str, Any]:
-    """In a child: reads the settings from stdin. JSON lists become tuples."""
+    """In a child: reads the settings from stdin."""
     line = sys.stdin.buffer.readline()
     if not line:
         sys.exit(1)
-    settings: dict[str, Any] = json.loads(line, object_hook=_with_tuples)
+    settings: dict[str, Any] = json.loads(line)
     return settings
 
 
@@ -70,7 +70,3 @@ def on_parent_exit(callback: Callable[[], None]) -> None:
         callback()
 
     threading.Thread(target=wait, daemon=True).start()
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

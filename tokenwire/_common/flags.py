@@ -6,12 +6,14 @@ A field `max_model_len` is the flag `--max-model-len`, also spelt with underscor
 
 import argparse
 import dataclasses
+import json
 import math
 import os
 import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from tokenwire.errors import SetupError
@@ -25,6 +27,8 @@ OptionsT = TypeVar("OptionsT", bound="DataclassInstance")
 # Values to ignore: a Service named tokenwire makes Kubernetes set TOKENWIRE_PORT=tcp://10.0.0.1:80 in every pod.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_SCALED = re.compile(r"(\d{1,15}(?:\.\d+)?)([kmgtKMGT])")
+_SCALES = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +38,7 @@ class _FlagSpec:
     aliases: Sequence[str]
     low: float | None
     high: float | None
+    unset: Sequence[str]
 
 
 def flag(
@@ -45,10 +50,14 @@ def flag(
     low: float | None = None,
     high: float | None = None,
     secret: bool = False,
+    unset: Sequence[str] = (),
 ) -> T:
-    """Declares a field whose type is bool, int, float, str, a Literal, one of those or None, or tuple[str, ...]."""
+    """Declares a field whose type is bool, int, float, str, Literal, dict, one of those or None, or tuple[str, ...].
+
+    A dict is given as a JSON object. `unset` lists the values that stand for the default, such as "auto".
+    """
     return dataclasses.field(
-        default=default, repr=not secret, metadata={"flag": _FlagSpec(help, metavar, aliases, low, high)}
+        default=default, repr=not secret, metadata={"flag": _FlagSpec(help, metavar, aliases, low, high, unset)}
     )
 
 
@@ -69,7 +78,7 @@ def add_flags(parser: argparse.ArgumentParser, options: type[OptionsT], *, skip:
         elif typing.get_origin(kind) is Literal:
             settings["metavar"] = "|".join(typing.get_args(kind))
         else:
-            settings["metavar"] = declared.metavar or {int: "N", float: "X"}.get(kind, "TEXT")
+            settings["metavar"] = declared.metavar or {int: "N", float: "X", dict: "JSON"}.get(kind, "TEXT")
         parser.add_argument(*names, **settings)
 
 
@@ -90,8 +99,25 @@ def read_flags(args: argparse.Namespace, options: type[OptionsT], environ: Mappi
             given = environ.get(source)
             if not given or _SERVICE_LINK.match(given):
                 continue
-        values[name] = _convert(source, given, kind, declared)
+        if given not in declared.unset:
+            values[name] = _convert(source, given, kind, declared)
     return options(**values)
+
+
+def restore_options(options: type[OptionsT], values: Mapping[str, Any]) -> OptionsT:
+    """Rebuilds a dataclass that was sent to another process as JSON, where its tuples became lists."""
+    return options(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+
+
+def read_json_object(source: str, text: str) -> dict[str, Any]:
+    """`source` is the flag or variable that an error names."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{source} is not valid JSON ({error}): in a shell, put it in single quotes") from None
+    if not isinstance(value, dict):
+        raise SetupError(f'{source} must be a JSON object, such as {{"key": "value"}}')
+    return value
 
 
 def _fields(options: type[OptionsT]) -> list[tuple[str, Any, Any, _FlagSpec]]:
@@ -101,6 +127,8 @@ def _fields(options: type[OptionsT]) -> list[tuple[str, Any, Any, _FlagSpec]]:
         kind = hints[field.name]
         if typing.get_origin(kind) in (types.UnionType, typing.Union):
             kind = typing.get_args(kind)[0]
+        if typing.get_origin(kind) is dict:
+            kind = dict
         if "flag" in field.metadata:
             found.append((field.name, kind, field.default, field.metadata["flag"]))
     return found
@@ -110,9 +138,12 @@ def _convert(source: str, given: Any, kind: Any, declared: _FlagSpec) -> Any:
     if typing.get_origin(kind) is tuple:
         return tuple(given.split() if isinstance(given, str) else given)
     if typing.get_origin(kind) is Literal:
-        if given not in typing.get_args(kind):
-            raise SetupError(f"{source} must be one of {', '.join(typing.get_args(kind))}, not {given!r}")
-        return given
+        choices = {choice.lower(): choice for choice in typing.get_args(kind)}
+        if given.lower() not in choices:
+            raise SetupError(f"{source} must be one of {', '.join(choices.values())}, not {given!r}")
+        return choices[given.lower()]
+    if kind is dict:
+        return read_json_object(source, given)
     if kind is bool:
         if str(given).lower() not in _BOOLEANS:
             raise SetupError(f"{source} must be true or false, not {given!r}")
@@ -120,7 +151,7 @@ def _convert(source: str, given: Any, kind: Any, declared: _FlagSpec) -> Any:
     if kind is str:
         return given
     try:
-        number = kind(given)
+        number = _whole_number(given) if kind is int else kind(given)
     except ValueError:
         raise SetupError(f"{source} must be {'a whole' if kind is int else 'a'} number, not {given!r}") from None
     if kind is float and not math.isfinite(number):
@@ -130,3 +161,9 @@ def _convert(source: str, given: Any, kind: Any, declared: _FlagSpec) -> Any:
     if declared.high is not None and number > declared.high:
         raise SetupError(f"{source} must be at most {declared.high}, not {given}")
     return number
+
+
+def _whole_number(text: str) -> int:
+    """As in vLLM, a suffix in lower case is decimal and one in upper case binary: 32k is 32,000 and 32K is 32,768."""
+    scaled = _SCALED.fullmatch(text)
+    return int(Decimal(scaled[1]) * _SCALES[scaled[2]]) if scaled else int(text)

@@ -3,16 +3,19 @@
 import argparse
 import dataclasses
 import gc
+import logging
 import os
 import shutil
 import signal
 import sys
 
 from tokenwire._common import children, logs, tracing
-from tokenwire._common.flags import add_flags, read_flags
+from tokenwire._common.flags import add_flags, read_flags, restore_options
 from tokenwire.cli.model_arguments import add_model_arguments, chosen_model
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions
+
+log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +38,7 @@ def _run(options: BackendOptions) -> int:
         run_follower(options)
         return 0
 
+    log.info("Starting the engine: importing torch")
     from tokenwire_backend.server import main
 
     tracing.configure(options.otlp_traces_endpoint, "backend")
@@ -45,7 +49,7 @@ def _run(options: BackendOptions) -> int:
 
 
 def _run_as_child() -> int:
-    options = BackendOptions(**children.read_settings())
+    options = restore_options(BackendOptions, children.read_settings())
 
     def exit_now() -> None:
         # The frontend is gone, so there is nothing to drain. If it was killed, it left the socket folder behind.

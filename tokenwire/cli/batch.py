@@ -23,6 +23,7 @@ from tokenwire.client._flags import ConnectionOptions, SamplingOptions
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_backend.options import BackendOptions
+from tokenwire_backend.served_files import read_served_files
 from tokenwire_frontend.api.openai import replies, requests
 from tokenwire_frontend.options import FrontendOptions
 
@@ -116,10 +117,10 @@ class _PrivateModel:
                 frontend, served_model_name=(frontend.model_name, *frontend.served_model_name)
             )
         folder = checkpoint.locate(backend.model, backend.revision)
-        config = checkpoint.read_json(folder / "config.json")
+        config = checkpoint.read_json(folder / "config.json") | (backend.hf_overrides or {})
         return ServedModel.without_backend(
             backend.model,
-            checkpoint.read_model_files(folder),
+            read_served_files(backend, folder),
             config,
             frontend,
             max_model_len=backend.max_model_len or _config_max_model_len(config),

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 
 from tokenwire._common import children, network
-from tokenwire._common.flags import add_flags, read_flags
+from tokenwire._common.flags import add_flags, read_flags, restore_options
 from tokenwire.errors import SetupError
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.prompt import templates
@@ -80,8 +80,9 @@ def _run_as_worker() -> int:
     from tokenwire_frontend.process import worker
     from tokenwire_frontend.process.group import WorkerGroup
 
+    options = restore_options(FrontendOptions, settings["options"])
     try:
-        return worker.run(FrontendOptions(**settings["options"]), WorkerGroup(**settings["group"]), is_child=True)
+        return worker.run(options, WorkerGroup(**settings["group"]), is_child=True)
     except SetupError as error:
         print(f"tokenwire frontend: error: {error}", file=sys.stderr)
         return 2

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenwire._common import children
-from tokenwire._common.flags import add_flags, read_flags
+from tokenwire._common.flags import add_flags, read_flags, restore_options
 from tokenwire.cli.frontend import exit_on_sigterm, resolve_options, socket_folder
 from tokenwire.cli.model_arguments import add_model_arguments, chosen_model
 from tokenwire.errors import SetupError
@@ -80,7 +80,8 @@ def _serve(frontend: FrontendOptions, backend: BackendOptions, announce: Callabl
 
 def _run_as_private_server() -> int:
     settings = children.read_settings()
-    frontend, backend = FrontendOptions(**settings["frontend"]), BackendOptions(**settings["backend"])
+    frontend = restore_options(FrontendOptions, settings["frontend"])
+    backend = restore_options(BackendOptions, settings["backend"])
     try:
         return _serve(frontend, backend, lambda address: print(address, flush=True))
     except SetupError as error:

@@ -1,16 +1,19 @@
 """How a sequence's hidden states become one embedding, as the checkpoint's sentence-transformers files say."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tokenwire._common.checkpoint import read_json
 from tokenwire.errors import SetupError
+from tokenwire_backend.weights.json_config import JsonConfig
 
 PoolingMode = Literal["last", "mean"]
 
 _MODES: dict[str, PoolingMode] = {"lasttoken": "last", "mean_tokens": "mean", "mean": "mean"}
+_FLAG_MODES: dict[str, PoolingMode] = {"LAST": "last", "MEAN": "mean"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,19 @@ class PoolingConfig:
         return range(0 if self.mode == "mean" else prompt_len - 1, prompt_len)
 
 
-def read_pooling(folder: Path) -> PoolingConfig:
+def read_pooling(folder: Path, overrides: Mapping[str, Any] | None = None) -> PoolingConfig:
+    """`overrides` is --pooler-config. vLLM has renamed both of its keys, and either name is taken."""
+    saved = _read_modules(folder)
+    aliases = {"seq_pooling_type": "pooling_type", "use_activation": "normalize"}
+    given = JsonConfig(overrides or {}, "--pooler-config", aliases=aliases)
+    mode = given.choice("pooling_type", _FLAG_MODES, saved.mode.upper())
+    normalize = given.flag("normalize", saved.normalize)
+    for key in given.unread():
+        given.refuse(key, "only pooling_type and normalize can be set")
+    return PoolingConfig(mode, normalize)
+
+
+def _read_modules(folder: Path) -> PoolingConfig:
     """Without modules.json, the last token's state, scaled to length 1."""
     path = folder / "modules.json"
     if not path.exists():

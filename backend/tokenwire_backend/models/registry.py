@@ -1,7 +1,9 @@
 """The architectures, by the `model_type` in config.json."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tokenwire._common.checkpoint import read_json
 from tokenwire.errors import SetupError
@@ -12,6 +14,7 @@ from tokenwire_backend.models.gemma import Gemma2, Gemma3
 from tokenwire_backend.models.gpt2 import GPT2
 from tokenwire_backend.models.llama import Llama
 from tokenwire_backend.models.mistral import Mistral, Mixtral
+from tokenwire_backend.models.overrides import override_config
 from tokenwire_backend.models.phi3 import Phi3
 from tokenwire_backend.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from tokenwire_backend.weights.json_config import JsonConfig
@@ -31,7 +34,7 @@ ARCHITECTURES: dict[str, type[CausalLM]] = {
 }
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """Reads config.json, and refuses a model or a setting that cannot be served. It needs no weights."""
     path = folder / "config.json"
     if not path.exists():
@@ -41,9 +44,11 @@ def read_config(folder: Path) -> ModelConfig:
             else "name a folder that holds a Hugging Face checkpoint"
         )
         raise SetupError(f"{folder} has no config.json: {hint}")
-    values = read_json(path)
-    _check_architecture(JsonConfig(values, str(path)))
-    config = ModelConfig(values, str(path))
+    values, source = read_json(path), str(path)
+    if overrides:
+        values, source = override_config(values, overrides), f"{path} with --hf-overrides"
+    _check_architecture(JsonConfig(values, source))
+    config = ModelConfig(values, source)
     build_model(config)  # reads every setting that the architecture uses
     config.refuse_unread()
     return config

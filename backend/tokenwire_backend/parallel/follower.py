@@ -3,23 +3,20 @@
 The driver keeps that pipe open. When it closes, this rank exits, even if the ranks have not connected yet.
 """
 
-import json
 import logging
 import os
-import sys
 import threading
 import time
 
-from tokenwire._common import logs
+from tokenwire._common import children, logs
+from tokenwire._common.flags import restore_options
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import run_follower
 from tokenwire_backend.options import BackendOptions
 
 
 def main() -> None:
-    flags = json.loads(sys.stdin.readline() or sys.exit(1))
-    flags.update({name: tuple(value) for name, value in flags.items() if isinstance(value, list)})
-    options = BackendOptions(**flags)
+    options = restore_options(BackendOptions, children.read_settings())
     logs.configure(options, "backend")
     threading.Thread(target=_end_with_driver, name="driver-watcher", daemon=True).start()
     try:

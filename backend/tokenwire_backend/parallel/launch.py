@@ -22,7 +22,7 @@ OWN_RANK = "_TOKENWIRE_RANK"  # "RANK:PORT" in a rank that the driver started
 
 _LOOPBACK = "127.0.0.1"
 # Machines may keep files in different places and have different cores and memory.
-_MAY_DIFFER = {"model", "lora_modules", "threads", "gpu_memory_utilization", "kv_cache_memory_bytes"}
+_MAY_DIFFER = {"model", "tokenizer", "lora_modules", "threads", "gpu_memory_utilization", "kv_cache_memory_bytes"}
 
 
 def join_group(options: EngineOptions, device_kind: str) -> TensorParallelGroup:

@@ -84,6 +84,8 @@ def start_worker(
     max_model_len = fit_context(options, limits.max_len, num_blocks, block_bytes)
     runner.allocate_cache(num_blocks, dtype)
     if device.asynchronous:
+        if group.rank == 0:
+            log.info("Warming up: compiling kernels%s", "" if options.enforce_eager else " and capturing CUDA graphs")
         warmup.warm_up(runner, sampler, num_blocks)
         if not options.enforce_eager and group.all_reduce_min(int(choice.capturable)):
             capture_graphs(runner, choice, num_blocks)

@@ -1,0 +1,36 @@
+"""The tokenizer, templates and generation defaults that the flags choose. This module imports no torch."""
+
+import dataclasses
+from pathlib import Path
+
+from tokenwire._common.checkpoint import locate, read_json, read_model_files
+from tokenwire._common.model_files import ModelFiles
+from tokenwire.errors import SetupError
+from tokenwire_backend.options import EngineOptions
+
+
+def read_served_files(options: EngineOptions, folder: Path) -> ModelFiles:
+    """`folder` is the model's. It gives the generation defaults and its EOS ids, whichever tokenizer is used."""
+    tokenizer_folder = _locate_tokenizer(options) or folder
+    files = read_model_files(tokenizer_folder)
+    eos_token_ids = set(files.eos_token_ids) | _eos_token_ids(options.hf_overrides or {})
+    if tokenizer_folder != folder:
+        files = dataclasses.replace(files, generation_config=read_json(folder / "generation_config.json"))
+        eos_token_ids |= _eos_token_ids(read_json(folder / "config.json")) | _eos_token_ids(files.generation_config)
+    return dataclasses.replace(files, eos_token_ids=sorted(eos_token_ids))
+
+
+def _locate_tokenizer(options: EngineOptions) -> Path | None:
+    """None if it is the model's own."""
+    name = options.tokenizer or options.model
+    if name == options.model and options.tokenizer_revision in (None, options.revision):
+        return None
+    try:
+        return locate(name, options.tokenizer_revision)
+    except SetupError as error:
+        raise SetupError(f"--tokenizer: {str(error).replace('--revision', '--tokenizer-revision')}") from None
+
+
+def _eos_token_ids(config: dict[str, object]) -> set[int]:
+    value = config.get("eos_token_id")
+    return {each for each in (value if isinstance(value, list) else [value]) if type(each) is int and 0 <= each < 2**31}
