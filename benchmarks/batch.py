@@ -1,6 +1,6 @@
 """Measures `tokenwire batch`, from its start to its exit.
 
-scale       Time and peak memory at two sizes, against a backend that costs nothing.
+scale       Time and peak memory at two sizes of each file format, against a backend that costs nothing.
             Targets: time grows linearly, and memory stays under 300 MiB.
 throughput  Against a real model, as a share of what the server gives when all requests are sent at once.
             Target: at least 90%.
@@ -8,11 +8,11 @@ throughput  Against a real model, as a share of what the server gives when all r
 
 import argparse
 import asyncio
+import csv
+import itertools
 import json
-import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,43 +20,63 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import psutil
+import pyarrow
+from pyarrow import parquet
+
 from tests.support.processes import fake_backend, frontend, serve
 from tokenwire.client import AsyncClient
 
+FORMATS = ["jsonl", "csv", "parquet"]
 
-def run_batch(address: str, rows: Iterable[Any], *flags: object) -> tuple[float, float, int]:
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """Parquet gets one row group, which is the hardest to stream. CSV gets lists as JSON."""
+    table = pyarrow.Table.from_pylist(list(rows))
+    if path.suffix == ".parquet":
+        parquet.write_table(table, path)
+        return
+    with path.open("w") as file:
+        if path.suffix == ".csv":
+            writer = csv.writer(file)
+            writer.writerow(table.column_names)
+            for row in table.to_pylist():
+                writer.writerow(each if isinstance(each, str) else json.dumps(each) for each in row.values())
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in table.to_pylist())
+
+
+def run_batch(address: str, rows: Iterable[Any], *flags: object, suffix: str = "jsonl") -> tuple[float, float, int]:
     """Seconds, peak MiB and generated tokens."""
     with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
-        with source.open("w") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+        source, output, log = Path(folder, f"in.{suffix}"), Path(folder, "out.jsonl"), Path(folder, "log")
+        write_rows(source, rows)
         words = [sys.executable, "-m", "tokenwire", "batch", source, "--output", output, "--server", address, *flags]
-        began = time.perf_counter()
-        with subprocess.Popen([str(word) for word in words], stderr=subprocess.PIPE, text=True) as process:
-            log = process.stderr.read() if process.stderr else ""
-            _, status, usage = os.wait4(process.pid, 0)
+        began, peak = time.perf_counter(), 0
+        with log.open("w") as sink, psutil.Popen([str(word) for word in words], stderr=sink) as process:
+            # The kernel's own peak for a child starts at its parent's size, which has just held every row.
+            while process.poll() is None:
+                peak = max(peak, process.memory_info().rss)
+                time.sleep(0.02)
         seconds = time.perf_counter() - began
-        if status:
-            sys.exit(f"the run failed:\n{log}")
+        if process.returncode:
+            sys.exit(f"the run failed:\n{log.read_text()}")
         with output.open() as lines:
             tokens = sum(json.loads(line)["usage"]["completion_tokens"] for line in lines)
-    return seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10), tokens
+    return seconds, peak / (1 << 20), tokens
 
 
 def scale(args: argparse.Namespace) -> None:
     def row(index: int) -> Any:
-        turns = (("user", f"What is {index}?"), ("assistant", "Because. " * 50))
+        turns = (("user", f"What is {index}?"), ("assistant", random.randbytes(225).hex()))  # no format shrinks it much
         return {"id": f"row-{index}", "messages": [{"role": role, "content": text} for role, text in turns]}
 
-    paces = []
     with fake_backend() as backend, frontend(backend, "--disable-log-requests") as server:
-        for size in args.sizes:
-            seconds, memory, _ = run_batch(server.address, map(row, range(size)), "--max-tokens", 1, "--seed", 0)
-            paces.append(seconds / size)
-            print(
-                f"{size:>9,} rows: {seconds:6.1f} s, {1e6 * paces[-1]:5.0f} us a row, peak {memory:.0f} MiB", flush=True
-            )
-    print(f"Time for a row, at the last size over the first: {paces[-1] / paces[0]:.2f}")
+        for suffix, size in itertools.product(args.formats, args.sizes):
+            rows, flags = map(row, range(size)), ("--max-tokens", 1, "--seed", 0)
+            seconds, memory, _ = run_batch(server.address, rows, *flags, suffix=suffix)
+            pace = f"{seconds:6.1f} s, {1e6 * seconds / size:5.0f} us a row"
+            print(f"{suffix:8}{size:>9,} rows: {pace}, peak {memory:.0f} MiB", flush=True)
 
 
 def throughput(args: argparse.Namespace) -> None:
@@ -93,6 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=["scale", "throughput"], help="by default, both")
     parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rows", type=int, default=768, help="more than batch keeps in flight")

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tokenwire.batch.records import open_dataset
+from tokenwire.batch.dataset import open_dataset
+from tokenwire.batch.options import RowOptions
 from tokenwire.batch.rows import Rows
 from tokenwire.cli.batch import translate
 from tokenwire.client._requests import generate_request
@@ -35,7 +36,7 @@ def read(tmp_path):
         text = content if isinstance(content, str | bytes) else json.dumps(content)
         path.write_bytes(text.encode() if isinstance(text, str) else text)
         with open_dataset(str(path)) as dataset:
-            return list(Rows(dataset, {}, translate, last_turn))
+            return list(Rows(dataset, {}, translate, RowOptions(last_turn=last_turn)))
 
     return read
 
@@ -234,7 +235,10 @@ def test_no_row_raises(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "odd.json"
     path.write_text(json.dumps([data.draw(value), {"messages": data.draw(st.lists(turn, max_size=3))}]))
     with open_dataset(str(path)) as dataset:
-        assert [bool(row.requests) != bool(row.failure) for row in Rows(dataset, {}, translate)] == [True, True]
+        assert [bool(row.requests) != bool(row.failure) for row in Rows(dataset, {}, translate, RowOptions())] == [
+            True,
+            True,
+        ]
 
 
 @pytest.mark.parametrize(

@@ -208,6 +208,27 @@ def test_a_full_disk_is_a_clear_error_and_resumable(job):
     assert ".out.jsonl.tokenwire-tmp" not in job.files()
 
 
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        (lambda output: output.unlink(), "deleted during the run"),
+        (lambda output: output.rename(output.with_name("moved")), "moved"),
+        (lambda output: output.write_text(""), "changed by another program"),
+    ],
+)
+def test_an_output_that_is_lost_during_the_run_stops_it_and_is_not_called_saved(job, backend, harm, words):
+    def script(submit):
+        if list(submit.prompt_token_ids) == list(b"row 9"):
+            harm(job.output)
+
+    backend.script = script
+    ran = job.run("--concurrency", 1)
+    assert ran.code == 2 and words in ran.err and "are saved" not in ran.err
+    assert len(backend.submits) < 12
+    backend.script = None
+    assert job.run().code == 1 and job.saved() == len(job.rows)
+
+
 def test_an_input_that_changes_during_the_run_stops_it(job, backend):
     rows = [{"prompt": f"row {index}", "note": "x" * 20_000} for index in range(100)]
     write_lines(job.input, rows)

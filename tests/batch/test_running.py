@@ -80,6 +80,18 @@ def test_a_failure_that_does_not_repeat_is_not_saved(batch, backend):
     assert batch([{"prompt": "Hi"}])[0].code == 0
 
 
+def test_a_failing_row_of_an_embedding_model_gets_an_error_line(batch, backend):
+    def script(submit):
+        if not submit.embed:
+            return link.Error(code=link.ERROR_CODE_INVALID, message="this checkpoint can embed, but not generate")
+        return link.Error(code=link.ERROR_CODE_FAILED) if list(submit.prompt_token_ids) == list(b"bad") else None
+
+    backend.script = script
+    rows = [{"custom_id": text, "url": "/v1/embeddings", "body": {"input": text}} for text in ("good", "bad")]
+    ran, lines = batch(rows, "--max-wait", 0)
+    assert (ran.code, [line["response"]["status_code"] for line in lines]) == (1, [200, 500])
+
+
 def test_odd_text_stays_one_valid_line(batch, tmp_path):
     _, [line] = batch([{"id": [float("nan"), "\ud83d"], "prompt": "Hi", "completion": "a\u2028b\x85\x1b\n"}])
     assert (line["id"], line["reference"]) == ([None, "\ud83d"], "a\u2028b\x85\x1b\n")

@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypeVar
 
 from tokenwire._common.terminal import printable
 from tokenwire.batch.check import DatasetScan
+from tokenwire.batch.dataset import TABLE_SUFFIXES, Dataset
 from tokenwire.batch.options import BatchOptions
 from tokenwire.batch.output import OutputFile, output_path
 from tokenwire.batch.progress import BatchProgress
-from tokenwire.batch.records import Dataset
 from tokenwire.batch.rows import Row, RowRequest, Rows, Translate
 from tokenwire.batch.runner import INFO_TIMEOUT, TRANSIENT_ERRORS, BatchRunner, ServerClients
 from tokenwire.batch.state import model_identity
@@ -27,6 +27,11 @@ Answer = TypeVar("Answer")
 _CONNECTIONS = 8
 # An address that has never answered is more likely wrong than restarting, and a private server does not restart.
 _SHORT_WAIT, _LONG_WAIT = 15.0, 900.0
+# For a data set with no usable row, by words in its summary.
+_HINTS = {
+    "model_not_found": "Give --request-model to replace the rows' own",
+    "needs one of the keys": "Name the prompts' column or key with --prompt-column",
+}
 
 
 class BatchModel(Protocol):
@@ -124,9 +129,10 @@ def run_job(
 ) -> int:
     """`keywords` are the client's, for every row. Only a dry run may have no model. Returns the exit code."""
     path = output_path(options.output, dataset) if options.output else None
-    rows = Rows(dataset, keywords, translate, options.last_turn)
-    if rows.is_openai and options.last_turn != "regenerate":
-        raise SetupError("--last-turn is not for OpenAI Batch input, whose bodies are sent as they are")
+    rows = Rows(dataset, keywords, translate, options)
+    if rows.is_openai and (options.last_turn != "regenerate" or options.as_chat):
+        flag = "--as-chat" if options.as_chat else "--last-turn"
+        raise SetupError(f"{flag} is not for OpenAI Batch input, whose bodies are sent as they are")
     # A running server checks each row as it comes. Asking it twice would only slow the run.
     checker = _RowChecker(model, every_row=options.dry_run or bool(model and model.is_private))
     scan = DatasetScan(rows, options.last_turn, checker)
@@ -135,8 +141,8 @@ def run_job(
     else:
         say(scan.summary())
     if not scan.ready.total:
-        hint = ". Give --request-model to replace the rows' own" if "model_not_found" in scan.summary() else ""
-        raise SetupError(f"{dataset.name} has no usable row{hint}")
+        hints = [hint for cause, hint in _HINTS.items() if cause in scan.summary()]
+        raise SetupError(". ".join([f"{dataset.name} has no usable row", *hints]))
     if "chat_template_kwargs" in keywords and not scan.has_chats:
         raise SetupError(f"--chat-template-kwargs is for conversations, and {dataset.name} has none")
     if options.dry_run:
@@ -147,13 +153,14 @@ def run_job(
     settings = {name: value for name, value in keywords.items() if name not in ("priority", "model")}
     if options.request_model:
         settings["request_model"] = options.request_model
-    if options.last_turn != "regenerate":
-        settings["last_turn"] = options.last_turn
+    settings |= options.given()
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        say(f"{options.output} will be JSON Lines, whatever its name.")
     with OutputFile(path, scan, settings | model.settings, retry_failed=options.retry_failed) as output:
         try:
             speed = _fill(output, scan, model, options)
         except (SetupError, KeyboardInterrupt, SystemExit):
-            if output.has_begun and output.done:
+            if output.done and output.can_resume():
                 say(f"{output.done:,} of {count_of(len(scan))} are saved in {path}. The same command resumes the run.")
             raise
     failed = output.failures.total

@@ -1,7 +1,7 @@
 """The flags of `tokenwire batch`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from tokenwire._common.flags import flag
 
@@ -9,10 +9,25 @@ LastTurn = Literal["regenerate", "continue", "fail"]
 
 
 @dataclass(frozen=True)
-class BatchOptions:
-    output: str | None = flag(None, "The JSON Lines file to write, or to resume", metavar="FILE")
-    dry_run: bool = flag(False, "Check the data, show a rendered prompt, and stop")
+class RowOptions:
+    """How a record becomes a row."""
+
+    prompt_column: str | None = flag(None, "The column or key that holds the prompts", metavar="NAME")
+    id_column: str | None = flag(None, "The column or key that holds the rows' ids", metavar="NAME")
+    as_chat: bool = flag(False, "Send each text prompt as a user's message, through the chat template")
     last_turn: LastTurn = flag("regenerate", "What to do where a conversation ends on the assistant")
+
+    def given(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        return {each.name: value for each in fields(RowOptions) if (value := getattr(self, each.name)) != each.default}
+
+
+@dataclass(frozen=True)
+class BatchOptions(RowOptions):
+    output: str | None = flag(
+        None, "The JSON Lines file to write, or to resume", metavar="FILE", aliases=["output_file"]
+    )
+    dry_run: bool = flag(False, "Check the data, show a rendered prompt, and stop")
     retry_failed: bool = flag(False, "When resuming, run the rows that have an error line again")
     request_model: str | None = flag(None, "The adapter or model name that every row asks for", metavar="NAME")
     seed: int | None = flag(None, "Each row's seed derives from this and its index")

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from tokenwire.batch.check import DatasetScan
+from tokenwire.batch.dataset import Dataset, is_data_file
 from tokenwire.batch.lines import is_torn_line, read_line
-from tokenwire.batch.records import Dataset, is_data_file
 from tokenwire.batch.rows import RowFailure
 from tokenwire.batch.state import ResumeState, changed_model, changed_settings
 from tokenwire.batch.summary import RowCounts
@@ -54,9 +54,9 @@ class OutputFile:
     def __init__(self, path: Path, scan: DatasetScan, settings: dict[str, Any], *, retry_failed: bool = False) -> None:
         self.path = path
         self.done = 0
-        self.has_begun = False
         self.failures = RowCounts()
         self._scan = scan
+        self._has_begun = False
         self._input = {"rows": len(scan), "sha256": scan.sha256}
         self._settings = json.loads(json.dumps(settings))
         self._retry_failed = retry_failed
@@ -82,7 +82,7 @@ class OutputFile:
 
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):
-            if not self._existed and not os.fstat(self._file).st_size:
+            if not self._existed and not os.fstat(self._file).st_size and self._is_at_path(self._file):
                 self.path.unlink()
                 if self._state:
                     self._state_path.unlink()
@@ -104,10 +104,11 @@ class OutputFile:
             os.ftruncate(self._file, self._end)
         if sum(self._lengths) < self._end:  # lines that are to be retried must not stay beside their successors
             self._rewrite()
-        self.has_begun = True
+        self._has_begun = True
 
     def append(self, index: int, line: bytes, failure: RowFailure | None) -> None:
         with self._writing():
+            self._check_intact()
             try:
                 rest = memoryview(line)
                 while rest:
@@ -125,8 +126,7 @@ class OutputFile:
     def finish(self) -> None:
         """Puts the lines in input order."""
         with self._writing():
-            if not self._is_at_path(self._file):
-                raise SetupError(f"{self.path} was moved or deleted during the run")
+            self._check_intact()
             position = 0
             for start, length in zip(self._starts, self._lengths, strict=True):
                 if start != position:
@@ -135,6 +135,20 @@ class OutputFile:
             if position != os.fstat(self._file).st_size:
                 self._rewrite()
             os.fsync(self._file)
+
+    def can_resume(self) -> bool:
+        """Whether the files on disk still hold the rows that this run has written."""
+        with suppress(OSError, SetupError):
+            self._check_intact()
+            return self._has_begun and self._state_path.exists()
+        return False
+
+    def _check_intact(self) -> None:
+        """Writes to a deleted file succeed, and so do writes to one that was emptied."""
+        if not self._is_at_path(self._file):
+            raise SetupError(f"{self.path} was moved, replaced or deleted during the run, which has stopped")
+        if os.fstat(self._file).st_size != self._end:
+            raise SetupError(f"{self.path} was changed by another program during the run, which has stopped")
 
     def _record(self, index: int, length: int, failure: RowFailure | None) -> None:
         self._starts[index], self._lengths[index] = self._end, length

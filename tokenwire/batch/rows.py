@@ -1,17 +1,30 @@
 """Turns records into requests. Every record becomes exactly one row, which has requests or a failure."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from tokenwire.batch.options import LastTurn
-from tokenwire.batch.records import Dataset, Record
-from tokenwire.batch.shapes import OPENAI, Json, RowContent, RowError, plain_keys, read_example, shape_of, take_id
+from tokenwire.batch.dataset import Dataset
+from tokenwire.batch.options import RowOptions
+from tokenwire.batch.records import Record
+from tokenwire.batch.shapes import (
+    OPENAI,
+    Json,
+    RowContent,
+    RowError,
+    choose_prompt,
+    make_chat,
+    plain_key,
+    plain_keys,
+    read_example,
+    shape_of,
+    take_id,
+)
 from tokenwire.client._requests import generate_request
-from tokenwire.errors import RequestError
+from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 
 RowRequest = pb.GenerateRequest | pb.EmbedRequest
@@ -73,16 +86,17 @@ def row_seed(seed: int, index: int) -> int:
 class Rows:
     """A data set's rows. It can be iterated more than once."""
 
-    def __init__(
-        self, dataset: Dataset, keywords: Json, translate: Translate, last_turn: LastTurn = "regenerate"
-    ) -> None:
+    def __init__(self, dataset: Dataset, keywords: Json, translate: Translate, options: RowOptions) -> None:
         """`keywords` are the client's, for every row. A seed among them is the one that rows' seeds derive from."""
         self.name = dataset.name
         self._dataset = dataset
         self._keywords = keywords
         self._translate = translate
-        self._last_turn = last_turn
-        self._shape = self._first_shape()
+        self._last_turn = options.last_turn
+        self._as_chat = options.as_chat
+        self._prompt_key = self._existing_key("--prompt-column", options.prompt_column)
+        self._id_key = self._existing_key("--id-column", options.id_column)
+        self._shape = None if self._prompt_key else self._first_shape()
         self.is_openai = self._shape == OPENAI
 
     def __iter__(self) -> Iterator[Row]:
@@ -91,21 +105,32 @@ class Rows:
     def where(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
         return (self._row(index, record) for index, record in enumerate(self._dataset) if wanted(index))
 
+    def _objects(self) -> Iterator[Json]:
+        return (plain_keys(record.value, "the row") for record in self._dataset if isinstance(record.value, dict))
+
+    def _existing_key(self, flag: str, column: str | None) -> str | None:
+        if column is None:
+            return None
+        key = plain_key(column)
+        if not any(key in fields for fields in self._objects()):
+            keys = ", ".join(itertools.islice(next(self._objects(), {}), 20)) or "none"
+            raise SetupError(f"{flag}: no row of {self.name} has a value for {column!r}. The first has: {keys}")
+        return key
+
     def _first_shape(self) -> str | None:
-        for record in self._dataset:
-            with suppress(RowError):
-                if shape := shape_of(plain_keys(record.value, "the row")):
-                    return shape
-        return None
+        return next(filter(None, map(shape_of, self._objects())), None)
+
+    def _id_of(self, fields: Json) -> Any:
+        return fields.get(self._id_key) if self._id_key else take_id(fields)
 
     def _row(self, index: int, record: Record) -> Row:
         row = Row(index, record.place, b"")
         try:
             row.digest = hashlib.sha256(json.dumps(record.value).encode()).digest()
             if isinstance(record.value, dict):
-                row.id = _storable(take_id(plain_keys(record.value, "the row")))
+                row.id = _storable(self._id_of(plain_keys(record.value, "the row")))
             if record.problem:
-                raise RowError(record.problem, "invalid_json")
+                raise RowError(record.problem, record.problem_code)
             self._fill(row, plain_keys(record.value, "the row"))
         except RowError as error:
             row.failure = RowFailure(error.code, str(error))
@@ -116,19 +141,23 @@ class Rows:
         return row
 
     def _fill(self, row: Row, fields: Json) -> None:
+        outranked = choose_prompt(fields, self._prompt_key) if self._prompt_key else []
         if self._shape == "Alpaca" and "input" in fields:
             fields.setdefault("instruction", "")  # or it would pass for text2text, and get no template
         row.shape = shape_of(fields)
         if row.shape and self.is_openai != (row.shape == OPENAI):
             raise RowError("OpenAI Batch rows and other rows give different output: keep them in separate files")
-        take_id(fields)
+        if not self._id_key:
+            take_id(fields)
         keywords = dict(self._keywords)
         if "seed" in keywords:
             keywords["seed"] = row_seed(keywords["seed"], row.index)
         if row.shape == OPENAI:
             row.translation = self._translate(*_openai_call(fields, keywords))
-            row.requests, row.unused = row.translation.requests, list(fields)
+            row.requests, row.unused = row.translation.requests, [key for key in fields if key != self._id_key]
             return
+        if self._as_chat:
+            make_chat(fields)
         content = read_example(fields)
         if content.prompt is None:
             self._settle_last_turn(row, content)
@@ -136,7 +165,7 @@ class Rows:
             keywords.pop("chat_template_kwargs", None)
         if content.reference is not None:
             row.kept = {"reference": _storable(content.reference), **row.kept}
-        row.unused = content.unused
+        row.unused = [key for key in (*outranked, *content.unused) if key != self._id_key]
         row.requests = [generate_request(content.prompt or content.messages, keywords | content.options)]
 
     def _settle_last_turn(self, row: Row, content: RowContent) -> None:

@@ -170,17 +170,21 @@ class BatchRunner:
             if error.code is not ErrorCode.FAILED:
                 raise
         # A failure is the row's own only if it repeats while the model can serve the simplest request.
-        await self._probe(client, request.model)
+        await self._probe(client, request)
         try:
             return await self._call(client, request)
         except RequestError as error:
             if error.code is ErrorCode.FAILED:
-                await self._probe(client, request.model)
+                await self._probe(client, request)
             raise
 
-    async def _probe(self, client: AsyncClient, model: str) -> None:
+    async def _probe(self, client: AsyncClient, failed: RowRequest) -> None:
+        """Sends the simplest request of the same task: an embedding model refuses to generate."""
         try:
-            await client.generate([0], model=model, max_tokens=1, min_tokens=0)
+            if isinstance(failed, pb.EmbedRequest):
+                await client.embed([[0]], model=failed.model)
+            else:
+                await client.generate([0], model=failed.model, max_tokens=1, min_tokens=0)
         except RequestError as error:
             if error.code in TRANSIENT_ERRORS:
                 raise

@@ -39,11 +39,15 @@ class RowContent:
     unused: list[str] = field(default_factory=list)  # keys
 
 
+def plain_key(key: str) -> str:
+    return key.strip().lower()
+
+
 def plain_keys(value: Any, what: str) -> Json:
     """A copy of an object with its keys in lower case and its nulls, which tables leave in exports, dropped."""
     if not isinstance(value, dict):
         raise RowError(f"{what} must be a JSON object, not {_kind(value)}")
-    fields = {key.strip().lower(): each for key, each in value.items() if each is not None}
+    fields = {plain_key(key): each for key, each in value.items() if each is not None}
     if "input" in fields and "instruction" in value:
         fields.setdefault("instruction", "")  # null or not, this key tells Alpaca from text2text
     # A key that is already plain wins over its twin in another case.
@@ -55,6 +59,24 @@ def take_id(fields: Json) -> Any:
         if key in fields:
             return fields.pop(key)
     return None
+
+
+def choose_prompt(fields: Json, key: str) -> list[str]:
+    """Makes `key` the row's prompt. Returns the keys that were removed, because they would have outranked it."""
+    if key not in fields:
+        raise RowError(f"the row has no value for {key}")
+    name = key if key in _SHAPES else "prompt"
+    chosen = fields.pop(key)
+    removed = [each for each in PROMPT_KEYS[: PROMPT_KEYS.index(name) + 1] if fields.pop(each, None) is not None]
+    fields[name] = chosen
+    return removed
+
+
+def make_chat(fields: Json) -> None:
+    """Makes a text prompt a user's message."""
+    key = next((key for key in PROMPT_KEYS if key in fields), None)
+    if key and _SHAPES[key][1] is _prompt and isinstance(fields[key], str) and fields[key]:
+        fields[key] = [{"role": "user", "content": fields[key]}]
 
 
 def shape_of(fields: Json) -> str | None:
@@ -86,7 +108,7 @@ def _chat(fields: Json, key: str) -> RowContent:
 
 
 def _alpaca(fields: Json, key: str) -> RowContent:
-    history = fields.pop("history", None) or []
+    history = _decoded(fields.pop("history", None)) or []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise RowError("history must be a list of [instruction, output] pairs")
     question = "\n".join(filter(None, (_text(fields, key), _text(fields, "input"))))
@@ -124,6 +146,7 @@ _SHAPES: dict[str, tuple[str, Callable[[Json, str], RowContent]]] = {
     "input": ("text2text", _prompt),
     "text": ("text_only", _prompt),
 }
+PROMPT_KEYS = tuple(_SHAPES)  # of several in a row, the first decides its shape
 
 
 def _with_context(content: RowContent, fields: Json) -> RowContent:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, cast
 from tokenwire._common import checkpoint
 from tokenwire._common.flags import add_flags, read_flags
 from tokenwire._common.terminal import printable
+from tokenwire.batch.dataset import open_dataset
 from tokenwire.batch.job import BatchModel, RemoteModel, run_job
 from tokenwire.batch.options import BatchOptions
-from tokenwire.batch.records import open_dataset
 from tokenwire.batch.rows import CHAT_URL, EMBEDDINGS_URL, RowRequest, RowResponse
 from tokenwire.batch.summary import say
 from tokenwire.cli import serve
@@ -37,8 +37,12 @@ _TLS_FLAGS = ("tls", "tls_ca_certs", "tls_certfile", "tls_keyfile")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s INPUT --output FILE (--model MODEL | --server HOST:PORT) [flags]"
-    parser.add_argument("input", metavar="INPUT", help="A JSON or JSON Lines file, perhaps gzipped; a folder; or -")
+    parser.add_argument(
+        "input", nargs="?", metavar="INPUT", help="JSON, JSON Lines, CSV, TSV or Parquet; a folder; or -"
+    )
+    parser.add_argument("-i", "--input-file", metavar="INPUT", help="The same, as `vllm run-batch` takes it")
     add_flags(parser, BatchOptions)
+    parser.add_argument("-o", dest="output", metavar="FILE", help="The same as --output")
     for title, options in (("sampling", SamplingOptions), ("with --server", ConnectionOptions)):
         add_flags(cast(argparse.ArgumentParser, parser.add_argument_group(title)), options)
     own = len(parser._actions)
@@ -48,6 +52,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = read_flags(args, BatchOptions)
+    if bool(args.input) == bool(args.input_file):
+        raise SetupError("give one INPUT, alone or after -i")
     if not options.output and not options.dry_run:
         raise SetupError("give --output FILE, or --dry-run to check the data only")
     own = {name: getattr(options, name) for name in ("seed", "n", "logprobs", "return_token_ids", "priority")}
@@ -57,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     # SIGTERM raises SystemExit, so that the private server stops and the progress so far is reported.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with open_dataset(args.input) as dataset:
+        with open_dataset(args.input or args.input_file, options.prompt_column) as dataset:
             return run_job(dataset, options, keywords, translate, model)
     except SetupError as error:
         raise SetupError(printable(str(error))) from None

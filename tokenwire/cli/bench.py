@@ -17,7 +17,8 @@ from tqdm import tqdm
 from tokenwire import __version__
 from tokenwire._common.flags import add_flags, read_flags
 from tokenwire._common.terminal import printable
-from tokenwire.batch.records import open_dataset
+from tokenwire.batch.dataset import open_dataset
+from tokenwire.batch.options import RowOptions
 from tokenwire.batch.rows import Rows
 from tokenwire.bench import prompts, report
 from tokenwire.bench.load import RunResult, run_load
@@ -101,7 +102,7 @@ def _prompt_source(options: BenchOptions, target: BenchTarget, wanted: int, seed
     if not options.dataset:
         return prompts.synthetic(options, target.ids, random.Random(f"prompts {seed}"))
     with open_dataset(options.dataset) as dataset:
-        return prompts.from_rows(Rows(dataset, {}, translate), wanted)
+        return prompts.from_rows(Rows(dataset, {}, translate, RowOptions()), wanted)
 
 
 def _check_outputs(options: BenchOptions) -> None:
