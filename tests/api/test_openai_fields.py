@@ -1,4 +1,4 @@
-"""Every field of a request reaches the backend, is harmless, or gets a 400 that names it."""
+"""Every field of a request reaches the backend, is harmless, gets a note, or gets a 400 that names it."""
 
 import json
 import typing
@@ -102,6 +102,7 @@ def test_each_spelling_of_a_constraint_takes_effect(http, backend, path, fields,
 
 def test_every_sampling_field_of_the_protobuf_can_be_set_by_http():
     body = {"prompt": "a", "stop": "a", "bad_words": ["a"], "stop_token_ids": [1], "logit_bias": {"1": 1}}
+    body |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     body |= {"logits_processors": {"A": {}}, "structured_outputs": {"regex": "a"}}
     for field in pb.Sampling.DESCRIPTOR.fields:
         body.setdefault(field.name, True if field.type == field.TYPE_BOOL else 1)
@@ -181,20 +182,24 @@ def user(**fields):
     ("path", "fields", "param"),
     [
         (CHAT, {"temprature": 0}, "temprature"),
-        (CHAT, {"temperature": "0"}, "temperature"),
+        (CHAT, {"temperature": "hot"}, "temperature"),
+        (CHAT, {"maxTokens": 1}, "maxTokens"),
+        (CHAT, {"mesages": HI}, "mesages"),
+        (CHAT, user(contnet="Hi"), "messages[0].contnet"),
+        (CHAT, {"stream_options": {"include_useage": True}}, "stream_options.include_useage"),
+        (CHAT, {f"extra_{at}": 1 for at in range(300)}, "extra_256"),
+        (CHAT, {"n_predict": "many", "max_tokens": None}, "n_predict"),
+        (CHAT, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        (CHAT, {"temperature": "nan"}, "temperature"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"temperature": 10**400}, "temperature"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
         (CHAT, {"max_tokens": 1.5}, "max_tokens"),
-        (CHAT, {"max_tokens": 2**31}, "max_tokens"),
-        (CHAT, {"max_completion_tokens": 100_000}, "max_completion_tokens"),
+        (CHAT, {"max_completion_tokens": 511}, "max_completion_tokens"),
         (CHAT, {"seed": 2**63}, "seed"),
         (CHAT, {"priority": -(2**31) - 1}, "priority"),
         (CHAT, {"n": 0}, "n"),
-        (CHAT, {"logprobs": 3}, "logprobs"),
-        (CHAT, {"top_logprobs": 3}, "top_logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 1_000_000}, "top_logprobs"),
-        (CHAT, {"stop": ["a", None]}, "stop"),
         (CHAT, {"stop_token_ids": [None]}, "stop_token_ids"),
         (CHAT, {"stop_token_ids": [2**40]}, "stop_token_ids"),
         *[(CHAT, {"logit_bias": {key: -100}}, "logit_bias") for key in ("100257", "-1", "x", "١", "9" * 30)],
@@ -203,19 +208,15 @@ def user(**fields):
         (CHAT, {"logits_processors": {"os.system": {}}}, "logits_processors"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
-        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
-        (CHAT, {"stream_options": {"continuous_usage_stats": True}}, "stream_options.continuous_usage_stats"),
         (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
-        (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
         (CHAT, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
         (CHAT, {"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag"),
         (CHAT, {"guided_json": "{"}, "guided_json"),
         (CHAT, {"guided_choice": []}, "guided_choice"),
         (CHAT, {"tools": ["f"]}, "tools[0]"),
-        (CHAT, {"tools": [TOOL], "tool_choice": "any"}, "tool_choice"),
-        (CHAT, {"tools": [TOOL], "tool_choice": {"type": "allowed_tools"}}, "tool_choice.type"),
+        (CHAT, {"tools": [TOOL], "tool_choice": {"type": "custom"}}, "tool_choice.type"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]"),
@@ -224,14 +225,11 @@ def user(**fields):
         (CHAT, user(audio={"id": "a"}), "messages[0].audio"),
         (CHAT, user(content=[{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0].type"),
         (COMPLETE, {"suffix": "end"}, "suffix"),
-        (COMPLETE, {"best_of": 3}, "best_of"),
         (COMPLETE, {"use_beam_search": True}, "use_beam_search"),
-        (COMPLETE, {"truncate_prompt_tokens": 1}, "truncate_prompt_tokens"),
         (COMPLETE, {"tools": [TOOL]}, "tools"),
-        (COMPLETE, {"logprobs": True}, "logprobs"),
         *[
             (COMPLETE, {"prompt": prompt}, "prompt")
-            for prompt in (None, "", [], [[]], [-1], [2**31], ["a", 1], [[1], "a"], [True], {}, ["a"] * 2049, "a" * 600)
+            for prompt in (None, "", [], [[]], [-1], [2**31], ["a", 1], [[1], 2], [True], {}, ["a"] * 2049, "a" * 600)
         ],
         (COMPLETE, {"prompt": ["a"] * 2000, "stop": "x" * 10_000}, "prompt"),
         (EMBED, {"encoding_format": "int8"}, "encoding_format"),
@@ -263,8 +261,6 @@ def test_a_bad_field_gets_a_400_that_names_it(http, backend, path, fields, param
         (b'{"temperature": NaN}', "not valid JSON"),
         (b'{"temperature": 1e999}', "out of range"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "out of range"),
-        (b'{"prompt": "\\ud83d"}', "surrogate"),
-        (b'{"\\udc00": 1}', "surrogate"),
         (b'{"prompt": "\\ud83c\\udf36",}', "trailing comma"),
         (b'{"tools": ' + b"[" * 100_000, "nested too deeply"),
         (b"[]", "must be a JSON object"),
@@ -285,7 +281,7 @@ def test_nesting_near_the_parsers_own_limit_gets_a_400(http, field):
         assert response.status_code == 400, (depth, response.text)
 
 
-@pytest.mark.parametrize("fields", [{"temperature": float("nan")}, {"prompt": "\ud83d"}, {"stop": {"a"}}])
+@pytest.mark.parametrize("fields", [{"temperature": float("nan")}, {"stop": {"a"}}])
 def test_a_body_given_as_a_dict_is_checked_as_strictly(fields):
     with pytest.raises(RequestError, match="not valid JSON"):
         requests.read_completion({"prompt": "a"} | fields)

@@ -141,7 +141,7 @@ def test_offsets_pass_over_a_bos_and_a_space_that_the_tokenizer_added():
     def entries(*texts):
         return [pb.TokenLogprobs(token={"text": text, "raw": text.encode(), "logprob": -1}) for text in texts]
 
-    lists = CompletionLogprobs().piece(entries(" c", "d"), entries("<s>", " a", " b"), "a b")
+    lists = CompletionLogprobs().lists(entries(" c", "d"), entries("<s>", " a", " b"), "a b")
     assert lists["text_offset"] == [0, 0, 1, 3, 5]
 
 
@@ -290,7 +290,12 @@ def test_render_and_tokenize_show_what_the_backend_gets(http, backend):
     ids = list(backend.submits[-1].prompt_token_ids)
     assert rendered["token_ids"] == ids
     for source in ({"messages": HI}, {"prompt": rendered["prompt"]}):
-        assert http.post("/tokenize", json=source).json() == {"tokens": ids, "count": len(ids), "max_model_len": 512}
+        assert http.post("/tokenize", json=source).json() == {
+            "tokens": ids,
+            "count": len(ids),
+            "max_model_len": 512,
+            "token_strs": None,
+        }
     assert http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": rendered["prompt"]}
     assert http.post("/v1/render", json={"prompt": ids}).json()["template"] is None
 

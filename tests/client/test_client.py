@@ -51,7 +51,7 @@ def test_a_stream_joins_to_the_whole_reply(client):
 
 def test_there_is_a_keyword_for_every_field_of_a_request():
     fields = {field.name for kind in (pb.GenerateRequest, pb.Chat, pb.Sampling) for field in kind.DESCRIPTOR.fields}
-    assert Options.__optional_keys__ == fields - {"prompt", "chat", "token_ids", "messages", "sampling"}
+    assert Options.__optional_keys__ == fields - {"prompt", "chat", "token_ids", "messages", "sampling", "notes"}
 
 
 def test_keywords_reach_the_engine_even_when_zero(client, backend):
@@ -86,14 +86,13 @@ def test_python_values_become_json_text():
         ("Hi", {"temperature": "hot"}, "temperature"),
         ("Hi", {"max_tokens": 2**40}, "max_tokens"),
         ("Hi", {"tools": []}, "tools"),
-        ("\ud83d", {}, "prompt"),
         (["Hi"], {}, "prompt"),
         (b"Hi", {}, "prompt"),
         (HI[0], {}, "prompt"),
         ([], {}, "prompt"),
-        ([{"content": "Hi"}], {}, "messages[0]"),
-        ([{"role": "user", "contents": "Hi"}], {}, "messages[0]"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "messages[0].content"),
+        ([{"content": "Hi"}], {}, "messages[0].role"),
+        ([{"role": "user", "contents": "Hi"}], {}, "messages[0].contents"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "messages[0].content[0].type"),
         (HI, {"tool_choice": "always"}, "tool_choice"),
         (HI, {"structured_outputs": {"choice": "yes"}}, "structured_outputs"),
     ],

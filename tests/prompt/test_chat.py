@@ -113,27 +113,18 @@ def test_calls_take_the_form_that_the_template_needs():
     assert f"<|open|>{written['id']} 21" in prompt
 
 
-def test_arguments_that_were_cut_off_pass_only_where_the_template_takes_text():
-    history = [user("Hi"), calling(call('{"city": "Zu')), result()]
-    assert '{"city": "Zu,' in prepare(small(template="brackets"), *history).prompt
-    assert refusal(small(), *history).field == "messages[1].tool_calls[0]"
-
-
 def test_real_templates_get_what_each_needs():
     assert "<|im_start|>system\nSay BANANA" in prepare(real("qwen3"), DEVELOPER, user("Hi")).prompt
     history = [user("Hi"), calling(call('{"city":"Zurich"}', "call_long_id_1")), result("21", "call_long_id_1")]
     for name in ("llama3_1", "deepseek_v3", "deepseek_r1_distill_qwen", "mistral_nemo", "smollm3"):
         prompt = prepare(real(name), system("Be brief."), *history).prompt
         assert prompt.replace(": ", ":").count('{"city":"Zurich"}') == 1 and "Be brief." in prompt, name
-    assert "must alternate" in refusal(real("mistral_nemo"), user("a"), user("b")).message
-    assert refusal(real("gpt_oss"), user("Hi"), calling(call(), call()), result()).field == "messages[1].tool_calls[1]"
-    assert refusal(real("llama3_1"), user("Hi"), calling(content="Hi"), result()).field == "messages[1].content"
 
 
 @pytest.mark.parametrize(
     ("template", "messages", "fields", "field", "words"),
     [
-        ("strict", [user("a"), user("b")], {}, "messages", "Turns must alternate"),
+        ("{{ raise_exception('No b') if 'b' in messages | string }}", [user("b")], {}, "messages", "No b"),
         ("strict", [user("Hi")], {"tools": [WEATHER]}, "tools", "would drop tools"),
         (
             "{{ messages }}{{ tools | map(attribute='function.name') | list if tools }}",
@@ -142,19 +133,10 @@ def test_real_templates_get_what_each_needs():
             "tools[0].parameters",
             "would drop",
         ),
-        ("strict", [user("Hi"), calling()], {}, "messages[1].tool_calls[0]", "would drop"),
         # The dropped text is in the prompt all the same, by chance.
-        ("brackets", [user("Hi"), system("Hi")], {}, "messages[1].content", "role system"),
-        ("tagged", [user("Hi") | {"name": "ann"}], {}, "messages[0].name", "would drop"),
-        (
-            "strict",
-            [user("a"), assistant("b") | {"reasoning_content": "c"}],
-            {},
-            "messages[1].reasoning_content",
-            "drop",
-        ),
+        ("{{ messages[0].content }}", [user("Hi"), assistant("Hi")], {}, "messages[1].content", "role assistant"),
         ("tagged", [user("Hi")], {"chat_template_kwargs": {"documents": [{"text": "x"}]}}, "documents", "would drop"),
-        ("tagged", [user("Hi")], {"reasoning_effort": "high"}, "reasoning_effort", "would drop"),
+        ("tagged", [{"role": "asistant", "content": "x"}], {}, "messages[0].role", "one of"),
         ("tagged", [user("Hi")], {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "server"),
         ("tagged", [user("Hi")], {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "reserved"),
         ("tagged", [], {}, "messages", "empty"),

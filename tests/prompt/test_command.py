@@ -123,7 +123,17 @@ def test_diff_with_a_training_text(run, folder, tmp_path):
         (["render", "--messages", "missing.json"], 2, "No such file"),
         (["render", "--messages", "[{"], 2, "line 1"),
         (["render", "--messages", '[{"from": "human", "value": "Hi"}]'], 2, "role"),
-        (["render", "--messages", '[{"role": "user", "content": "a", "name": "ann"}]'], 1, "would drop"),
+        (
+            [
+                "render",
+                "--messages",
+                '[{"role": "user", "content": "a"}]',
+                "--chat-template-kwargs",
+                '{"documents": [{}]}',
+            ],
+            1,
+            "would drop",
+        ),
         (["render", "--chat-template", "missing.jinja"], 2, "No such file"),
         (["diff", "--against-template", "missing"], 2, "--against-template"),
         (["diff", "--against-text", __file__], 2, "--messages"),

@@ -15,21 +15,21 @@ from tokenwire_frontend.prompt.options import PromptOptions
 
 BAD = {
     "temperature": [-0.1, math.nan, math.inf],
-    "top_p": [0, 1.1, math.nan],
+    "top_p": [-0.1, 1.1, math.nan],
     "top_k": [-2],
     "min_p": [-0.1, 1.1],
-    "repetition_penalty": [0, math.inf],
+    "repetition_penalty": [-1, math.inf],
     "presence_penalty": [2.1, math.nan],
     "frequency_penalty": [-2.1],
     "n": [0, -1, 129],
-    "max_tokens": [0, -1, 8192],
+    "max_tokens": [0, -3, 8191],
     "min_tokens": [-1, 8192],
-    "logprobs": [-1, 21, 10**6],
+    "logprobs": [-2, 21, 10**6],
     "prompt_logprobs": [-1, 21],
     "stop": [[""], ["x"] * 65, ["x" * 1025]],
     "stop_token_ids": [[-1], [100257], [1] * 1025],
     "bad_words": [[""], ["x"] * 1025, ["x" * 257]],
-    "logit_bias": [{100257: -100}, {-1: 1}, {1: 101}, {1: math.nan}],
+    "logit_bias": [{100257: -100}, {-1: 1}, {1: math.nan}],
     "logits_processors": [{"Unknown": "{}"}, {"Known": "[1]"}, {"Known": "{"}],
     "structured_outputs": [
         {},
@@ -154,7 +154,7 @@ def test_an_oversized_prompt_is_refused_after_a_small_part_is_tokenized(kind):
     for attempt in (lambda text: complete(model, text), lambda text: prepare(model, user(text))):
         with pytest.raises(RequestError, match="more than") as caught:
             attempt("x <y " * 10**6)
-        assert int(caught.value.message.split()[4]) < 30_000
+        assert int(caught.value.message.split("more than ")[1].split()[0]) < 30_000
     # Many characters to a token: it is counted in slices, and it fits.
     assert len(complete(model, " capital" * 8190).token_ids) == 8191
 

@@ -11,8 +11,7 @@ from tokenwire._common.model_files import ModelFiles
 from tokenwire._common.replies import join
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.api.openai.fields import Fields
-from tokenwire_frontend.api.openai.messages import read_chat
+from tokenwire_frontend.api.openai.requests import read_chat
 from tokenwire_frontend.core.served_model import ServedModel
 from tokenwire_frontend.prompt.options import PromptOptions
 
@@ -124,7 +123,7 @@ def write_folder(folder, kind="byte-level", template="tagged", **config):
 
 def chat(*messages, **fields):
     """From the fields of an OpenAI body."""
-    return read_chat(Fields({"messages": list(messages), **fields}))
+    return read_chat({"messages": list(messages), **fields})
 
 
 def prepare(model, *messages, sampling=None, **fields):

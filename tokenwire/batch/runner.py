@@ -154,14 +154,21 @@ class BatchRunner:
         """Raises RequestError where the row is to be sent again."""
         client = self._server.clients[row.index % len(self._server.clients)]
         try:
-            return [await self._ask(client, request) for request in row.requests]
+            responses = [await self._ask(client, request) for request in row.requests]
         except RequestError as error:
             if error.code in (*TRANSIENT_ERRORS, ErrorCode.UNAUTHENTICATED):
                 raise
-            before, now = self._server.info, await self._verify(client)
-            if now.max_model_len < before.max_model_len or not _names(before) <= _names(now):
-                raise SetupError(f"the server has come back with a shorter context or other names: {error}") from None
+            await self._verify_limits(client, error.message)
             return row.refusal(error)
+        for note in (note for response in responses for note in response.notes if note.field == "max_tokens"):
+            await self._verify_limits(client, note.message)
+        return responses
+
+    async def _verify_limits(self, client: AsyncClient, symptom: str) -> None:
+        """Ends the run if a row was refused or cut short only because the server has changed."""
+        before, now = self._server.info, await self._verify(client)
+        if now.max_model_len < before.max_model_len or not _names(before) <= _names(now):
+            raise SetupError(f"the server has come back with a shorter context or other names: {symptom}") from None
 
     async def _ask(self, client: AsyncClient, request: RowRequest) -> RowResponse:
         try:

@@ -24,7 +24,7 @@ from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_backend.options import BackendOptions
 from tokenwire_backend.served_files import read_served_files
-from tokenwire_frontend.api.openai import replies, requests
+from tokenwire_frontend.api.openai import completions, replies, requests
 from tokenwire_frontend.options import FrontendOptions
 
 if TYPE_CHECKING:
@@ -167,12 +167,12 @@ def translate(url: str, body: dict[str, Any]) -> "_CompletionTranslation | _Embe
 
 
 class _CompletionTranslation:
-    def __init__(self, completion: requests.CompletionCall) -> None:
+    def __init__(self, completion: requests.CompletionRequest) -> None:
         self.requests = completion.requests
         self._completion = completion
 
     def reply(self, responses: Sequence[RowResponse]) -> dict[str, Any]:
-        return replies.completion_reply(self._completion, cast(Sequence[pb.GenerateResponse], responses))
+        return completions.completion_reply(self._completion, cast(Sequence[pb.GenerateResponse], responses))
 
     def as_sent(self, error: RequestError) -> RequestError:
         try:
@@ -183,7 +183,7 @@ class _CompletionTranslation:
 
 
 class _EmbeddingsTranslation:
-    def __init__(self, embeddings: requests.EmbeddingsCall) -> None:
+    def __init__(self, embeddings: requests.EmbeddingsRequest) -> None:
         self.requests = [embeddings.request]
         self._embeddings = embeddings
 

@@ -11,10 +11,10 @@ from typing import Any
 from tokenwire._common.checkpoint import locate, read_json, read_model_files
 from tokenwire._common.flags import add_flags, flag, read_flags
 from tokenwire._common.model_files import ModelFiles
+from tokenwire._common.terminal import printable
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.api.openai.fields import Fields
-from tokenwire_frontend.api.openai.messages import read_chat
+from tokenwire_frontend.api.openai.requests import read_chat
 from tokenwire_frontend.core.served_model import ServedModel
 from tokenwire_frontend.prompt.display import LEGEND, DisplayedPrompt, describe_capabilities, first_difference
 from tokenwire_frontend.prompt.options import PromptOptions
@@ -158,6 +158,8 @@ def _render(served: ServedModel, chats: dict[str, pb.Chat], args: argparse.Names
             rendered, tokens = _prompt(served, chat)
         except RequestError as error:
             raise RequestError(f"{name}: {error}") from None
+        for note in rendered.notes:
+            print(f"note: {printable(note.message)}", file=sys.stderr)
         template = {"source": rendered.template.source, "sha256": rendered.template.sha256}
         if args.raw:
             _write_exactly(rendered.prompt)
@@ -242,7 +244,7 @@ def _read_chats(args: argparse.Namespace) -> dict[str, pb.Chat]:
             if isinstance(message, dict):
                 message.pop("weight", None)  # in training data, it only says which turns count in the loss
         try:
-            chat = chats[name] = read_chat(Fields(fields | {k: v for k, v in overrides.items() if v is not None}))
+            chat = chats[name] = read_chat(fields | {k: v for k, v in overrides.items() if v is not None})
         except (RequestError, UnicodeError, RecursionError) as error:
             raise SetupError(f"{name} is not in the form of OpenAI's chat API: {error}") from None
         # Training adds no generation prompt after a final assistant turn.

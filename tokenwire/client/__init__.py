@@ -160,17 +160,31 @@ class Client(BaseClient):
         dimensions: int | None = None,
         priority: int | None = None,
         cache_salt: str | None = None,
+        add_special_tokens: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        truncation_side: str | None = None,
         timeout: float | None = None,
     ) -> pb.EmbedResponse:
         """A vector for each text or list of ids."""
         request = build.embed_request(
-            inputs, model=model, dimensions=dimensions, priority=priority, cache_salt=cache_salt
+            inputs,
+            model=model,
+            dimensions=dimensions,
+            priority=priority,
+            cache_salt=cache_salt,
+            add_special_tokens=add_special_tokens,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            truncation_side=truncation_side,
         )
         return self._call(self._stub.Embed, request, timeout)
 
     def model_info(self, *, timeout: float | None = None) -> pb.GetModelInfoResponse:
         """The served model's names, limits and chat template."""
         return self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest(), timeout)
+
+    def tokenizer_info(self, *, timeout: float | None = None) -> pb.GetTokenizerInfoResponse:
+        """Returns the special tokens and the chat template."""
+        return self._call(self._stub.GetTokenizerInfo, pb.GetTokenizerInfoRequest(), timeout)
 
     def close(self) -> None:
         """Closes the connection and cancels the calls in flight."""
@@ -245,17 +259,31 @@ class AsyncClient(BaseClient):
         dimensions: int | None = None,
         priority: int | None = None,
         cache_salt: str | None = None,
+        add_special_tokens: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        truncation_side: str | None = None,
         timeout: float | None = None,
     ) -> pb.EmbedResponse:
         """A vector for each text or list of ids."""
         request = build.embed_request(
-            inputs, model=model, dimensions=dimensions, priority=priority, cache_salt=cache_salt
+            inputs,
+            model=model,
+            dimensions=dimensions,
+            priority=priority,
+            cache_salt=cache_salt,
+            add_special_tokens=add_special_tokens,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            truncation_side=truncation_side,
         )
         return await self._call(self._stub.Embed, request, timeout)
 
     async def model_info(self, *, timeout: float | None = None) -> pb.GetModelInfoResponse:
         """The served model's names, limits and chat template."""
         return await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest(), timeout)
+
+    async def tokenizer_info(self, *, timeout: float | None = None) -> pb.GetTokenizerInfoResponse:
+        """Returns the special tokens and the chat template."""
+        return await self._call(self._stub.GetTokenizerInfo, pb.GetTokenizerInfoRequest(), timeout)
 
     async def close(self) -> None:
         """Closes the connection and cancels the calls in flight."""

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypedDict
 
+from tokenwire._common.json_reader import JsonReader
+from tokenwire._common.messages import read_message, read_tool_choice
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -33,6 +35,9 @@ class Options(ChatOptions, total=False):
 
     priority: int | None
     cache_salt: str | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    truncation_side: str | None
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None
@@ -57,23 +62,25 @@ class Options(ChatOptions, total=False):
     prompt_logprobs: int | None
     echo: bool | None
     return_token_ids: bool | None
+    include_reasoning: bool | None
+    continuous_usage_stats: bool | None
+    return_prompt_text: bool | None
 
 
-_TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
-_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
+_REQUEST_OPTIONS = Options.__optional_keys__.intersection(pb.GenerateRequest.DESCRIPTOR.fields_by_name)
 
 
 def generate_request(prompt: Prompt, options: Json) -> pb.GenerateRequest:
-    request = pb.GenerateRequest()
+    request, reader = pb.GenerateRequest(), JsonReader()
     with _field("prompt"):
         if isinstance(prompt, pb.GenerateRequest):
             request.CopyFrom(prompt)
         elif isinstance(prompt, str):
-            request.prompt = prompt
+            request.prompt = reader.parse([prompt], "prompt")[0]
         elif isinstance(prompt, bytes | Mapping):
             raise TypeError("expected a string, a list of messages or a list of token ids")
         elif len(prompt) and isinstance(prompt[0], Mapping | pb.Message):
-            request.chat.messages.extend(_message(each, f"messages[{at}]") for at, each in enumerate(prompt))
+            request.chat.messages.extend(_messages(reader, prompt))
         else:
             request.token_ids.CopyFrom(_token_ids(prompt))
     for name, value in options.items():
@@ -81,7 +88,8 @@ def generate_request(prompt: Prompt, options: Json) -> pb.GenerateRequest:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if value is not None:
             with _field(name):
-                _set_option(request, name, value)
+                _set_option(reader, request, name, value)
+    request.notes.extend(reader.notes)
     return request
 
 
@@ -92,7 +100,7 @@ def tokenize_request(prompt: str | Messages, add_special_tokens: bool | None, op
     if whole.HasField("token_ids"):
         raise RequestError("prompt: expected a string or a list of messages", field="prompt")
     given: dict[str, Any] = {"chat": whole.chat} if whole.HasField("chat") else {"prompt": whole.prompt}
-    return pb.TokenizeRequest(model=whole.model, add_special_tokens=add_special_tokens, **given)
+    return pb.TokenizeRequest(model=whole.model, add_special_tokens=add_special_tokens, notes=whole.notes, **given)
 
 
 def detokenize_request(token_ids: Sequence[int], skip_special_tokens: bool) -> pb.DetokenizeRequest:
@@ -126,15 +134,15 @@ def message_dict(choice: pb.Choice) -> dict[str, Any]:
     return turn
 
 
-def _set_option(request: pb.GenerateRequest, name: str, value: Any) -> None:
-    if name in ("model", "priority", "cache_salt"):
+def _set_option(reader: JsonReader, request: pb.GenerateRequest, name: str, value: Any) -> None:
+    if name in _REQUEST_OPTIONS:
         setattr(request, name, value)
     elif name not in ChatOptions.__optional_keys__:
         request.sampling.ClearField(name)  # type: ignore[arg-type]
         request.sampling.MergeFrom(pb.Sampling(**{name: _sampling_value(name, value)}))
     elif request.HasField("chat"):
         request.chat.ClearField(name)  # type: ignore[arg-type]
-        request.chat.MergeFrom(pb.Chat(**{name: _chat_value(name, value)}))
+        request.chat.MergeFrom(pb.Chat(**{name: _chat_value(reader, name, value)}))
     else:
         raise ValueError("needs a list of messages as the prompt")
 
@@ -151,51 +159,20 @@ def _sampling_value(name: str, value: Any) -> Any:
     return value
 
 
-def _chat_value(name: str, value: Any) -> Any:
+def _chat_value(reader: JsonReader, name: str, value: Any) -> Any:
     if name == "tools":
         return [_json_text(tool) for tool in _list(value)]
     if name == "chat_template_kwargs":
         return _json_text(value)
     if name == "tool_choice":
-        if not isinstance(value, str):
-            return pb.ToolChoice(name=_object(_object(value).get("function"))["name"])
-        if value not in _TOOL_MODES:
-            raise ValueError('expected "auto", "none", "required" or {"function": {"name": ...}}')
-        return pb.ToolChoice(mode=_TOOL_MODES[value])
+        return read_tool_choice(reader, reader.parse([value], name)[0])
     return value
 
 
-def _message(given: Any, field: str) -> pb.Message:
-    if isinstance(given, pb.Message):
-        return given
-    with _field(field):
-        fields = {key: value for key, value in _object(given).items() if value is not None}
-        if "role" not in fields:
-            raise KeyError("role")
-        if extra := [key for key in fields if key not in _MESSAGE_KEYS and fields[key] != []]:
-            raise ValueError(f"has the unknown key {extra[0]!r}")
-    message = pb.Message()
-    for key, value in fields.items():
-        with _field(f"{field}.{key}"):
-            if key == "tool_calls":
-                message.tool_calls.extend(_tool_call(call) for call in _list(value))
-            elif key == "content" and isinstance(value, list | tuple):
-                message.content_parts.extend(_content_part(part) for part in value)
-            elif key in _MESSAGE_KEYS:
-                setattr(message, key, _string(value))
-    return message
-
-
-def _content_part(part: Any) -> pb.ContentPart:
-    if _object(part).get("type", "text") != "text":
-        raise ValueError(f"only text parts are supported, not {part['type']!r}")
-    return pb.ContentPart(text=_string(part["text"]))
-
-
-def _tool_call(call: Any) -> pb.ToolCall:
-    function = _object(_object(call).get("function", call))
-    arguments = _json_text(function.get("arguments") or {})
-    return pb.ToolCall(id=call.get("id"), name=_string(function["name"]), arguments=arguments)
+def _messages(reader: JsonReader, given: Sequence[Any]) -> Iterator[pb.Message]:
+    for at, each in enumerate(given):
+        field = f"messages[{at}]"
+        yield each if isinstance(each, pb.Message) else read_message(reader, reader.parse([each], field)[0], field)
 
 
 def _token_ids(ids: Any) -> pb.TokenIds:
@@ -207,12 +184,6 @@ def _token_ids(ids: Any) -> pb.TokenIds:
 
 def _json_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
-
-
-def _string(value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"expected a string, not {type(value).__name__}")
-    return value
 
 
 def _list(value: Any) -> Sequence[Any]:

@@ -80,6 +80,11 @@ class InferenceServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.GetTokenizerInfo = channel.unary_unary(
+                '/tokenwire.v1.InferenceService/GetTokenizerInfo',
+                request_serializer=tokenwire_dot_v1_dot_inference__pb2.GetTokenizerInfoRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_inference__pb2.GetTokenizerInfoResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -145,6 +150,13 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTokenizerInfo(self, request, context):
+        """Describes the served model's tokenizer and chat template.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -182,6 +194,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=tokenwire_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'GetTokenizerInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTokenizerInfo,
+                    request_deserializer=tokenwire_dot_v1_dot_inference__pb2.GetTokenizerInfoRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_inference__pb2.GetTokenizerInfoResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -384,6 +401,33 @@ class InferenceService(object):
             '/tokenwire.v1.InferenceService/GetModelInfo',
             tokenwire_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             tokenwire_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTokenizerInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.InferenceService/GetTokenizerInfo',
+            tokenwire_dot_v1_dot_inference__pb2.GetTokenizerInfoRequest.SerializeToString,
+            tokenwire_dot_v1_dot_inference__pb2.GetTokenizerInfoResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -58,6 +58,8 @@ class InferenceServiceStub:
     """Returns one vector for each input, pooled from the model's last hidden states."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     """Describes the served model."""
+    GetTokenizerInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetTokenizerInfoRequest, _inference_pb2.GetTokenizerInfoResponse]
+    """Describes the served model's tokenizer and chat template."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -89,6 +91,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Returns one vector for each input, pooled from the model's last hidden states."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the served model."""
+    GetTokenizerInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetTokenizerInfoRequest, _inference_pb2.GetTokenizerInfoResponse]  # type: ignore[assignment]
+    """Describes the served model's tokenizer and chat template."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Text generation and embeddings from one served model and its adapters.
@@ -159,5 +163,13 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetModelInfoResponse, _abc.Awaitable[_inference_pb2.GetModelInfoResponse]]:
         """Describes the served model."""
+
+    @_abc_1.abstractmethod
+    def GetTokenizerInfo(
+        self,
+        request: _inference_pb2.GetTokenizerInfoRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.GetTokenizerInfoResponse, _abc.Awaitable[_inference_pb2.GetTokenizerInfoResponse]]:
+        """Describes the served model's tokenizer and chat template."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

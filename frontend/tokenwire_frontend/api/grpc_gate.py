@@ -1,8 +1,8 @@
-"""The public gRPC API, and what any gRPC adapter needs: a RequestContext for each request, and the gate before it."""
+"""What every gRPC API shares: the gate before its RPCs, and a RequestContext for each request."""
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -10,27 +10,21 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from tokenwire._common import network
-from tokenwire._common.replies import join
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.api.protocol import ApiProtocol
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _POOL: Any = pb.DESCRIPTOR.pool
 _NOT_PROTOBUF = "the request is not this method's protobuf message, or has a string that is not UTF-8"
-_OPEN_METHODS = (
-    "/grpc.health.",
-    "/grpc.reflection.",
-    *(f"/inference.GRPCInferenceService/{probe}" for probe in ("ServerLive", "ServerReady", "ModelReady")),
-)
+_OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 
-def call_for(context: Context, api: str) -> RequestContext:
+def context_for(context: Context, api: str) -> RequestContext:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     left = context.time_remaining()
     deadline = None if left is None else time.monotonic() + left
@@ -38,62 +32,23 @@ def call_for(context: Context, api: str) -> RequestContext:
 
 
 @contextlib.asynccontextmanager
-async def answering(service: Service, context: Context, api: str = "grpc") -> AsyncIterator[RequestContext]:
+async def answering(service: Service, context: Context, api: str) -> AsyncIterator[RequestContext]:
     """The RequestContext of an RPC that is one request. An error in the block becomes the RPC's status."""
-    with call_for(context, api) as call:
+    with context_for(context, api) as ctx:
         try:
-            service.accept(call)
-            yield call
+            service.accept(ctx)
+            yield ctx
             return
         except (grpc.aio.InternalError, grpc.aio.UsageError):
-            call.aborted = True  # A write found that the client had gone.
+            ctx.aborted = True  # A write found that the client had gone.
             return
         except Exception as raised:
-            error = call.explain(raised)
+            error = ctx.explain(raised)
     await network.abort(context, error)
 
 
-class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with answering(self._service, context) as call:
-            pieces = [piece async for piece in await self._service.generate(request, call)]
-            return join(pieces)
-
-    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with answering(self._service, context) as call:
-            generation = await self._service.generate(request, call)
-            await context.send_initial_metadata((("x-request-id", call.request_id),))
-            async for piece in generation:
-                await context.write(piece)
-
-    async def Render(self, request: pb.GenerateRequest, context: Context) -> pb.RenderResponse:
-        async with answering(self._service, context) as call:
-            return await self._service.render(request, call)
-
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with answering(self._service, context) as call:
-            return await self._service.tokenize(request, call)
-
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with answering(self._service, context) as call:
-            return await self._service.detokenize(request, call)
-
-    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        async with answering(self._service, context) as call:
-            return await self._service.embed(request, call)
-
-    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        try:
-            return self._service.model_info()
-        except RequestError as error:
-            await network.abort(context, error)
-
-
 class ReflectionPool:
-    """The default descriptor pool, for reflection. That one cannot find a method or a field, and grpcurl asks."""
+    """The default descriptor pool, extended to look up methods and fields by name, which grpcurl does."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_POOL, name)
@@ -106,20 +61,24 @@ class ReflectionPool:
 
 
 class GrpcGate(grpc.aio.ServerInterceptor):
-    """Every service on the server passes it. It checks the key before any message is parsed, and names a
-    message that cannot be parsed, for which gRPC would answer UNKNOWN and log a traceback.
+    """Checks the key of every RPC before its message is parsed.
+
+    It also answers a malformed message with INVALID_ARGUMENT, where gRPC would answer UNKNOWN and log a traceback.
     """
 
-    def __init__(self, keys: ApiKeys) -> None:
+    def __init__(self, keys: ApiKeys, protocols: Sequence[ApiProtocol]) -> None:
         self._keys = keys
+        apis = [(each.name, each.grpc) for each in protocols if each.grpc]
+        self._api_names = {f"/{api.service_name}": name for name, api in apis}
+        self._open_methods = {f"/{api.service_name}/{method}" for _, api in apis for method in api.open_methods}
         self._handlers: dict[str, Any] = {}
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         method = details.method
-        api = "kserve" if method.startswith("/inference.") else "grpc"
-        if self._keys and not method.startswith(_OPEN_METHODS):
+        api = self._api_names.get(method.rpartition("/")[0], "grpc")
+        if self._keys and method not in self._open_methods and not method.startswith(_OPEN_SERVICES):
             metadata: dict[str, Any] = dict(details.invocation_metadata)
             try:
                 self._keys.check(metadata.get("authorization", ""))
@@ -167,6 +126,6 @@ def _parsing(handler: Any, api: str) -> Any:
 
 
 async def _refuse(error: RequestError, api: str, request: object, context: Any) -> NoReturn:
-    with call_for(context, api) as call:
-        call.error = error
+    with context_for(context, api) as ctx:
+        ctx.error = error
     await network.abort(context, error)

@@ -1,4 +1,4 @@
-"""The HTTP app: the adapters' routes, and those for probes and scrapers."""
+"""The HTTP app: every API's routes, and those for probes and scrapers."""
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
@@ -9,10 +9,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tokenwire import __version__
-from tokenwire.errors import RequestError
-from tokenwire_frontend.api import kserve, openai
-from tokenwire_frontend.api.http_gate import HttpGate, error_response
+from tokenwire_frontend.api.http_gate import HttpGate, no_route
 from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.api.registry import PROTOCOLS
 from tokenwire_frontend.core.service import Service
 from tokenwire_frontend.process.group import WorkerGroup
 
@@ -24,7 +23,7 @@ def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, max_body_byte
         return JSONResponse({"status": "shutting down" if service.draining else "no backend is ready"}, 503)
 
     async def live(request: Request) -> Response:
-        # Under `serve` nothing but a restart replaces a backend that hangs.
+        # Under `serve`, only a restart can replace a backend that hangs, so this asks for one.
         if group.has_backend and service.has_lost_backends:
             return JSONResponse({"status": "the backend does not respond"}, 503)
         return JSONResponse({"status": "live"})
@@ -37,24 +36,14 @@ def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, max_body_byte
 
     app = Starlette(
         routes=[
-            *openai.routes(service),
-            *kserve.routes(service),
+            *(route for each in PROTOCOLS if each.http for route in each.http.routes(service)),
             Route("/health", health),
             Route("/live", live),
             Route("/version", version),
             Route("/metrics", scrape),
         ],
-        middleware=[Middleware(HttpGate, service, keys, max_body_bytes)],
-        exception_handlers={HTTPException: _no_route},
+        middleware=[Middleware(HttpGate, service, PROTOCOLS, keys, max_body_bytes)],
+        exception_handlers={HTTPException: no_route},
     )
     app.router.redirect_slashes = False
     return app
-
-
-async def _no_route(request: Request, raised: Exception) -> Response:
-    assert isinstance(raised, HTTPException)
-    path = request.scope["path"]
-    error = RequestError(f"{request.method} {path[:200]}: {raised.detail}")
-    response = error_response(error, path, raised.status_code)
-    response.headers.update(raised.headers or {})
-    return response

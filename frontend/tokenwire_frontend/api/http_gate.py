@@ -1,24 +1,29 @@
-"""What an HTTP adapter may rely on, and the gate that provides it.
+"""The gate that every HTTP request passes, and what a route may rely on because of it.
 
-By the time a POST reaches its route, its key has been checked, its body is in memory and within the
-limit, and it has a RequestContext. If the client goes away, the route is cancelled and the RequestContext's work stops,
-whether it streams or not. A RequestError that a route raises is answered in OpenAI's shape, or in the
-Open Inference Protocol's under /v2.
+By the time a POST reaches its route, its key has been checked, its body is in memory and within the limit, and it has
+a RequestContext. If the client goes away, the route is cancelled and its work stops, whether it streams or not. A
+RequestError that a route raises is answered in the shape of the route's API.
 """
 
 import asyncio
 import json
+import logging
 import re
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.api.protocol import ApiProtocol, HttpApi
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
+
+log = logging.getLogger(__name__)
 
 STATUSES = {
     ErrorCode.INVALID: 400,
@@ -30,89 +35,95 @@ STATUSES = {
     ErrorCode.UNAVAILABLE: 503,
     ErrorCode.DEADLINE: 504,
 }
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
-_OPEN_PATHS = re.compile(r"/(health|live|metrics|v2/health/(live|ready)|v2/models/.+/ready)")
+_PROBES = re.compile(r"/(health|live|metrics)")
 _BODY_PAUSE = 60.0
 
 
-def call_of(request: Request) -> RequestContext:
+def context_of(request: Request) -> RequestContext:
     """The RequestContext of a POST. The gate ends it."""
-    call: RequestContext = request.scope["tokenwire.call"]
-    return call
+    ctx: RequestContext = request.scope["tokenwire.context"]
+    return ctx
 
 
-async def read_body(request: Request) -> bytes:
+def body_of(request: Request) -> bytes:
     body: bytes = request.scope["tokenwire.body"]
     return body
 
 
-def error_body(error: RequestError) -> dict[str, object]:
-    """OpenAI's shape, for a reply or a stream's last event."""
-    status = STATUSES[error.code]
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.field or None, "code": error.code.value}}
+async def no_route(request: Request, raised: Exception) -> Response:
+    """Answers a path or a method that no route has."""
+    assert isinstance(raised, HTTPException)
+    why = "there is no such route" if raised.status_code == 404 else "the route does not take this method"
+    error = RequestError(f"{request.method} {request.scope['path'][:200]}: {why}")
+    if request.method == "POST":
+        context_of(request).error = error
+    else:
+        log.info("%s", error.message)
+    response = _error_response(request.scope["tokenwire.api"], error, raised.status_code)
+    response.headers.update(raised.headers or {})
+    return response
 
 
-def error_response(error: RequestError, path: str = "", status: int | None = None) -> Response:
+def _error_response(api: HttpApi, error: RequestError, status: int | None = None) -> Response:
     status = status or STATUSES[error.code]
-    body = {"error": error.message} if _api_of(path) == "kserve" else error_body(error)
-    return Response(json.dumps(body), status, _HEADERS.get(status), "application/json")
-
-
-def _api_of(path: str) -> str:
-    return "kserve" if path.startswith("/v2") else "openai"
+    return Response(json.dumps(api.error_body(error, status)), status, _HEADERS.get(status), "application/json")
 
 
 class HttpGate:
-    """ASGI middleware that every request passes."""
+    """ASGI middleware."""
 
-    def __init__(self, app: ASGIApp, service: Service, keys: ApiKeys, max_body_bytes: int) -> None:
+    def __init__(
+        self, app: ASGIApp, service: Service, protocols: Sequence[ApiProtocol], keys: ApiKeys, max_body_bytes: int
+    ) -> None:
         self._app, self._service, self._keys, self._max_body_bytes = app, service, keys, max_body_bytes
+        self._apis = [(each.name, each.http) for each in protocols if each.http]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
+        name, api = next((name, api) for name, api in self._apis if api.paths.fullmatch(path))
+        scope["tokenwire.api"] = api
         if scope["method"] == "POST":
-            with RequestContext(
-                _api_of(path), headers.get("x-request-id", ""), None, headers.get("traceparent", "")
-            ) as call:
-                await self._post(call, headers, scope, receive, send)
+            with RequestContext(name, headers.get("x-request-id", ""), None, headers.get("traceparent", "")) as ctx:
+                await self._post(ctx, headers, scope, receive, send)
             return
         try:
-            if not _OPEN_PATHS.fullmatch(path):
-                self._keys.check(headers.get("authorization", ""))
+            if not (_PROBES.fullmatch(path) or (api.open_paths and api.open_paths.fullmatch(path))):
+                self._check_key(api, headers)
             await self._app(scope, receive, send)
         except RequestError as error:
-            await error_response(error, path)(scope, receive, send)
+            await _error_response(api, error)(scope, receive, send)
 
-    async def _post(self, call: RequestContext, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
+    def _check_key(self, api: HttpApi, headers: Headers) -> None:
+        self._keys.check(headers.get("authorization", ""), headers.get(api.key_header or "", ""))
+
+    async def _post(self, ctx: RequestContext, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
 
-        async def send_with_id(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal started
             if not started:
                 started = True
-                message["headers"] = [*message["headers"], (b"x-request-id", call.request_id.encode())]
+                message["headers"] = [*message["headers"], (b"x-request-id", ctx.request_id.encode())]
+                if ctx.notes:
+                    message["headers"].append((b"x-tokenwire-notes", ", ".join(ctx.notes.kinds).encode()))
                 if self._service.draining:
                     message["headers"].append((b"connection", b"close"))
-                if message["status"] >= 400 and call.error is None:
-                    codes = (code for code, status in STATUSES.items() if status == message["status"])
-                    call.error = RequestError("the route refused it", code=next(codes, ErrorCode.INVALID))
             await send(message)
 
         try:
-            self._keys.check(headers.get("authorization", ""))
-            self._service.accept(call)
+            self._check_key(scope["tokenwire.api"], headers)
+            self._service.accept(ctx)
             body = await self._receive_body(headers, receive)
             if body is None:
-                call.aborted = True
+                ctx.aborted = True
                 return
-            scope["tokenwire.call"], scope["tokenwire.body"] = call, body
-            await self._run(call, scope, receive, send_with_id)
+            scope["tokenwire.context"], scope["tokenwire.body"] = ctx, body
+            await self._run(ctx, scope, receive, send_with_headers)
         except Exception as raised:
-            error = call.explain(raised)
+            error = ctx.explain(raised)
             if not started:
-                await error_response(error, scope["path"])(scope, receive, send_with_id)
+                await _error_response(scope["tokenwire.api"], error)(scope, receive, send_with_headers)
 
     async def _receive_body(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client went away."""
@@ -134,14 +145,14 @@ class HttpGate:
             code=ErrorCode.TOO_LARGE,
         )
 
-    async def _run(self, call: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run(self, ctx: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs the route until it ends or the client goes away."""
         answered = False
 
         async def replay() -> Message:
             return {"type": "http.request", "body": scope["tokenwire.body"], "more_body": False}
 
-        async def send_and_note(message: Message) -> None:
+        async def send_and_track(message: Message) -> None:
             nonlocal answered
             await send(message)
             answered = message["type"] == "http.response.body" and not message.get("more_body")
@@ -150,18 +161,18 @@ class HttpGate:
             while (await receive())["type"] != "http.disconnect":
                 pass
             if not answered:
-                call.aborted = True
+                ctx.aborted = True
                 limit.reschedule(0)
 
-        # From this version on, Starlette's streams leave disconnects to us and start no task of their own.
+        # With ASGI 2.4, a StreamingResponse starts no task of its own to watch for a disconnect. `watch` does that.
         scope["asgi"] = {**scope["asgi"], "spec_version": "2.4"}
         try:
             async with asyncio.timeout(None) as limit:
                 watcher = asyncio.create_task(watch(limit))
                 try:
-                    await self._app(scope, replay, send_and_note)
+                    await self._app(scope, replay, send_and_track)
                 finally:
                     watcher.cancel()
         except TimeoutError:
-            if not call.aborted:
+            if not ctx.aborted:
                 raise

@@ -14,13 +14,14 @@ class ApiKeys:
     def __bool__(self) -> bool:
         return bool(self._hashes)
 
-    def check(self, authorization: str) -> None:
-        """Passes if there are no keys, or if the header is `Bearer KEY` for one of them."""
+    def check(self, authorization: str, bare_key: str = "") -> None:
+        """Passes if there are no keys, if `authorization` is `Bearer KEY` for one of them, or if `bare_key` is one."""
         if not self._hashes:
             return
-        scheme, _, key = authorization.partition(" ")
-        given = hashlib.sha256(key.strip().encode(errors="replace")).digest()
-        if not sum(hmac.compare_digest(given, known) for known in self._hashes) or scheme.lower() != "bearer":
+        scheme, _, bearer = authorization.partition(" ")
+        offered = [key for key in (bearer if scheme.lower() == "bearer" else "", bare_key) if key]
+        hashes = [hashlib.sha256(key.strip().encode(errors="replace")).digest() for key in offered]
+        if not sum(hmac.compare_digest(given, known) for given in hashes for known in self._hashes):
             raise RequestError(
                 "the API key is missing or wrong: send it as `authorization: Bearer KEY`",
                 code=ErrorCode.UNAUTHENTICATED,

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
+from tokenwire._common.notes import Notes
 from tokenwire._common.tracing import Span
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_frontend.core import metrics
@@ -19,22 +20,27 @@ from tokenwire_frontend.core import metrics
 log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_MAX_REASON_CHARS = 300
+_logged_note_kinds: set[str] = set()
 
 
 class RequestContext:
-    """`api` is one of metrics.APIS. The client's `request_id` is kept if it is safe in a log and a header.
+    """`api` is the name of an ApiProtocol. The client's `request_id` is kept if it is safe in a log and a header.
 
     `deadline` is by time.monotonic. gRPC enforces it; here it tells a timeout from a cancellation.
     """
 
     def __init__(self, api: str, request_id: str = "", deadline: float | None = None, traceparent: str = "") -> None:
         self.api = api
-        self.request_id = request_id if _REQUEST_ID.fullmatch(request_id) else os.urandom(16).hex()
+        self._has_clients_id = False
+        self.request_id = os.urandom(16).hex()
+        self.offer_id(request_id)
         self.deadline = deadline
         self.arrived = time.monotonic()
         self.span = Span("request", traceparent, {"tokenwire.api": api, "tokenwire.request_id": self.request_id})
         self.error: RequestError | None = None
         """Set this where an error is answered and not raised."""
+        self.notes = Notes()
         self.aborted = False
         self.prompt_tokens = 0
         self.generated_tokens = 0
@@ -51,6 +57,11 @@ class RequestContext:
         elif raised is not None:
             self.aborted = True
         self._record()
+
+    def offer_id(self, request_id: str) -> None:
+        """The first usable id wins, so a header's comes before a body's."""
+        if not self._has_clients_id and _REQUEST_ID.fullmatch(request_id):
+            self.request_id, self._has_clients_id = request_id, True
 
     def explain(self, raised: Exception) -> RequestError:
         """What to tell the client. Anything but a RequestError is our own bug, and is logged once."""
@@ -76,6 +87,7 @@ class RequestContext:
         now = time.monotonic()
         outcome, seconds = self._outcome(now), now - self.arrived
         metrics.requests.labels(self.api, outcome).inc()
+        self._record_notes()
         if self.prompt_tokens:
             metrics.latency.observe(seconds)
             metrics.prompt_tokens.observe(self.prompt_tokens)
@@ -94,4 +106,14 @@ class RequestContext:
             line = (
                 "%(api)s %(outcome)s: %(prompt_tokens)d prompt tokens, %(generated_tokens)d generated, %(seconds).3f s"
             )
+            if self.error:
+                line, fields["reason"] = f"{line}: %(reason)s", self.error.message[:_MAX_REASON_CHARS]
             log.info(line, fields, extra=fields)
+
+    def _record_notes(self) -> None:
+        for note in self.notes:
+            metrics.notes.labels(note.kind).inc()
+            if note.kind not in _logged_note_kinds:
+                _logged_note_kinds.add(note.kind)
+                line = "Note (%s): %s. Later notes of this kind are only counted"
+                log.warning(line, note.kind, note.message, extra={"request_id": self.request_id})

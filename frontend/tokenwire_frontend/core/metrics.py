@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
+from tokenwire._common.notes import REQUEST_NOTE_KINDS
 from tokenwire.errors import ErrorCode
 
-APIS = ("grpc", "openai", "kserve")
 OUTCOMES = ("success", "aborted", *(code.value for code in ErrorCode))
 FAILOVER_REASONS = ("lost", "stalled", "drained")
 
@@ -29,6 +29,7 @@ def _gauge(name: str, meaning: str) -> Gauge:
 
 
 requests = Counter("tokenwire_requests", "Requests that have ended.", ("api", "outcome"), registry=_registry)
+notes = Counter("tokenwire_request_notes", "Parts of requests adapted or left out.", ("kind",), registry=_registry)
 failovers = Counter("tokenwire_failovers", "Requests that had to leave a backend.", ("reason",), registry=_registry)
 pauses = Counter("tokenwire_slow_reader_pauses", "Pauses for a client that was not reading.", registry=_registry)
 in_flight = _gauge("num_requests_in_flight", "Requests that have begun and not ended.")
@@ -42,14 +43,19 @@ prompt_tokens = _histogram("request_prompt_tokens", "Prompt tokens of a request.
 generation_tokens = _histogram("request_generation_tokens", "Tokens generated for a request.", _TOKENS)
 
 # A series that first appears at 1 shows no increase, so all start at 0.
-for _api in APIS:
-    for _outcome in OUTCOMES:
-        requests.labels(_api, _outcome)
+for _kind in REQUEST_NOTE_KINDS:
+    notes.labels(_kind)
 for _reason in FAILOVER_REASONS:
     failovers.labels(_reason)
 
 # Every worker sees the same backends.
 _NOT_SUMMED = ("tokenwire_ready_backends", "tokenwire_known_backends")
+
+
+def add_api(name: str) -> None:
+    """Starts an API's series at 0. Every worker must add the same APIs in the same order."""
+    for outcome in OUTCOMES:
+        requests.labels(name, outcome)
 
 
 def page() -> bytes:

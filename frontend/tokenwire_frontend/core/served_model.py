@@ -5,11 +5,12 @@ Nothing here changes after construction, waits or does I/O, so any thread may ca
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tokenwire import __version__
 from tokenwire._common.model_files import ModelFiles
+from tokenwire._common.notes import Notes
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
@@ -23,6 +24,7 @@ from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, too_
 from tokenwire_frontend.prompt.grammar import answer_forms, build_grammar
 from tokenwire_frontend.prompt.options import PromptOptions
 from tokenwire_frontend.prompt.sampling import SamplingResolver
+from tokenwire_frontend.prompt.truncation import Truncation
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class PreparedRequest:
     token_ids: list[int]
     sampling: pb.Sampling
     """With every default filled in."""
+    notes: Notes
     _text: str | None
     _template: pb.Template | None
     _submit: engine_pb2.Submit
@@ -45,11 +48,21 @@ class PreparedRequest:
 
     def render(self) -> pb.RenderResponse:
         return pb.RenderResponse(
-            prompt=self.prompt, token_ids=self.token_ids, template=self._template, sampling=self.sampling
+            model=self.model,
+            prompt=self.prompt,
+            token_ids=self.token_ids,
+            template=self._template,
+            sampling=self.sampling,
+            notes=self.notes,
         )
 
     def reply(self) -> ReplyBuilder:
-        return ReplyBuilder(self.model, self._submit, self._output, self.prompt if self.sampling.echo else "")
+        sampling, first = self.sampling, pb.GenerateResponse(model=self.model, notes=self.notes)
+        if sampling.return_token_ids:
+            first.prompt_token_ids.extend(self.token_ids)
+        if sampling.return_prompt_text:
+            first.prompt_text = self.prompt
+        return ReplyBuilder(self._submit, self._output, first, self.prompt if sampling.echo else "")
 
 
 class ServedModel:
@@ -59,6 +72,8 @@ class ServedModel:
         if clash := set(self.names) & set(info.adapters):
             raise SetupError(f"{clash.pop()!r} names both the model and an adapter: change --served-model-name")
         self._options = options
+        self._special_tokens = files.special_tokens
+        self._tokenize_limit = max(info.max_model_len, limits.MAX_TOKENIZE_TOKENS)
         self.encoder = TextEncoder(files.tokenizer_json)
         self.detokenizer = Detokenizer(self.encoder.tokenizer)
         if not info.vocab_size:
@@ -117,71 +132,99 @@ class ServedModel:
             version=__version__,
         )
 
+    def tokenizer_info(self) -> pb.GetTokenizerInfoResponse:
+        return pb.GetTokenizerInfoResponse(
+            special_tokens={name: text for name, text in self._special_tokens.items() if isinstance(text, str)},
+            added_tokens={id: text for text, id in self.detokenizer.added_ids.items()},
+            chat_template=next((each.template.text for each in self.chat.formats.values()), ""),
+            max_model_len=self.info.max_model_len,
+        )
+
     def prepare(self, request: pb.GenerateRequest, seed: int) -> PreparedRequest:
         """`seed` is for a request that has none."""
-        submit = self._submit(request)
-        sampling = self._sampling.resolve(request.sampling, seed)
+        submit, notes = self._submit(request), Notes(request.notes)
+        sampling = self._sampling.resolve(request.sampling, seed, notes)
         answers = answer_forms(sampling, self._options)
-        kind, context = request.WhichOneof("input"), self.info.max_model_len
+        truncation = Truncation.of(request, self._sampling.room_for_prompt(sampling))
+        limit = self._tokenize_limit if truncation else self.info.max_model_len
+        kind, field = request.WhichOneof("input"), "prompt"
         text, template, reply_format, tools = None, None, ReplyFormat(), None
         if kind == "chat":
-            field, chat = "messages", self.chat.render(request.chat, context, constrained=bool(answers))
-            token_ids, text, template = chat.token_ids, chat.text, chat.template
+            field, chat = "messages", self.chat.render(request.chat, limit, notes, constrained=bool(answers))
+            own_ids, text, template = chat.token_ids, chat.text, chat.template
             reply_format, tools = chat.reply_format, chat.tools
         elif kind == "prompt":
-            field, text = "prompt", request.prompt
-            token_ids = self._encode(text, context, field)
+            own_ids, text = self._encode(request.prompt, limit, field), request.prompt
         elif kind == "token_ids":
-            field, token_ids = "prompt", self._given_ids(request.token_ids.ids, context, "prompt")
+            own_ids = self._given_ids(request.token_ids.ids, limit, field)
         else:
             raise RequestError("the request has no input: set prompt, chat or token_ids", field="prompt")
+        special = kind != "token_ids" and _adds_special_tokens(request, default=kind == "prompt")
+        token_ids, kept_ids = self._with_special_tokens(own_ids, special, truncation)
         self._check_input(token_ids, field)
+        if truncation and len(kept_ids) < len(own_ids):
+            text = self.detokenizer.decode(kept_ids)
+            if not truncation.keeps_end:
+                reply_format = replace(reply_format, reasoning_opened=False)
         self._sampling.fit(sampling, len(token_ids), field, chat=kind == "chat")
 
         submit.prompt_token_ids.extend(token_ids)
         self._sampling.for_engine(sampling, submit.sampling)
         if grammar := build_grammar(answers, tools, reply_format, self.detokenizer.added_ids):
             submit.sampling.grammar.CopyFrom(grammar)
-        output = OutputSettings(
-            self.detokenizer, token_ids, sampling, reply_format, self._hidden_ids(sampling, reply_format)
-        )
-        return PreparedRequest(submit.adapter or self.names[0], token_ids, sampling, text, template, submit, output)
+        self._refuse_if_strict(notes)
+        hidden_ids = self._hidden_ids(sampling, reply_format)
+        match_text = kind == "chat" and sampling.HasField("logprobs") and not sampling.return_token_ids
+        output = OutputSettings(self.detokenizer, token_ids, sampling, reply_format, hidden_ids, match_text)
+        model = submit.adapter or self.names[0]
+        return PreparedRequest(model, token_ids, sampling, notes, text, template, submit, output)
 
     def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-        """Goes past the context length, since finding out whether a text fits is what it is for."""
+        """Goes past the context length, since clients use it to find out whether a text fits."""
         self._adapter(request.model)
-        limit = max(self.info.max_model_len, limits.MAX_TOKENIZE_TOKENS)
+        notes = Notes(request.notes)
         if request.HasField("chat"):
-            token_ids = self.chat.render(request.chat, limit).token_ids
+            own_ids = self.chat.render(request.chat, self._tokenize_limit, notes).token_ids
         elif request.HasField("prompt"):
-            special = request.add_special_tokens or not request.HasField("add_special_tokens")
-            token_ids = self._encode(request.prompt, limit, "prompt", add_special_tokens=special)
+            own_ids = self._encode(request.prompt, self._tokenize_limit, "prompt")
         else:
             raise RequestError("the request has no input: set prompt or chat", field="prompt")
-        return pb.TokenizeResponse(token_ids=token_ids, max_model_len=self.info.max_model_len)
+        self._refuse_if_strict(notes)
+        special = _adds_special_tokens(request, default=request.HasField("prompt"))
+        token_ids, _ = self._with_special_tokens(own_ids, special, None)
+        return pb.TokenizeResponse(
+            token_ids=token_ids,
+            token_strs=map(self.encoder.tokenizer.id_to_token, token_ids if request.return_token_strs else ()),
+            max_model_len=self.info.max_model_len,
+            notes=notes,
+        )
 
     def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         self._adapter(request.model)
-        limit = max(self.info.max_model_len, limits.MAX_TOKENIZE_TOKENS)
-        token_ids = self._given_ids(request.token_ids, limit, "token_ids")
+        self._refuse_if_strict(notes := Notes(request.notes))
+        token_ids = self._given_ids(request.token_ids, self._tokenize_limit, "token_ids")
         check_token_ids(token_ids, self.info.vocab_size, "token_ids")
         text = self.detokenizer.decode(token_ids, skip_special_tokens=request.skip_special_tokens)
-        return pb.DetokenizeResponse(text=text)
+        return pb.DetokenizeResponse(text=text, notes=notes)
 
     def prepare_embed(self, request: pb.EmbedRequest) -> list[engine_pb2.Submit]:
         shared, size = self._submit(request), self.info.embedding_size
+        self._refuse_if_strict(Notes(request.notes))
         if not request.inputs:
             raise RequestError("input is empty: give at least one text", field="input")
         limits.at_most(len(request.inputs), limits.MAX_EMBED_INPUTS, "entries", "input")
         if request.HasField("dimensions") and not 1 <= request.dimensions <= (size or request.dimensions):
             raise RequestError(f"dimensions must be from 1 to {size}, not {request.dimensions}", field="dimensions")
+        truncation = Truncation.of(request, self.info.max_model_len)
+        limit = self._tokenize_limit if truncation else self.info.max_model_len
         submits = []
         for index, each in enumerate(request.inputs):
             field = f"input[{index}]" if len(request.inputs) > 1 else "input"
             if each.text:
-                token_ids = self._encode(each.text, self.info.max_model_len, field)
+                own_ids, special = self._encode(each.text, limit, field), _adds_special_tokens(request, default=True)
             else:
-                token_ids = self._given_ids(each.token_ids.ids, self.info.max_model_len, field)
+                own_ids, special = self._given_ids(each.token_ids.ids, limit, field), False
+            token_ids, _ = self._with_special_tokens(own_ids, special, truncation)
             self._check_input(token_ids, field)
             submits.append(engine_pb2.Submit(prompt_token_ids=token_ids, embed=True))
             submits[-1].MergeFrom(shared)
@@ -195,6 +238,7 @@ class ServedModel:
         response = pb.EmbedResponse(
             model=self._adapter(request.model) or self.names[0],
             usage=pb.Usage(prompt_tokens=tokens, total_tokens=tokens),
+            notes=Notes(request.notes),
         )
         for vector in vectors:
             if request.HasField("dimensions"):
@@ -221,9 +265,21 @@ class ServedModel:
         limits.at_most(len(request.cache_salt), limits.MAX_CACHE_SALT_LENGTH, "characters", "cache_salt")
         return engine_pb2.Submit(adapter=adapter, cache_salt=request.cache_salt, priority=request.priority)
 
-    def _encode(self, text: str, limit: int, field: str, *, add_special_tokens: bool = True) -> list[int]:
+    def _encode(self, text: str, limit: int, field: str) -> list[int]:
         self.encoder.refuse_if_far_too_long(text, limit, field)
-        return self.encoder.encode(text, add_special_tokens=add_special_tokens)
+        return self.encoder.encode(text)
+
+    def _with_special_tokens(
+        self, own_ids: list[int], special: bool, truncation: Truncation | None
+    ) -> tuple[list[int], list[int]]:
+        """The model's input, and the part of `own_ids` that is in it. Truncation never cuts the special tokens."""
+        before, after = self.encoder.special_affixes if special else ([], [])
+        kept = truncation.cut(own_ids, len(before) + len(after)) if truncation else own_ids
+        return before + kept + after, kept
+
+    def _refuse_if_strict(self, notes: Notes) -> None:
+        if self._options.strict_requests:
+            notes.refuse_any()
 
     def _given_ids(self, token_ids: Sequence[int], limit: int, field: str) -> list[int]:
         if len(token_ids) > limit:
@@ -245,3 +301,7 @@ class ServedModel:
         special, added = self.detokenizer.special_ids, self.detokenizer.added_ids
         awaited = special.intersection(added.get(text) for text in (*reply_format.markers, *sampling.stop))
         return special - awaited if awaited else special
+
+
+def _adds_special_tokens(request: pb.GenerateRequest | pb.TokenizeRequest | pb.EmbedRequest, *, default: bool) -> bool:
+    return request.add_special_tokens if request.HasField("add_special_tokens") else default

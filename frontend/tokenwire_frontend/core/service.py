@@ -38,37 +38,37 @@ _SEED_BITS = 48
 class ResponseStream:
     """An admitted request's stream of replies. Leaving its `async with` block, or its RequestContext, cancels it."""
 
-    def __init__(self, job: RoutedRequest[ReplyBuilder], call: RequestContext, pacer: StreamPacer) -> None:
-        self._job, self._call, self._pacer = job, call, pacer
+    def __init__(self, routed: RoutedRequest[ReplyBuilder], ctx: RequestContext, pacer: StreamPacer) -> None:
+        self._routed, self._ctx, self._pacer = routed, ctx, pacer
         self._ahead: pb.GenerateResponse | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._job.stop()
+        self._routed.stop()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> pb.GenerateResponse:
-        job, response = self._job, self._ahead
+        routed, response = self._routed, self._ahead
         self._pacer.wrote()
         while response is None:
-            if not job.ended:
-                await job.news.wait()
-                job.news.clear()
+            if not routed.ended:
+                await routed.readable.wait()
+                routed.readable.clear()
             # Before the first output the job may still change models, and with them its ReplyBuilder.
-            response = job.plan.work.take() if job.has_output else None
+            response = routed.plan.work.take() if routed.has_output else None
             if response is None:
-                job.caught_up()
-                if job.ended:
-                    raise job.error or StopAsyncIteration
+                routed.caught_up()
+                if routed.ended:
+                    raise routed.error or StopAsyncIteration
         # What did not fit goes out next. What arrives from now on waits for the pacer.
-        self._ahead = job.plan.work.take()
+        self._ahead = routed.plan.work.take()
         if self._ahead is None:
-            job.caught_up()
-        response.id, response.digest = self._call.request_id, job.plan.model.engine.digest
+            routed.caught_up()
+        response.id, response.digest = self._ctx.request_id, routed.plan.model.engine.digest
         return response
 
 
@@ -94,12 +94,12 @@ class Service:
         """`await offload(size, function, *arguments)` runs CPU-bound work on `size` bytes without stalling streams."""
         self._options, self._pool = options, pool
         self._seeds = random.Random(None if options.seed is None else f"{options.seed} {socket.gethostname()} {worker}")
-        self._calls: set[RequestContext] = set()
-        self._jobs: set[RoutedRequest[Any]] = set()
+        self._in_flight: set[RequestContext] = set()
+        self._routed: set[RoutedRequest[Any]] = set()
         self._idle = asyncio.Event()
         self._idle.set()
         self._halted: RequestError | None = None
-        metrics.in_flight.set_function(lambda: len(self._calls))
+        metrics.in_flight.set_function(lambda: len(self._in_flight))
         metrics.ready_backends.set_function(lambda: len(pool.ready))
         metrics.known_backends.set_function(lambda: len(pool.links))
 
@@ -111,15 +111,15 @@ class Service:
     def has_lost_backends(self) -> bool:
         return self._pool.newest is not None and not self._pool.ready and not self.draining
 
-    def accept(self, call: RequestContext) -> None:
+    def accept(self, ctx: RequestContext) -> None:
         """Counts a call as in flight until it ends, or refuses it. The first step of every request."""
         if self.draining:
             raise RequestError("this server is shutting down: try again", code=ErrorCode.UNAVAILABLE)
-        if len(self._calls) >= self._options.max_concurrent_requests:
+        if len(self._in_flight) >= self._options.max_concurrent_requests:
             raise RequestError("too many requests are in flight: try again shortly", code=ErrorCode.OVERLOADED)
-        self._calls.add(call)
+        self._in_flight.add(ctx)
         self._idle.clear()
-        call.on_end.append(lambda: self._release(call))
+        ctx.on_end.append(lambda: self._release(ctx))
 
     async def wait_until_idle(self) -> None:
         await self._idle.wait()
@@ -128,55 +128,63 @@ class Service:
         """Ends all work, present and future, in an error."""
         self.draining = True
         self._halted = RequestError(f"{why}: send the request again", code=ErrorCode.UNAVAILABLE)
-        for job in list(self._jobs):
-            job.stop(RequestError(self._halted.message, code=ErrorCode.UNAVAILABLE))
+        for routed in list(self._routed):
+            routed.stop(RequestError(self._halted.message, code=ErrorCode.UNAVAILABLE))
 
     def model_info(self) -> pb.GetModelInfoResponse:
         return self._model("").info
 
-    async def generate(self, request: pb.GenerateRequest, call: RequestContext) -> ResponseStream:
+    def tokenizer_info(self) -> pb.GetTokenizerInfoResponse:
+        return self._model("").served.tokenizer_info()
+
+    async def generate(self, request: pb.GenerateRequest, ctx: RequestContext) -> ResponseStream:
         """Returns once a backend has admitted the request, so that any refusal comes before a stream begins."""
         seed = self._seeds.getrandbits(_SEED_BITS)
 
         async def plan(model: Model) -> RoutingPlan[ReplyBuilder]:
-            return await self.offload(request.ByteSize(), self._plan, model, request, seed, call)
+            return await self.offload(request.ByteSize(), self._plan, model, request, seed, ctx)
 
-        return ResponseStream(await self._start(call, request.model, plan), call, self._pool.pacer)
+        return ResponseStream(await self._start(ctx, request.model, plan), ctx, self._pool.pacer)
 
-    async def embed(self, request: pb.EmbedRequest, call: RequestContext) -> pb.EmbedResponse:
+    async def embed(self, request: pb.EmbedRequest, ctx: RequestContext) -> pb.EmbedResponse:
         async def plan(model: Model) -> RoutingPlan[_EmbeddingGroup]:
             submits = await self.offload(request.ByteSize(), model.served.prepare_embed, request)
+            ctx.notes.extend(request.notes)
             lengths = [len(submit.prompt_token_ids) for submit in submits]
             return RoutingPlan(model, _EmbeddingGroup(submits), len(submits), sum(lengths), max(lengths))
 
-        job = await self._start(call, request.model, plan)
+        routed = await self._start(ctx, request.model, plan)
         try:
-            while not job.ended:
-                job.news.clear()
-                await job.news.wait()
+            while not routed.ended:
+                routed.readable.clear()
+                await routed.readable.wait()
         finally:
-            job.stop()
-        if job.error:
-            raise job.error
-        model, work = job.plan.model, job.plan.work
+            routed.stop()
+        if routed.error:
+            raise routed.error
+        model, work = routed.plan.model, routed.plan.work
         size = 4 * len(work.vectors) * model.engine.embedding_size
         response = await self.offload(size, model.served.finish_embed, request, work.submits, work.vectors)
         response.digest = model.engine.digest
         return response
 
-    async def render(self, request: pb.GenerateRequest, call: RequestContext) -> pb.RenderResponse:
+    async def render(self, request: pb.GenerateRequest, ctx: RequestContext) -> pb.RenderResponse:
         model, seed = self._model(request.model), self._seeds.getrandbits(_SEED_BITS)
-        return await self.offload(request.ByteSize(), lambda: self._prepare(model, request, seed, call).render())
+        return await self.offload(request.ByteSize(), lambda: self._prepare(model, request, seed, ctx).render())
 
-    async def tokenize(self, request: pb.TokenizeRequest, call: RequestContext) -> pb.TokenizeResponse:
-        return await self.offload(request.ByteSize(), self._model(request.model).served.tokenize, request)
+    async def tokenize(self, request: pb.TokenizeRequest, ctx: RequestContext) -> pb.TokenizeResponse:
+        response = await self.offload(request.ByteSize(), self._model(request.model).served.tokenize, request)
+        ctx.notes.extend(response.notes)
+        return response
 
-    async def detokenize(self, request: pb.DetokenizeRequest, call: RequestContext) -> pb.DetokenizeResponse:
-        return await self.offload(request.ByteSize(), self._model(request.model).served.detokenize, request)
+    async def detokenize(self, request: pb.DetokenizeRequest, ctx: RequestContext) -> pb.DetokenizeResponse:
+        response = await self.offload(request.ByteSize(), self._model(request.model).served.detokenize, request)
+        ctx.notes.extend(response.notes)
+        return response
 
-    def _release(self, call: RequestContext) -> None:
-        self._calls.remove(call)
-        if not self._calls:
+    def _release(self, ctx: RequestContext) -> None:
+        self._in_flight.remove(ctx)
+        if not self._in_flight:
             self._idle.set()
 
     def _model(self, name: str) -> Model:
@@ -187,33 +195,34 @@ class Service:
         return next((model for model in models if model and model.answers_to(name)), newest)
 
     async def _start(
-        self, call: RequestContext, name: str, plan: Callable[[Model], Awaitable[RoutingPlan[W]]]
+        self, ctx: RequestContext, name: str, plan: Callable[[Model], Awaitable[RoutingPlan[W]]]
     ) -> RoutedRequest[W]:
         if self._halted:
             raise RequestError(self._halted.message, code=ErrorCode.UNAVAILABLE)
-        job = RoutedRequest(self._pool, call, name, plan)
-        self._jobs.add(job)
-        call.on_end += [lambda: self._jobs.remove(job), job.stop]
+        routed = RoutedRequest(self._pool, ctx, name, plan)
+        self._routed.add(routed)
+        ctx.on_end += [lambda: self._routed.remove(routed), routed.stop]
         try:
-            await job.admission()
+            await routed.admission()
         except asyncio.CancelledError:
-            job.stop()
+            routed.stop()
             raise
-        return job
+        return routed
 
-    def _prepare(self, model: Model, request: pb.GenerateRequest, seed: int, call: RequestContext) -> PreparedRequest:
+    def _prepare(self, model: Model, request: pb.GenerateRequest, seed: int, ctx: RequestContext) -> PreparedRequest:
         began = time.perf_counter()
         prepared = model.served.prepare(request, seed)
+        ctx.notes.extend(prepared.notes)
         metrics.render_time.observe(time.perf_counter() - began)
         if self._options.enable_log_requests:
             settings = text_format.MessageToString(prepared.sampling, as_one_line=True)
-            log.info("Prompt %r with %s", prepared.prompt, settings, extra={"request_id": call.request_id})
+            log.info("Prompt %r with %s", prepared.prompt, settings, extra={"request_id": ctx.request_id})
         return prepared
 
     def _plan(
-        self, model: Model, request: pb.GenerateRequest, seed: int, call: RequestContext
+        self, model: Model, request: pb.GenerateRequest, seed: int, ctx: RequestContext
     ) -> RoutingPlan[ReplyBuilder]:
-        prepared = self._prepare(model, request, seed, call)
+        prepared = self._prepare(model, request, seed, ctx)
         ids, sampling = prepared.token_ids, prepared.sampling
         return RoutingPlan(
             model,

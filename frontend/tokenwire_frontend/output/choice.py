@@ -10,12 +10,13 @@ import hashlib
 from array import array
 from codecs import utf_8_decode
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.formats.base import ReplyFormat
+from tokenwire_frontend.output.alignment import TextAligner, TokenEntry
 from tokenwire_frontend.output.detokenizer import Detokenizer
 from tokenwire_frontend.output.parser import ReplyParser
 from tokenwire_frontend.output.stops import StopStringMatcher
@@ -37,6 +38,8 @@ class OutputSettings:
     reply_format: ReplyFormat
     hidden_ids: frozenset[int]
     """Tokens that add no text."""
+    logprobs_match_text: bool = False
+    """Only the tokens of the answer's text get logprobs, as in a chat's `content`."""
 
 
 class _PendingDelta:
@@ -49,8 +52,17 @@ class _PendingDelta:
         self.reasoning = ""
         self.calls: list[pb.ToolCall] = []
         self.token_ids: list[int] = []
-        self.logprobs: list[engine_pb2.Logprobs] = []
+        self.logprobs: list[TokenEntry] = []
         self.weight = 0
+
+    def add_text(self, text: str) -> None:
+        self.text += text
+        self.weight += _CHAR_WEIGHT * len(text)
+
+    def add_logprobs(self, entries: Iterable[TokenEntry]) -> None:
+        for entry in entries:
+            self.logprobs.append(entry)
+            self.weight += LOGPROB_WEIGHT * (1 + len(entry.logprobs.top_token_ids))
 
 
 class ChoiceState:
@@ -70,13 +82,15 @@ class ChoiceState:
             StopStringMatcher(sampling.stop, keep=sampling.include_stop_str_in_output) if sampling.stop else None
         )
         self._parser = ReplyParser(settings.reply_format, self) if settings.reply_format.markers else None
+        self._aligner = TextAligner() if settings.logprobs_match_text else None
+        self._shows_reasoning = sampling.include_reasoning or not sampling.HasField("include_reasoning")
         self._calls = 0
         self._closed = False
         """A stop string, or the end of the only call allowed, has ended the text."""
         self._full_deltas: deque[_PendingDelta] = deque()
         self._delta = _PendingDelta()
         for start in range(0, len(echo), _DELTA_WEIGHT // _CHAR_WEIGHT):
-            self._add_text(echo[start : start + _DELTA_WEIGHT // _CHAR_WEIGHT])
+            self._delta.add_text(echo[start : start + _DELTA_WEIGHT // _CHAR_WEIGHT])
             self._set_aside_if_full()
 
     @property
@@ -89,20 +103,19 @@ class ChoiceState:
         stop_at = len(token_ids) - 1 if output.finish == engine_pb2.FINISH_STOP else -1
         for at, token_id in enumerate(token_ids):
             self.token_ids.append(token_id)
-            delta = self._delta
-            if logprobs or self._return_token_ids:
-                delta.token_ids.append(token_id)
-                delta.weight += 4
-            if logprobs:
-                delta.logprobs.append(logprobs[at])
-                delta.weight += LOGPROB_WEIGHT * (1 + len(logprobs[at].top_token_ids))
+            if self._return_token_ids:
+                self._delta.token_ids.append(token_id)
+                self._delta.weight += 4
+            entry = TokenEntry(token_id, logprobs[at]) if logprobs else None
+            if entry and not self._aligner:
+                self._delta.add_logprobs([entry])
             if at == stop_at:
                 self._stop_token = token_id
             if token_id not in settings.hidden_ids and (at != stop_at or self._shows_stop_token(token_id)):
                 raw = self._undecoded + settings.detokenizer[token_id]
                 text, used = utf_8_decode(raw, "replace", False)
                 self._undecoded = raw[used:]
-                self._push(text)
+                self._push(text, entry)
                 if self._closed:
                     self._end(pb.FINISH_REASON_STOP)
                     return
@@ -124,9 +137,11 @@ class ChoiceState:
             out.tool_calls.extend(delta.calls)
         if self._return_token_ids:
             out.token_ids.extend(delta.token_ids)
-        if delta.logprobs:
-            for token_id, logprobs in zip(delta.token_ids, delta.logprobs, strict=True):
-                write_logprobs(out.logprobs.add(), token_id, logprobs, self._settings.detokenizer)
+        for entry in delta.logprobs:
+            written = out.logprobs.add()
+            write_logprobs(written, entry.token_id, entry.logprobs, self._settings.detokenizer)
+            if entry.text is not None:
+                written.token.text, written.token.raw = entry.text, entry.text.encode()
         if last and self.finish:
             out.finish_reason, out.seed = self.finish, self.seed
             if self._stops and self._stops.matched is not None:
@@ -138,14 +153,17 @@ class ChoiceState:
     def on_text(self, text: str) -> None:
         if self._closed:
             return
+        if self._aligner:
+            self._aligner.add_answer(text, self._parser.unparsed if self._parser else 0)
         if self._stops:
             text = self._stops.push(text, armed=len(self.token_ids) > self._min_tokens)
             self._closed = self._stops.matched is not None
         self._add_text(text)
 
     def on_reasoning(self, text: str) -> None:
-        self._delta.reasoning += text
-        self._delta.weight += _CHAR_WEIGHT * len(text)
+        if self._shows_reasoning:
+            self._delta.reasoning += text
+            self._delta.weight += _CHAR_WEIGHT * len(text)
 
     def on_call(self, name: str) -> None:
         if self._closed:
@@ -169,15 +187,19 @@ class ChoiceState:
         if self._settings.reply_format.one_call and not self.finish:
             self._closed = True
 
-    def _push(self, text: str) -> None:
+    def _push(self, text: str, entry: TokenEntry | None = None) -> None:
+        if self._aligner:
+            self._aligner.add_token(entry, text)
         if self._parser:
             self._parser.push(text)
         else:
             self.on_text(text)
 
     def _add_text(self, text: str) -> None:
-        self._delta.text += text
-        self._delta.weight += _CHAR_WEIGHT * len(text)
+        self._delta.add_text(text)
+        if self._aligner:
+            self._aligner.add_text(len(text))
+            self._delta.add_logprobs(self._aligner.release())
 
     def _set_aside_if_full(self) -> None:
         if self._delta.weight >= _DELTA_WEIGHT:
@@ -197,6 +219,8 @@ class ChoiceState:
             self._parser = None
         if self._stops:
             self._add_text(self._stops.release())
+        if self._aligner:
+            self._delta.add_logprobs(self._aligner.release(ended=True))
         if self._closed or reason == pb.FINISH_REASON_STOP:
             self.finish = pb.FINISH_REASON_TOOL_CALLS if self._calls else pb.FINISH_REASON_STOP
         self._delta.weight += 32

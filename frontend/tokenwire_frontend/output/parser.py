@@ -9,6 +9,11 @@ class ReplyParser:
         self._cursor = TextCursor()
         self._parsing = _parse(reply_format, self._cursor, listener)
 
+    @property
+    def unparsed(self) -> int:
+        """How many of the pushed characters are not consumed yet."""
+        return len(self._cursor.text)
+
     def push(self, text: str) -> None:
         self._cursor.text += text
         next(self._parsing, None)

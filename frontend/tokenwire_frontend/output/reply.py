@@ -22,16 +22,19 @@ def choice_seed(seed: int, index: int) -> int:
 
 
 class ReplyBuilder:
-    def __init__(self, model: str, submit: engine_pb2.Submit, settings: OutputSettings, echo: str) -> None:
+    def __init__(
+        self, submit: engine_pb2.Submit, settings: OutputSettings, first: pb.GenerateResponse, echo: str
+    ) -> None:
+        """`first` has the model's name, and the fields that only the first message carries."""
         sampling = settings.sampling
-        self._model = model
+        self._model = first.model
         self._submit = submit
         self._settings = settings
         self._choices = [ChoiceState(settings, choice_seed(sampling.seed, index), echo) for index in range(sampling.n)]
         self._running = sampling.n
         self._with_deltas: dict[int, ChoiceState] = {}
         self._cached_tokens: int | None = None
-        self._owes_prompt_ids = sampling.return_token_ids
+        self._first: pb.GenerateResponse | None = first
         self.done = False
         """Every choice has ended, and everything has been taken."""
 
@@ -83,11 +86,8 @@ class ReplyBuilder:
         choices_ready = self._with_deltas and not self._prompt_missing
         if not (choices_ready or (self._started and self._prompt_logprobs)):
             return None
-        response = pb.GenerateResponse(model=self._model)
+        response, self._first = self._first or pb.GenerateResponse(model=self._model), None
         weight = 0
-        if self._owes_prompt_ids:
-            self._owes_prompt_ids = False
-            response.prompt_token_ids.extend(self._settings.prompt_ids)
         while self._prompt_logprobs and weight < _MESSAGE_WEIGHT:
             entry, token_id = response.prompt_logprobs.add(), self._settings.prompt_ids[self._prompt_taken]
             write_logprobs(entry, token_id, self._prompt_logprobs.popleft(), self._settings.detokenizer)
@@ -100,8 +100,8 @@ class ReplyBuilder:
             weight += choice.write(response.choices.add(index=index))
             if choice.has_delta:
                 self._with_deltas[index] = choice
-        if not self._running and not self._with_deltas:
-            self.done = True
+        self.done = not self._running and not self._with_deltas
+        if self.done or self._settings.sampling.continuous_usage_stats:
             usage = response.usage
             usage.prompt_tokens, usage.completion_tokens = len(self._settings.prompt_ids), self.completion_tokens
             usage.total_tokens = usage.prompt_tokens + usage.completion_tokens

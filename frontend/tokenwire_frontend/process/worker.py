@@ -23,11 +23,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tokenwire._common import children, logs, network, tracing
-from tokenwire.v1 import inference_pb2_grpc
-from tokenwire_frontend.api import kserve
-from tokenwire_frontend.api.grpc_gate import SERVICE_NAME, GrpcGate, InferenceServicer, ReflectionPool
+from tokenwire_frontend.api.grpc_gate import GrpcGate, ReflectionPool
 from tokenwire_frontend.api.http_app import build_app
 from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.api.registry import PROTOCOLS
+from tokenwire_frontend.core import metrics
 from tokenwire_frontend.core.service import Service
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.process.group import WorkerGroup
@@ -49,11 +49,14 @@ def run(
     """`announce` is given the gRPC address once requests can be served."""
     logs.configure(options, "frontend")
     if options.disable_log_requests:
-        logging.getLogger("tokenwire_frontend.core.context").setLevel(logging.WARNING)
+        for name in ("core.context", "api.http_gate"):
+            logging.getLogger(f"tokenwire_frontend.{name}").setLevel(logging.WARNING)
     if group.worker:
         # The first worker tells of models and backends. The others would say the same.
         for name in ("catalog", "pool", "link"):
             logging.getLogger(f"tokenwire_frontend.routing.{name}").setLevel(logging.ERROR)
+    for protocol in PROTOCOLS:
+        metrics.add_api(protocol.name)
     tracing.configure(options.otlp_traces_endpoint, "frontend")
     network.allow_many_connections()
     # While a thread prepares a large prompt, the event loop waits this long each time that it needs the GIL.
@@ -137,10 +140,12 @@ class _Worker:
         server = network.grpc_server(
             max_message_bytes=self._options.max_request_bytes,
             shared=self._group.workers > 1,
-            interceptors=[GrpcGate(self._keys)],
+            interceptors=[GrpcGate(self._keys, PROTOCOLS)],
         )
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(self._service), server)
-        names = [SERVICE_NAME, *kserve.add_to_server(self._service, server)]
+        apis = [each.grpc for each in PROTOCOLS if each.grpc]
+        for api in apis:
+            api.add_to_server(self._service, server)
+        names = [api.service_name for api in apis]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         symbols: Any = ReflectionPool()
         reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server, symbols)

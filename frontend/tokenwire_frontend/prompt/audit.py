@@ -9,7 +9,7 @@ import json
 import re
 import secrets
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenwire_frontend.prompt.conversation import Conversation, PastToolCall, Turn, function_of
 
@@ -17,38 +17,49 @@ _PREFIX = f"t{secrets.token_hex(4)}n"
 _TAG = re.compile(rf"{_PREFIX}(\d+)x")
 
 
+class DroppedFields(NamedTuple):
+    essential: list[str]
+    """Content, calls and tools. A prompt without one of these is not the request."""
+    incidental: list[str]
+    """A speaker's name, or the last message's reasoning."""
+
+
 class DropDetector:
     def __init__(self, conversation: Conversation, *, functions: bool = True) -> None:
         """With `functions` false, function names and parameters get no tags: some templates look a call's tool up."""
         self._functions = functions
-        self._fields: list[str] = []
-        last = len(conversation.turns) - 1
+        self._fields: list[tuple[str, bool]] = []
+        last = conversation.turns[-1].index
         self.tagged = replace(
             conversation,
             tools=[self._tool(tool, f"tools[{index}]") for index, tool in enumerate(conversation.tools)],
-            turns=[self._turn(turn, f"messages[{at}]", at == last) for at, turn in enumerate(conversation.turns)],
+            turns=[self._turn(turn, turn.index == last) for turn in conversation.turns],
         )
 
-    def first_missing(self, prompt: str) -> str | None:
-        """The request's field whose tag is not in the prompt of `tagged`."""
-        found = set(map(int, _TAG.findall(prompt)))
-        return next((field for number, field in enumerate(self._fields) if number not in found), None)
+    def dropped(self, prompt: str) -> DroppedFields:
+        """The request's fields whose tags are not in the prompt of `tagged`."""
+        found, dropped = set(map(int, _TAG.findall(prompt))), DroppedFields([], [])
+        for number, (field, essential) in enumerate(self._fields):
+            if number not in found:
+                (dropped.essential if essential else dropped.incidental).append(field)
+        return dropped
 
-    def _tag(self, text: str, field: str) -> str:
+    def _tag(self, text: str, field: str, *, essential: bool = True) -> str:
         if not text or text.isspace():
             return text
-        self._fields.append(field)
+        self._fields.append((field, essential))
         return f"{text}{_PREFIX}{len(self._fields) - 1}x"
 
-    def _turn(self, turn: Turn, where: str, last: bool) -> Turn:
+    def _turn(self, turn: Turn, last: bool) -> Turn:
+        where, name, reasoning = f"messages[{turn.index}]", turn.name, turn.reasoning
         parts = [self._tag(part, f"{where}.content") for part in turn.parts]
         calls = [self._call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(turn.calls)]
-        # Two things may be dropped: a tool result's name, which its call has too, and the reasoning of earlier turns.
-        name = self._tag(turn.name, f"{where}.name") if turn.name and turn.role != "tool" else turn.name
-        reasoning = (
-            self._tag(turn.reasoning, f"{where}.reasoning_content") if turn.reasoning and last else turn.reasoning
-        )
-        return Turn(turn.role, parts, name, calls, turn.call_id, reasoning)
+        # Templates rightly drop a tool result's name, which its call has too, and the reasoning of earlier turns.
+        if name and turn.role != "tool":
+            name = self._tag(name, f"{where}.name", essential=False)
+        if reasoning and last:
+            reasoning = self._tag(reasoning, f"{where}.reasoning_content", essential=False)
+        return Turn(turn.index, turn.role, parts, name, calls, turn.call_id, reasoning)
 
     def _call(self, call: PastToolCall, where: str) -> PastToolCall:
         name = self._tag(call.name, where) if self._functions else call.name

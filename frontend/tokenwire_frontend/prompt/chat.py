@@ -4,18 +4,19 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tokenwire._common.model_files import ModelFiles
+from tokenwire._common.notes import NoteKind, Notes
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.formats.base import ReasoningFormat, ReplyFormat, ToolFormat
 from tokenwire_frontend.formats.registry import FALLBACK_TOOL_FORMAT, choose_reasoning_format, choose_tool_format
-from tokenwire_frontend.prompt.adapt import Repair
 from tokenwire_frontend.prompt.budget import RenderError
 from tokenwire_frontend.prompt.control import ControlTokens, unmask
 from tokenwire_frontend.prompt.conversation import Conversation, ToolUse, read_conversation, read_tool_use
 from tokenwire_frontend.prompt.diagnose import diagnose
 from tokenwire_frontend.prompt.encoder import TextEncoder
 from tokenwire_frontend.prompt.options import PromptOptions
-from tokenwire_frontend.prompt.templates import ChatTemplate, read_flag, refused
+from tokenwire_frontend.prompt.templates import ChatTemplate, Rendering, read_flag, refused
+from tokenwire_frontend.prompt.variables import fit_variables
 
 
 @dataclass(frozen=True)
@@ -87,17 +88,24 @@ class ChatRenderer:
             )
         return chat_format
 
-    def render(self, chat: pb.Chat, limit: int, *, constrained: bool = False) -> ChatPrompt:
+    def render(self, chat: pb.Chat, limit: int, notes: Notes, *, constrained: bool = False) -> ChatPrompt:
         """`limit` is in tokens. `constrained` says that the request has structured outputs."""
         chat_format = self.format_for(chat)
-        conversation = read_conversation(chat, self._options)
+        conversation = read_conversation(chat, self._options, notes)
         tools = read_tool_use(chat, conversation.tools, self._options)
-        text, repair = chat_format.template.render_whole(conversation)
+        template = chat_format.template
+        conversation.variables = fit_variables(conversation.variables, template.program, notes)
+        if conversation.tools and not tools and not template.capabilities.tools:
+            conversation.tools = ()
+            message = "tools was left out: tool_choice is none, and the chat template has no place for tools"
+            notes.add(NoteKind.IGNORED_FIELD, "tools", message)
+        rendering = template.render_whole(conversation, notes)
+        text = rendering.prompt
         self._encoder.refuse_if_far_too_long(text, limit, "messages")
         if self._options.allow_control_tokens:
             token_ids = self._encoder.encode(text)
         else:
-            text, token_ids = self._encode_as_text(chat_format, conversation, repair, text)
+            text, token_ids = self._encode_as_text(chat_format, conversation, rendering)
 
         reply_format = _reasoning_at_start(chat_format.reasoning, conversation, text)
         # Where the model's own format is unknown, a grammar can still force calls in a plain one.
@@ -108,18 +116,20 @@ class ChatRenderer:
                 functions={function["name"]: function for function in tools.functions},
                 one_call=tools.one_call,
             )
-            if not chat_format.template.capabilities.parallel_calls:
+            if not template.capabilities.parallel_calls:
                 tools = replace(tools, one_call=True)
-        return ChatPrompt(text, token_ids, chat_format.template.identity, tools, reply_format)
+        return ChatPrompt(text, token_ids, template.identity, tools, reply_format)
 
     def _encode_as_text(
-        self, chat_format: ChatFormat, conversation: Conversation, repair: Repair, text: str
+        self, chat_format: ChatFormat, conversation: Conversation, rendering: Rendering
     ) -> tuple[str, list[int]]:
         """The prompt and its ids, with any control token that a user wrote tokenized as plain text."""
-        controls = chat_format.controls
+        template, controls, text = chat_format.template, chat_format.controls, rendering.prompt
         masked = controls.mask(conversation, self._special_tokens)
         try:
-            masked_text = text if masked == conversation else chat_format.template.render(repair(masked))
+            masked_text = (
+                text if masked == conversation else template.render(template.repaired(masked, rendering.repairs))
+            )
         except RenderError as error:
             raise refused(unmask(str(error))) from None
         template_tokens = controls.pattern.findall(masked_text)

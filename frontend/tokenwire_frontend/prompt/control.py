@@ -18,7 +18,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from tokenwire_frontend.prompt.conversation import Conversation, PastToolCall, Turn
+from tokenwire_frontend.prompt.conversation import ROLES, Conversation, PastToolCall, Turn
 from tokenwire_frontend.prompt.encoder import encode_with
 
 # Lower-case letters and digits come through tojson, repr and trim unchanged.
@@ -50,6 +50,7 @@ class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, literals: Iterable[str], markers: Iterable[str]) -> None:
         """Control tokens are the special ones, and the added ones that the template or a parser has as markup."""
         literals = set(literals)
+        self._own_roles = {*ROLES, *literals}
         markup = "\0".join([*literals, *markers])
         added = tokenizer.get_added_tokens_decoder()
         # Gemma has added tokens for runs of whitespace, and some tokenizers for ordinary words.
@@ -119,11 +120,12 @@ class ControlTokens:
 
     def _mask_turn(self, turn: Turn) -> Turn:
         mask = self._mask_value
+        role = turn.role if turn.role in self._own_roles else mask(turn.role)
         parts = turn.parts if turn.role == "assistant" else mask(turn.parts)
         calls = [
             PastToolCall(mask(call.id), mask(call.name), mask(call.text), mask(call.arguments)) for call in turn.calls
         ]
-        return Turn(turn.role, parts, mask(turn.name), calls, mask(turn.call_id), turn.reasoning)
+        return Turn(turn.index, role, parts, mask(turn.name), calls, mask(turn.call_id), turn.reasoning)
 
     def _mask_value(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenwire._common.notes import NoteKind, Notes, misspelling_of
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.prompt import limits
@@ -12,6 +13,8 @@ from tokenwire_frontend.prompt.limits import at_most, read_object
 from tokenwire_frontend.prompt.options import PromptOptions
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_OTHER_ROLE_NAMES = {"function": "tool", "human": "user", "ai": "assistant", "bot": "assistant", "model": "assistant"}
+_CUSTOM_ROLE = re.compile(r"[A-Za-z][\w-]{0,63}", re.ASCII)
 _FUNCTION_NAME = re.compile(r"[\w.:/-]{1,128}")
 _RESERVED_VARIABLES = (
     "messages",
@@ -43,6 +46,8 @@ class PastToolCall:
 class Turn:
     """One message."""
 
+    index: int
+    """Its place in the request's `messages`."""
     role: str
     parts: Sequence[str]
     """The content. Empty for null content."""
@@ -68,13 +73,15 @@ class ToolUse:
     functions: Sequence[dict[str, Any]]
     required: bool
     one_call: bool
+    narrowed: bool
+    """The prompt shows more tools than `functions`, so only a grammar can keep the model to these."""
 
 
-def read_conversation(chat: pb.Chat, options: PromptOptions) -> Conversation:
+def read_conversation(chat: pb.Chat, options: PromptOptions, notes: Notes) -> Conversation:
     if not chat.messages:
         raise RequestError("messages is empty: give at least one message", field="messages")
     at_most(len(chat.messages), options.max_messages, "entries", "messages", "--max-messages")
-    turns = [_read_turn(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
+    turns = [_read_turn(message, index, notes) for index, message in enumerate(chat.messages)]
 
     variables = read_object(chat.chat_template_kwargs, "chat_template_kwargs") if chat.chat_template_kwargs else {}
     for name in variables:
@@ -113,11 +120,13 @@ def read_tool_use(chat: pb.Chat, tools: Sequence[dict[str, Any]], options: Promp
             "tool_choice must be required, none or a function: the server has --no-enable-auto-tool-choice",
             field="tool_choice",
         )
-    functions = [function for function in map(function_of, tools) if name in ("", function["name"])]
-    if not functions:
-        raise RequestError(f"tool_choice names {name[:200]!r}, which is not among the tools", field="tool_choice")
+    chosen = {name} if name else set(chat.tool_choice.allowed)
+    functions = [function for function in map(function_of, tools) if not chosen or function["name"] in chosen]
+    if unknown := chosen - {function["name"] for function in functions}:
+        message = f"tool_choice names {min(unknown)[:200]!r}, which is not among the tools"
+        raise RequestError(message, field="tool_choice")
     serial = chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
-    return ToolUse(functions, required, one_call=serial or bool(name))
+    return ToolUse(functions, required, one_call=serial or bool(name), narrowed=len(functions) < len(tools))
 
 
 def function_of(tool: dict[str, Any]) -> dict[str, Any]:
@@ -126,29 +135,48 @@ def function_of(tool: dict[str, Any]) -> dict[str, Any]:
     return function
 
 
-def _read_turn(message: pb.Message, where: str) -> Turn:
-    role = message.role
-    if role not in ROLES:
-        raise RequestError(f"{where}.role must be one of {', '.join(ROLES)}, not {role[:50]!r}", field=f"{where}.role")
-    turn = Turn(role, [part.text for part in message.content_parts], message.name or None)
+def _read_turn(message: pb.Message, index: int, notes: Notes) -> Turn:
+    where = f"messages[{index}]"
+    role = _read_role(message.role, f"{where}.role", notes)
+    turn = Turn(index, role, [part.text for part in message.content_parts], message.name or None)
     if message.HasField("content"):
         if turn.parts:
             raise RequestError(f"{where} has both content and content_parts: give one", field=f"{where}.content")
         turn.parts = [message.content]
+    elif not turn.parts and role == "user":
+        raise RequestError(f"{where}.content is missing: a user message needs it", field=f"{where}.content")
     elif not turn.parts and role != "assistant":
-        raise RequestError(f"{where}.content is missing: a {role} message needs it", field=f"{where}.content")
+        notes.add(NoteKind.ADAPTED_MESSAGE, f"{where}.content", f"{where}.content is null, and became an empty string")
 
-    for name, owner in (("tool_calls", "assistant"), ("reasoning_content", "assistant"), ("tool_call_id", "tool")):
-        if role != owner and getattr(message, name):
-            raise RequestError(f"{where}.{name} is only for {owner} messages, not {role}", field=f"{where}.{name}")
-    if role == "tool":
-        turn.call_id = message.tool_call_id or None
-    elif role == "assistant":
+    if role == "assistant":
         turn.calls = [_read_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(message.tool_calls)]
         turn.reasoning = message.reasoning_content if message.HasField("reasoning_content") else None
-        if not turn.parts and not turn.calls:
-            turn.parts = [""]  # a reply that was cut off in its reasoning comes back with null content
+    elif message.tool_calls:
+        raise RequestError(
+            f"{where}.tool_calls is only for assistant messages, not {role}", field=f"{where}.tool_calls"
+        )
+    elif role == "tool" or role not in ROLES:
+        turn.call_id = message.tool_call_id or None
+    for name, kept in (("reasoning_content", turn.reasoning), ("tool_call_id", turn.call_id)):
+        if getattr(message, name) and not kept:
+            field = f"{where}.{name}"
+            notes.add(NoteKind.IGNORED_FIELD, field, f"{field} was left out: a {role} message has no use for it")
+    if not turn.parts and not turn.calls:
+        turn.parts = [""]  # a reply that was cut off in its reasoning also comes back with null content
     return turn
+
+
+def _read_role(given: str, field: str, notes: Notes) -> str:
+    """Any other plain word is a role of the model's own, such as "ipython", and goes to the template."""
+    if given in ROLES:
+        return given
+    if (role := _OTHER_ROLE_NAMES.get(given.lower(), given.lower())) in ROLES:
+        if given != "function":
+            notes.add(NoteKind.ADAPTED_MESSAGE, field, f"{field} is {given}, and was read as {role}")
+        return role
+    if not _CUSTOM_ROLE.fullmatch(given) or misspelling_of(given, ROLES):
+        raise RequestError(f"{field} must be one of {', '.join(ROLES)}, not {given[:50]!r}", field=field)
+    return given
 
 
 def _read_call(call: pb.ToolCall, where: str) -> PastToolCall:

@@ -76,7 +76,7 @@ def describe_capabilities(chat_format: ChatFormat) -> dict[str, str]:
         calls += ", ids shortened to 9 characters" if able.short_ids else ""
     else:
         as_content = able.tool_format and able.tool_format.call_as_content("name", "{}")
-        calls = "written into the content" if as_content else "refused"
+        calls = "written into the content" if as_content else "written into the content as JSON"
     prompt = {"follows": "yes", "always": "ignored: always there", "never": "ignored: never there"}
     lists = ", ".join(sorted(able.parts | able.only_parts))
     parts = f"as a list for {lists}; otherwise joined" if lists else "joined"

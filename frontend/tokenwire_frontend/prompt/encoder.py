@@ -1,6 +1,7 @@
 """Text to token ids, with the pipeline that transformers runs. Tokenizing releases the GIL."""
 
 import ctypes
+import functools
 import os
 from collections.abc import Sequence
 
@@ -28,6 +29,13 @@ class TextEncoder:
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return encode_with(self.tokenizer, text, add_special_tokens)
+
+    @functools.cached_property
+    def special_affixes(self) -> tuple[list[int], list[int]]:
+        """The tokens that `add_special_tokens` puts before and after a text."""
+        encoding = self.tokenizer.encode("a")
+        own = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
     def encode_each(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
@@ -58,13 +66,21 @@ def _return_freed_memory() -> None:
 
 
 def too_long(count: int | str, limit: int, field: str) -> RequestError:
-    what = "limit" if limit == MAX_TOKENIZE_TOKENS else "maximum context length"
-    return RequestError(f"{field} has {count} tokens, and the {what} is {limit} tokens: shorten it", field=field)
+    if limit == MAX_TOKENIZE_TOKENS:
+        return RequestError(f"{field} has {count} tokens, and the limit is {limit} tokens: shorten it", field=field)
+    return overflow(limit, f"{field} has {count} tokens: shorten it", field)
+
+
+def overflow(context: int, problem: str, field: str) -> RequestError:
+    """Clients match on these words, and on OpenAI's code, to know that they should shorten their history."""
+    message = f"This model's maximum context length is {context} tokens. However, {problem} (context_length_exceeded)"
+    return RequestError(message, field=field)
 
 
 def check_token_ids(token_ids: Sequence[int], vocab_size: int, field: str) -> None:
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
         wrong = next(id for id in token_ids if not 0 <= id < vocab_size)
         raise RequestError(
-            f"{field} has the token id {wrong}, and this model's ids go from 0 to {vocab_size - 1}", field=field
+            f"{field} has the token id {wrong}, which is out of vocabulary: ids go from 0 to below {vocab_size}",
+            field=field,
         )

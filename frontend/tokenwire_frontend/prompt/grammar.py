@@ -49,11 +49,12 @@ def build_grammar(
 ) -> engine_pb2.Grammar | None:
     """The grammar for the whole reply, or None if it is unconstrained.
 
-    Required calls replace the answer's forms. Optional calls are constrained if the answer is, or if a tool is strict.
+    Required calls replace the answer's forms. Optional calls are constrained if the answer is, if a tool is strict,
+    or if only some of the tools are allowed.
     """
     grammar = engine_pb2.Grammar(any_of=answers, field=_FIELD)
     strict = tools is not None and any(function.get("strict") for function in tools.functions)
-    if tools and reply_format.tools and (tools.required or answers or strict):
+    if tools and reply_format.tools and (tools.required or tools.narrowed or answers or strict):
         schemas = {function["name"]: _arguments_schema(function) for function in tools.functions}
         builder = CallGrammarBuilder(schemas, tools.one_call, not (tools.required or answers), added_ids)
         calls = engine_pb2.Constraint(grammar=reply_format.tools.grammar(builder))

@@ -33,8 +33,9 @@ class PromptOptions:
     allow_control_tokens: bool = flag(
         False, "Let the text of a control token in any message become that token, as transformers does"
     )
+    strict_requests: bool = flag(False, "Refuse any request of which a part would be adapted or left out")
     max_messages: int = flag(20_000, "The most messages in a conversation", low=1)
     max_n: int = flag(128, "The most choices that a request may ask for", low=1)
-    max_logprobs: int = flag(20, "The most alternatives that a request may ask for at each token", low=0)
+    max_logprobs: int = flag(20, "The most alternatives that a request may ask for at each token; -1 for 1024", low=-1)
     max_stop_strings: int = flag(64, "The most stop strings in a request", low=0)
     max_schema_bytes: int = flag(1 << 20, "The largest schema or grammar, and the most for all tools together", low=1)

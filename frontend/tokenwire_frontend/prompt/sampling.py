@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tokenwire._common.notes import NoteKind, Notes
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.prompt import limits
-from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids
+from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, overflow
 from tokenwire_frontend.prompt.limits import at_most
 from tokenwire_frontend.prompt.options import PromptOptions
 
@@ -22,6 +23,9 @@ _NUMBERS: dict[str, tuple[float, Callable[[float], bool], str]] = {
     "presence_penalty": (0, lambda x: -2 <= x <= 2, "from -2 to 2"),
     "frequency_penalty": (0, lambda x: -2 <= x <= 2, "from -2 to 2"),
 }
+_MAX_BIAS = 100
+_NO_LIMIT = 2**31 - 1
+"""Stands for `max_tokens` between `resolve` and `fit`."""
 
 
 class SamplingResolver:
@@ -35,6 +39,8 @@ class SamplingResolver:
         self._info = info
         self._options = options
         self._encoder = encoder
+        most = limits.MAX_LOGPROBS if options.max_logprobs == -1 else min(options.max_logprobs, limits.MAX_LOGPROBS)
+        self._max_logprobs = min(most, info.vocab_size)
         self.warnings: list[str] = []
         self.from_model: dict[str, float] = {}
         """The defaults that generation_config.json sets."""
@@ -60,11 +66,12 @@ class SamplingResolver:
         for name, (default, _, _) in _NUMBERS.items():
             setattr(self._defaults, name, self.from_model.get(name, default))
 
-    def resolve(self, given: pb.Sampling, seed: int) -> pb.Sampling:
+    def resolve(self, given: pb.Sampling, seed: int, notes: Notes) -> pb.Sampling:
         """All but `max_tokens`, which `fit` settles once the prompt's length is known."""
         sampling = pb.Sampling(seed=seed)
         sampling.MergeFrom(self._defaults)
         sampling.MergeFrom(given)
+        self._adapt(sampling, notes)
         for name, (_, test, allowed) in _NUMBERS.items():
             if not test(value := getattr(sampling, name)):
                 raise RequestError(f"{name} must be {allowed}, not {value:g}", field=name)
@@ -75,17 +82,24 @@ class SamplingResolver:
             sampling.prompt_logprobs = sampling.logprobs
         return sampling
 
+    def room_for_prompt(self, sampling: pb.Sampling) -> int:
+        """The longest prompt that leaves room for the reply that `sampling` asks for."""
+        limited = sampling.HasField("max_tokens") and sampling.max_tokens != _NO_LIMIT
+        return max(1, self._info.max_model_len - (sampling.max_tokens if limited else max(1, sampling.min_tokens)))
+
     def fit(self, sampling: pb.Sampling, prompt_tokens: int, field: str, *, chat: bool) -> None:
         context = self._info.max_model_len
         room = context - prompt_tokens
-        sizes = f"the maximum context length is {context} tokens and the prompt has {prompt_tokens}"
         given = sampling.HasField("max_tokens")
         if room == 0 and (sampling.max_tokens or not given):
-            raise RequestError(f"{field} leaves no room for a reply: {sizes}. Shorten it", field=field)
+            raise overflow(context, f"{field} has {prompt_tokens} tokens, which leaves no room for a reply", field)
+        if sampling.max_tokens == _NO_LIMIT:
+            sampling.max_tokens = room
         for name in ("max_tokens", "min_tokens"):
             if (value := getattr(sampling, name)) > room:
-                raise RequestError(
-                    f"{name} is {value}, but {sizes}: ask for at most {room}, or shorten the prompt", field=name
+                sizes = f"you requested {prompt_tokens + value} tokens ({prompt_tokens} in the {field}, {value} in the "
+                raise overflow(
+                    context, f"{sizes}completion): shorten the {field}, or set {name} to at most {room}", name
                 )
         if not given:
             # A chat reply ends with EOS. A base model may never write one, so its max_new_tokens applies to raw text.
@@ -115,11 +129,37 @@ class SamplingResolver:
         runs += [line[len(newline) :] for line in lines if line[: len(newline)] == newline]
         return {tuple(run) for run in runs if run}
 
+    def _adapt(self, sampling: pb.Sampling, notes: Notes) -> None:
+        """Reads the values that other servers take to mean "no limit" or "off"."""
+
+        def tell(field: str, what: str) -> None:
+            notes.add(NoteKind.ADAPTED_VALUE, field, f"{field} {what}")
+
+        # No prompt could leave room for a whole context, so such a value is not a length that the client counts on.
+        if sampling.max_tokens in (-1, -2) or sampling.max_tokens >= self._info.max_model_len:
+            tell("max_tokens", f"is {sampling.max_tokens}, so the reply may use all the room that the prompt leaves")
+            sampling.max_tokens = _NO_LIMIT
+        if sampling.top_p == 0:
+            tell("top_p", "is 0, so the likeliest token is taken")
+            sampling.top_p, sampling.top_k = 1, 1
+        if sampling.repetition_penalty == 0:
+            tell("repetition_penalty", "is 0, which was read as no penalty")
+            sampling.repetition_penalty = 1
+        if sampling.logprobs == -1:
+            sampling.logprobs = self._max_logprobs
+            if self._max_logprobs < self._info.vocab_size:
+                tell("logprobs", f"is -1, which asks for every token, and --max-logprobs allows {self._max_logprobs}")
+        if sampling.prompt_logprobs == -1 and self._max_logprobs == self._info.vocab_size:
+            sampling.prompt_logprobs = self._max_logprobs
+        if beyond := {id: bias for id, bias in sampling.logit_bias.items() if abs(bias) > _MAX_BIAS}:
+            tell("logit_bias", f"has values beyond {_MAX_BIAS} or -{_MAX_BIAS}, which were brought to those")
+            sampling.logit_bias.update({id: math.copysign(_MAX_BIAS, bias) for id, bias in beyond.items()})
+
     def _check_counts(self, sampling: pb.Sampling) -> None:
         options = self._options
         if not 1 <= sampling.n <= options.max_n:
             raise RequestError(f"n must be from 1 to {options.max_n} (--max-n), not {sampling.n}", field="n")
-        most = min(options.max_logprobs, self._info.vocab_size)
+        most = self._max_logprobs
         for name in ("logprobs", "prompt_logprobs"):
             if not 0 <= (value := getattr(sampling, name)) <= most:
                 raise RequestError(f"{name} must be from 0 to {most} (--max-logprobs), not {value}", field=name)
@@ -148,7 +188,7 @@ class SamplingResolver:
         check_token_ids(sampling.stop_token_ids, self._info.vocab_size, "stop_token_ids")
         check_token_ids(list(sampling.logit_bias), self._info.vocab_size, "logit_bias")
         for token_id, bias in sampling.logit_bias.items():
-            if not -100 <= bias <= 100:
+            if math.isnan(bias):
                 raise RequestError(
                     f"logit_bias must be from -100 to 100, not {bias:g} (for token {token_id})", field="logit_bias"
                 )

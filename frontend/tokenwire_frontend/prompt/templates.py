@@ -3,22 +3,39 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tokenwire._common.notes import NoteKind, Notes
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.prompt.adapt import Repair, check_arguments, repairs, template_variables
-from tokenwire_frontend.prompt.audit import DropDetector
+from tokenwire_frontend.prompt.audit import DropDetector, DroppedFields
 from tokenwire_frontend.prompt.budget import RenderError, RenderLimitError
 from tokenwire_frontend.prompt.capabilities import probe
-from tokenwire_frontend.prompt.conversation import Conversation
+from tokenwire_frontend.prompt.conversation import Conversation, Turn
+from tokenwire_frontend.prompt.repairs import REPAIRS, Repair, wrap_broken_arguments
 from tokenwire_frontend.prompt.sandbox import SandboxedTemplate
+from tokenwire_frontend.prompt.template_input import template_variables
 
 _CUT = f"c{secrets.token_hex(6)}"
 _MAX_TEMPLATE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """The outcome of rendering a conversation with some repairs."""
+
+    repairs: Sequence[Repair]
+    prompt: str
+    dropped: DroppedFields
+    refusal: str | None = None
+    """The template's error, if it raised one."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.refusal is None and not self.dropped.essential
 
 
 class ChatTemplate:
@@ -36,26 +53,27 @@ class ChatTemplate:
         given = {"messages", "tools", "add_generation_prompt", *self._special_tokens}
         return self.program.inputs - given
 
-    def render_whole(self, conversation: Conversation) -> tuple[str, Repair]:
-        """The prompt, and the repair that it took. Refuses a conversation of which the template would drop a part."""
-        # Clients send switches such as enable_thinking to every model, so most unused variables pass. These do not.
-        for name in ("documents", "reasoning_effort"):
-            if conversation.variables.get(name) and name not in self.program.names:
-                raise self._dropped(name, conversation)
-        check_arguments(conversation, self.capabilities)
-        refusal, missing = "", None
-        for repair in repairs(conversation, self.capabilities):
-            try:
-                prompt = self.render(repair(conversation))
-                missing = self._first_missing(replace(conversation, continue_final_message=False), repair)
-            except RenderError as error:
-                refusal = str(error)
-                if isinstance(error, RenderLimitError):
-                    break
-            else:
-                if missing is None:
-                    return prompt, repair
-        raise self._dropped(missing, conversation) if missing else refused(refusal)
+    def render_whole(self, conversation: Conversation, notes: Notes) -> Rendering:
+        """Renders with as few repairs as it takes to lose nothing. Refuses the conversation if none are enough."""
+        try:
+            rendering = self._with_fewest_repairs(conversation)
+        except RenderLimitError as error:
+            raise refused(str(error)) from None
+        self.repaired(conversation, rendering.repairs, notes)
+        for field in rendering.dropped.incidental:
+            notes.add(NoteKind.IGNORED_FIELD, field, f"{field} was left out: the chat template has no place for it")
+        return rendering
+
+    def repaired(
+        self, conversation: Conversation, repairs: Sequence[Repair], notes: Notes | None = None
+    ) -> Conversation:
+        def tell(turn: Turn, what: str) -> None:
+            if notes is not None:
+                notes.add(NoteKind.ADAPTED_MESSAGE, f"messages[{turn.index}]", f"messages[{turn.index}] {what}")
+
+        for repair in repairs:
+            conversation = repair(conversation, self.capabilities, tell)
+        return conversation
 
     def render(self, conversation: Conversation) -> str:
         if not conversation.continue_final_message:
@@ -70,15 +88,43 @@ class ChatTemplate:
             raise RenderError("it leaves out the message that continue_final_message should continue")
         return before if after.startswith(" ") else before.rstrip()
 
-    def _first_missing(self, conversation: Conversation, repair: Repair) -> str | None:
+    def _with_fewest_repairs(self, conversation: Conversation) -> Rendering:
+        """Adds repairs until the prompt is whole, then takes back each earlier one that turns out not to be needed."""
+        first = best = self._try(conversation, [wrap_broken_arguments])
+        for repair in REPAIRS:
+            if best.is_whole:
+                break
+            current = self.repaired(conversation, best.repairs)
+            if self.repaired(current, [repair]) != current:
+                best = self._try(conversation, [*best.repairs, repair])
+        if not best.is_whole:
+            if essential := best.dropped.essential or first.dropped.essential:
+                raise self._dropped(essential[0], conversation)
+            raise refused(first.refusal or "")
+        for repair in reversed(best.repairs[1:-1]):
+            if (fewer := self._try(conversation, [each for each in best.repairs if each is not repair])).is_whole:
+                best = fewer
+        return best
+
+    def _try(self, conversation: Conversation, repairs: Sequence[Repair]) -> Rendering:
+        """Raises only RenderLimitError."""
         try:
-            audit = DropDetector(conversation)
-            return audit.first_missing(self.render(repair(audit.tagged)))
+            prompt = self.render(self.repaired(conversation, repairs))
+            return Rendering(repairs, prompt, self._audit(replace(conversation, continue_final_message=False), repairs))
+        except RenderLimitError:
+            raise
+        except RenderError as error:
+            return Rendering(repairs, "", DroppedFields([], []), str(error))
+
+    def _audit(self, conversation: Conversation, repairs: Sequence[Repair]) -> DroppedFields:
+        try:
+            detector = DropDetector(conversation)
+            return detector.dropped(self.render(self.repaired(detector.tagged, repairs)))
         except RenderLimitError:
             raise
         except RenderError:
-            audit = DropDetector(conversation, functions=False)
-            return audit.first_missing(self.render(repair(audit.tagged)))
+            detector = DropDetector(conversation, functions=False)
+            return detector.dropped(self.render(self.repaired(detector.tagged, repairs)))
 
     def _dropped(self, field: str, conversation: Conversation) -> RequestError:
         what, fix = field, "remove it"

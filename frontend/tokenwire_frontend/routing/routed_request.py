@@ -72,15 +72,15 @@ class RoutedRequest(Generic[W]):
     plan: RoutingPlan[W]
 
     def __init__(
-        self, pool: BackendPool, call: RequestContext, name: str, prepare: Callable[[Model], Awaitable[RoutingPlan[W]]]
+        self, pool: BackendPool, ctx: RequestContext, name: str, prepare: Callable[[Model], Awaitable[RoutingPlan[W]]]
     ) -> None:
         """`name` is the model that the request asks for."""
-        self.news = asyncio.Event()
+        self.readable = asyncio.Event()
         """Set when there is something to read, and at the end. The reader clears it."""
         self.ended = False
         self.error: RequestError | None = None
         self.unread = 0
-        self._pool, self._call, self._name, self._prepare = pool, call, name, prepare
+        self._pool, self._ctx, self._name, self._prepare = pool, ctx, name, prepare
         self._open: set[int] = set()
         self._link: BackendLink | None = None
         self._ids: dict[int, int] = {}
@@ -104,7 +104,7 @@ class RoutedRequest(Generic[W]):
 
     async def admission(self) -> None:
         """Returns once a backend has accepted every sequence, or raises why none would."""
-        await self.news.wait()
+        await self.readable.wait()
         if self.error and not self.has_output:
             raise self.error
 
@@ -117,17 +117,17 @@ class RoutedRequest(Generic[W]):
         """Ends the job now. With no error, the client has given it up."""
         if not self.ended:
             if error is None:
-                self._call.aborted = True
+                self._ctx.aborted = True
             else:
-                self.error = self._call.error = error
+                self.error = self._ctx.error = error
             self._end()
 
     def admitted(self) -> None:
         self._unadmitted -= 1
         if not self._unadmitted and not self._was_admitted:
             self._was_admitted = True
-            self._call.prompt_tokens += self.plan.prompt_tokens
-            self.news.set()
+            self._ctx.prompt_tokens += self.plan.prompt_tokens
+            self.readable.set()
 
     def received(self, index: int, output: engine_pb2.Output) -> None:
         """The path of every token."""
@@ -137,7 +137,7 @@ class RoutedRequest(Generic[W]):
         try:
             ended = self.plan.work.feed(index, output)
         except Exception as raised:
-            self.stop(self._call.explain(raised))
+            self.stop(self._ctx.explain(raised))
             return
         self.has_output = True
         urgent = ended
@@ -146,11 +146,11 @@ class RoutedRequest(Generic[W]):
             if index in self._last_token:
                 metrics.inter_token.observe(now - self._last_token[index])
             elif not self._last_token:
-                metrics.first_token.observe(now - self._call.arrived)
-                self._call.span.event("first token")
+                metrics.first_token.observe(now - self._ctx.arrived)
+                self._ctx.span.event("first token")
                 urgent = True
             self._last_token[index] = now
-            self._call.generated_tokens += count
+            self._ctx.generated_tokens += count
             self.unread += count * self.plan.token_weight
         if self._losses_in_a_row and (count or ended):
             self._losses_in_a_row = 0
@@ -164,9 +164,9 @@ class RoutedRequest(Generic[W]):
             self._leave("paused")
             urgent = True
         if urgent and self._was_admitted:
-            self.news.set()
+            self.readable.set()
         elif self._was_admitted:
-            self._pool.pacer.due.add(self.news)
+            self._pool.pacer.due.add(self.readable)
 
     def stranded(self, reason: str) -> None:
         self._leave(reason)
@@ -186,7 +186,7 @@ class RoutedRequest(Generic[W]):
         if self._link is None:
             self._driver.cancel()
         self._leave("ended")
-        self.news.set()
+        self.readable.set()
 
     def _leave(self, reason: str) -> None:
         if (link := self._link) is not None:
@@ -220,7 +220,7 @@ class RoutedRequest(Generic[W]):
                     await self._after_leaving(link)
                     refused, since = set(), time.monotonic()
         except Exception as raised:
-            self.stop(self._call.explain(raised))
+            self.stop(self._ctx.explain(raised))
         finally:
             self._release_quarantine()
 
@@ -263,7 +263,7 @@ class RoutedRequest(Generic[W]):
     def _submit(self, link: BackendLink) -> None:
         submits = {index: self.plan.work.submit(index) for index in sorted(self._open)}
         for submit in submits.values():
-            submit.request_id, submit.traceparent = self._call.request_id, self._call.span.traceparent
+            submit.request_id, submit.traceparent = self._ctx.request_id, self._ctx.span.traceparent
         self._left.clear()
         self._link, self._ids, self._unadmitted = link, link.submit(self, submits, alone=self._alone), len(submits)
         link.keys[self.plan.key] += 1
@@ -275,8 +275,8 @@ class RoutedRequest(Generic[W]):
             return
         reason = "drained" if self._reason == "full" else self._reason
         metrics.failovers.labels(reason).inc()
-        self._call.span.event("failover", {"backend": link.address, "reason": reason})
-        log.info("Leaving backend %s (%s)", link.address, reason, extra={"request_id": self._call.request_id})
+        self._ctx.span.event("failover", {"backend": link.address, "reason": reason})
+        log.info("Leaving backend %s (%s)", link.address, reason, extra={"request_id": self._ctx.request_id})
         if reason != "drained":
             self._losses += 1
             self._losses_in_a_row += 1

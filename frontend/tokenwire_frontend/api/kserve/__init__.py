@@ -1,6 +1,23 @@
 """KServe's Open Inference Protocol, by REST and by gRPC."""
 
-from tokenwire_frontend.api.kserve.rest import routes
-from tokenwire_frontend.api.kserve.servicer import add_to_server
+import re
 
-__all__ = ["add_to_server", "routes"]
+from tokenwire.kserve import inference_pb2 as oip
+from tokenwire_frontend.api.kserve.rest import routes
+from tokenwire_frontend.api.kserve.servicer import API, add_to_server
+from tokenwire_frontend.api.protocol import ApiProtocol, GrpcApi, HttpApi
+
+KSERVE = ApiProtocol(
+    API,
+    HttpApi(
+        routes,
+        paths=re.compile(r"/v2(/.*)?"),
+        error_body=lambda error, status: {"error": error.message},
+        open_paths=re.compile(r"/v2/health/(live|ready)|/v2/models/.+/ready"),
+    ),
+    GrpcApi(
+        oip.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name,
+        add_to_server,
+        open_methods=("ServerLive", "ServerReady", "ModelReady"),
+    ),
+)

@@ -1,6 +1,6 @@
-"""What an Open Inference Protocol request means, whichever way it travelled.
+"""What an Open Inference Protocol request means, over REST or gRPC.
 
-It is a completion request in other clothes, so it becomes one: the same fields, defaults and errors apply.
+It is translated to an OpenAI completion request, so the same fields, defaults and errors apply.
 """
 
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenwire import __version__
+from tokenwire._common.json_reader import Harmless, JsonObject, JsonReader, Refused, refuse, shown
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.kserve.tensors import INPUTS
 from tokenwire_frontend.api.openai import prompts
-from tokenwire_frontend.api.openai.fields import BOOL, TEXT, Fields, Kind, checked, parse_json, shown
-from tokenwire_frontend.api.openai.replies import FINISH_REASONS
-from tokenwire_frontend.api.openai.requests import CompletionCall, named_as_sent, read_completion
+from tokenwire_frontend.api.openai.completions import FINISH_REASONS
+from tokenwire_frontend.api.openai.requests import CompletionRequest, named_as_sent, read_completion
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
 
@@ -27,16 +27,31 @@ SERVER_METADATA: dict[str, Any] = {
 }
 
 _NAMES = {"prompt": "text_input"}
-_TEXTS = Kind(str | list[str], "a string or a list of strings")
-_SETTINGS = Kind(dict, "a JSON object")
-_WITHOUT_A_TENSOR = ("prompt", "model", "logprobs", "prompt_logprobs", "return_token_ids", "echo", "stream_options")
 
 Outputs = dict[str, list[str]]  # by tensor: an element for each choice of each prompt
 
 
+class _TritonFields(JsonObject):
+    """The settings that are not a completion's, and those of a completion that no output tensor could carry."""
+
+    text_input: str | list[str]
+    stream: bool | None = None
+    exclude_input_in_output: bool | None = None
+    lora_name: str | None = None
+
+    other_fields = {
+        "return_finish_reason": Harmless(),  # that output is always there
+        **dict.fromkeys(("echo", "return_token_ids"), Refused("is not supported; leave it out")),
+        **dict.fromkeys(
+            ("prompt", "model", "logprobs", "prompt_logprobs", "stream_options"),
+            Refused("is not supported; leave it out", off=()),
+        ),
+    }
+
+
 @dataclass(frozen=True)
-class InferCall:
-    completion: CompletionCall
+class InferRequest:
+    completion: CompletionRequest
     with_prompt: bool
     outputs: Sequence[str]
 
@@ -44,12 +59,12 @@ class InferCall:
         if self.completion.stream:
             raise RequestError(f"stream is true, but this call has one reply; use {instead}", field="stream")
 
-    async def run(self, service: Service, call: RequestContext) -> Outputs:
-        return self._whole(await prompts.joined(await prompts.start(service, self.completion, call)))
+    async def run(self, service: Service, ctx: RequestContext) -> Outputs:
+        return self._whole(await prompts.joined(await prompts.start(service, self.completion, ctx)))
 
-    async def start(self, service: Service, call: RequestContext) -> AsyncIterator[tuple[Outputs, bool]]:
+    async def start(self, service: Service, ctx: RequestContext) -> AsyncIterator[tuple[Outputs, bool]]:
         """Returns once admitted. Each item says if it is the last; unless `stream` is set, the first is."""
-        responses = await prompts.start(service, self.completion, call)
+        responses = await prompts.start(service, self.completion, ctx)
 
         async def pieces() -> AsyncIterator[tuple[Outputs, bool]]:
             if not self.completion.stream:
@@ -78,6 +93,7 @@ class InferCall:
 
 
 def read_inference(
+    reader: JsonReader,
     model: str,
     version: str,
     inputs: Mapping[str, Any],
@@ -85,7 +101,7 @@ def read_inference(
     outputs: Sequence[str] = (),
     *,
     stream_by_default: bool = False,
-) -> InferCall:
+) -> InferRequest:
     """A setting may be an input, a parameter or a key of sampling_parameters, as Triton's clients expect."""
     check_version(version)
     for name in outputs:
@@ -95,24 +111,22 @@ def read_inference(
             )
     settings = _merged(inputs, parameters)
     sampling = settings.pop("sampling_parameters", None) or {}
-    sampling = parse_json(sampling, "sampling_parameters") if isinstance(sampling, str) else sampling
-    settings = _merged(settings, checked(sampling, _SETTINGS, "sampling_parameters"))
+    sampling = reader.parse(sampling, "sampling_parameters") if isinstance(sampling, str) else sampling
+    if not isinstance(sampling, dict):
+        refuse("sampling_parameters", f"must be a JSON object; got {shown(sampling)}")
+    settings = _merged(settings, sampling)
 
-    own = Fields({key: settings.pop(key, None) for key in (*INPUTS, "lora_name", *_WITHOUT_A_TENSOR)})
-    prompt = own.need("text_input", _TEXTS)
-    stream = own.take("stream", BOOL) if "stream" in own else stream_by_default
-    exclude = own.take("exclude_input_in_output", BOOL)
-    own.take("return_finish_reason", BOOL)  # Triton's switch for an output that is always there
-    model = own.take("lora_name", TEXT) or model
-    own.only_defaults({"echo": False, "return_token_ids": False})
-    own.finish()
+    names = (*_TritonFields.__struct_fields__, *_TritonFields.other_fields)
+    own = reader.read({key: settings.pop(key, None) for key in names}, _TritonFields)
+    stream = stream_by_default if own.stream is None else own.stream
+    settings |= {"model": own.lora_name or model, "prompt": own.text_input, "stream": stream}
     with named_as_sent(_NAMES):
-        completion = read_completion(settings | {"model": model, "prompt": prompt, "stream": stream})
+        completion = read_completion(settings, reader)
     if stream and len(completion.requests) > 1:
-        own.refuse("text_input", "must be one text when stream is true; send a request for each")
-    with_prompt = not (stream if exclude is None else exclude)
+        refuse("text_input", "must be one text when stream is true; send a request for each")
+    with_prompt = not (stream if own.exclude_input_in_output is None else own.exclude_input_in_output)
     completion = replace(completion, names={**completion.names, **_NAMES})
-    return InferCall(completion, with_prompt, list(dict.fromkeys(outputs)) or OUTPUTS)
+    return InferRequest(completion, with_prompt, list(dict.fromkeys(outputs)) or OUTPUTS)
 
 
 def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,28 +9,57 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokenwire._common.json_reader import Harmless, JsonObject, JsonReader, refuse
 from tokenwire.errors import RequestError
-from tokenwire_frontend.api.http_gate import call_of, read_body
+from tokenwire_frontend.api.http_gate import body_of, context_of
+from tokenwire_frontend.api.http_responses import event, event_stream, json_response
 from tokenwire_frontend.api.kserve.inference import (
     SERVER_METADATA,
     VERSION,
-    InferCall,
+    InferRequest,
     Outputs,
     is_served,
     model_metadata,
     read_inference,
 )
-from tokenwire_frontend.api.kserve.tensors import add_input, raw_bytes
-from tokenwire_frontend.api.openai.endpoints import event, event_stream, json_response
-from tokenwire_frontend.api.openai.fields import BOOL, INT32, LIST, OBJECT, TEXT, Fields, Kind, checked, parse_json
+from tokenwire_frontend.api.kserve.tensors import TensorParameters, add_input, raw_bytes
 from tokenwire_frontend.core.service import Service
 
 _JSON_LENGTH = "inference-header-content-length"  # where the JSON ends and raw tensors begin
 
 
+class _InputTensor(JsonObject):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: list[Any] | None = None
+    parameters: TensorParameters = msgspec.field(default_factory=TensorParameters)
+
+
+class _OutputTensor(JsonObject):
+    name: str
+    parameters: TensorParameters = msgspec.field(default_factory=TensorParameters)
+
+
+class _InferBody(JsonObject):
+    id: str = ""
+    inputs: list[_InputTensor] = []
+    outputs: list[_OutputTensor] = []
+    parameters: dict[str, Any] = {}
+
+    other_fields = {"model_name": Harmless()}  # the kserve client repeats what the path says
+
+
+class _GenerateBody(JsonObject):
+    """Every other key of the body is an input."""
+
+    id: str = ""
+    parameters: dict[str, Any] = {}
+
+
 @dataclass(frozen=True)
-class RestCall:
-    inference: InferCall
+class RestRequest:
+    inference: InferRequest
     head: dict[str, str]  # what each reply starts with
     binary_outputs: frozenset[str] = frozenset()
 
@@ -57,56 +86,48 @@ def routes(service: Service) -> list[Route]:
     ]
 
 
-def read_infer(model: str, version: str, body: bytes, json_length: str | None) -> RestCall:
+def read_infer(model: str, version: str, body: bytes, json_length: str | None) -> RestRequest:
     if json_length is None:
         position = len(body)
     elif json_length.isdecimal() and len(json_length) < 12 and int(json_length) <= len(body):
         position = int(json_length)
     else:
         raise RequestError(f"the header {_JSON_LENGTH} must be the length of the body's JSON part")
-    fields = Fields(parse_json(body[:position]))
+    reader = JsonReader()
+    given = reader.read(reader.parse(body[:position]), _InferBody)
     inputs: dict[str, Any] = {}
-    for tensor in fields.children("inputs"):
-        name, datatype = tensor.need("name", TEXT), tensor.need("datatype", TEXT)
-        shape = tensor.need("shape", Kind(list[int], "a list of sizes"))
-        parameters = tensor.child("parameters")
-        if (size := parameters.take("binary_data_size", INT32)) is None:
-            data = _flat(tensor.need("data", LIST), len(shape))
+    for at, tensor in enumerate(given.inputs):
+        if (size := tensor.parameters.binary_data_size) is None:
+            if tensor.data is None:
+                refuse(f"inputs[{at}].data", "is required: a list")
+            data = _flat(tensor.data, len(tensor.shape))
         elif 0 <= size <= len(body) - position:
             data, position = body[position : position + size], position + size
         else:
-            parameters.refuse("binary_data_size", f"must fit the body after the {_JSON_LENGTH} bytes of JSON")
-        parameters.skip("content_type")
-        parameters.finish()
-        tensor.finish()
-        add_input(inputs, name, datatype, shape, data)
+            why = f"must fit the body after the {_JSON_LENGTH} bytes of JSON"
+            refuse(f"inputs[{at}].parameters.binary_data_size", why)
+        add_input(inputs, tensor.name, tensor.datatype, tensor.shape, data)
     if position < len(body):
         raise RequestError(f"the body has {len(body) - position} bytes that no input's binary_data_size accounts for")
 
-    settings = fields.take("parameters", OBJECT) or {}
-    all_binary = checked(settings.pop("binary_data_output", None) or False, BOOL, "parameters.binary_data_output")
-    wanted: dict[str, bool | None] = {}
-    for tensor in fields.children("outputs"):
-        parameters = tensor.child("parameters")
-        wanted[tensor.need("name", TEXT)] = parameters.take("binary_data", BOOL)
-        parameters.finish()
-        tensor.finish()
-    fields.skip("model_name")  # the kserve client repeats what the path says
-    head = _head(model, fields.take("id", TEXT))
-    fields.finish()
-    inference = read_inference(model, version, inputs, settings, list(wanted))
+    all_binary = given.parameters.pop("binary_data_output", None)
+    if not isinstance(all_binary, bool | None):
+        refuse("parameters.binary_data_output", "must be true or false")
+    wanted = {tensor.name: tensor.parameters.binary_data for tensor in given.outputs}
+    inference = read_inference(reader, model, version, inputs, given.parameters, list(wanted))
     inference.refuse_stream("/generate_stream")
     binary = (name for name in inference.outputs if (all_binary if wanted.get(name) is None else wanted[name]))
-    return RestCall(inference, head, frozenset(binary))
+    return RestRequest(inference, _head(model, given.id), frozenset(binary))
 
 
-def read_generate(model: str, version: str, body: bytes, streams: bool) -> RestCall:
-    fields = Fields(parse_json(body))
-    head, parameters = _head(model, fields.take("id", TEXT)), fields.take("parameters", OBJECT) or {}
-    inference = read_inference(model, version, fields.rest(), parameters, stream_by_default=streams)
+def read_generate(model: str, version: str, body: bytes, streams: bool) -> RestRequest:
+    reader = JsonReader()
+    inputs = reader.parse_object(body)
+    given = reader.read({key: inputs.pop(key, None) for key in _GenerateBody.__struct_fields__}, _GenerateBody)
+    inference = read_inference(reader, model, version, inputs, given.parameters, stream_by_default=streams)
     if not streams:
         inference.refuse_stream("/generate_stream")
-    return RestCall(inference, head)
+    return RestRequest(inference, _head(model, given.id))
 
 
 def _flat(data: list[Any], dimensions: int) -> Any:
@@ -117,11 +138,11 @@ def _flat(data: list[Any], dimensions: int) -> Any:
     return data
 
 
-def _head(model: str, request_id: str | None) -> dict[str, str]:
+def _head(model: str, request_id: str) -> dict[str, str]:
     return {"model_name": model, "model_version": VERSION} | ({"id": request_id} if request_id else {})
 
 
-def _generated(parsed: RestCall, outputs: Outputs) -> dict[str, Any]:
+def _generated(parsed: RestRequest, outputs: Outputs) -> dict[str, Any]:
     """The generate routes write a tensor of one element as that element."""
     return parsed.head | {name: texts[0] if len(texts) == 1 else texts for name, texts in outputs.items()}
 
@@ -157,7 +178,7 @@ class _KServeRoutes:
     async def infer(self, request: Request) -> Response:
         parsed = await self._read(request, read_infer, request.headers.get(_JSON_LENGTH))
         tensors, raw = [], []
-        for name, texts in (await parsed.inference.run(self._service, call_of(request))).items():
+        for name, texts in (await parsed.inference.run(self._service, context_of(request))).items():
             tensor: dict[str, Any] = {"name": name, "datatype": "BYTES", "shape": [len(texts)]}
             if name in parsed.binary_outputs:
                 raw.append(raw_bytes(texts))
@@ -173,21 +194,21 @@ class _KServeRoutes:
 
     async def generate(self, request: Request) -> Response:
         parsed = await self._read(request, read_generate, False)
-        return json_response(_generated(parsed, await parsed.inference.run(self._service, call_of(request))))
+        return json_response(_generated(parsed, await parsed.inference.run(self._service, context_of(request))))
 
     async def generate_stream(self, request: Request) -> Response:
-        parsed, call = await self._read(request, read_generate, True), call_of(request)
-        pieces = await parsed.inference.start(self._service, call)
+        parsed, ctx = await self._read(request, read_generate, True), context_of(request)
+        pieces = await parsed.inference.start(self._service, ctx)
 
         async def events() -> AsyncIterator[bytes]:
             try:
                 async for outputs, _ in pieces:
                     yield event(_generated(parsed, outputs))
             except Exception as raised:
-                yield event({"error": call.explain(raised).message})
+                yield event({"error": ctx.explain(raised).message})
 
         return event_stream(events())
 
-    async def _read(self, request: Request, read: Callable[..., RestCall], detail: object) -> RestCall:
-        body = await read_body(request)
+    async def _read(self, request: Request, read: Callable[..., RestRequest], detail: object) -> RestRequest:
+        body = body_of(request)
         return await self._service.offload(len(body), read, *_model_of(request), body, detail)

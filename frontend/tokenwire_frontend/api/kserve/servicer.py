@@ -7,53 +7,52 @@ from typing import Any
 
 import grpc
 
+from tokenwire._common.json_reader import JsonReader, shown
 from tokenwire.errors import RequestError
 from tokenwire.kserve import inference_pb2 as oip
 from tokenwire.kserve import inference_pb2_grpc as oip_grpc
-from tokenwire_frontend.api.grpc_gate import answering, call_for
+from tokenwire_frontend.api.grpc_gate import Context, answering, context_for
 from tokenwire_frontend.api.kserve.inference import (
     SERVER_METADATA,
     VERSION,
-    InferCall,
+    InferRequest,
     Outputs,
     is_served,
     model_metadata,
     read_inference,
 )
-from tokenwire_frontend.api.kserve.tensors import add_input, raw_bytes
-from tokenwire_frontend.api.openai.fields import Fields, shown
+from tokenwire_frontend.api.kserve.tensors import TensorParameters, add_input, raw_bytes
 from tokenwire_frontend.core.service import Service
 
-Context = grpc.aio.ServicerContext[Any, Any]
+API = "kserve"
 
 _EMPTY_FINAL = "triton_enable_empty_final_response"
 _MOST_AT_ONCE = 1024  # in one stream; further requests wait in gRPC's flow control
 
 
-def add_to_server(service: Service, server: grpc.aio.Server) -> list[str]:
-    """Returns the names for health checks and reflection."""
+def add_to_server(service: Service, server: grpc.aio.Server) -> None:
     oip_grpc.add_GRPCInferenceServiceServicer_to_server(_KServeServicer(service), server)
-    return [oip.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name]
 
 
-def read_request(request: oip.ModelInferRequest) -> InferCall:
+def read_request(request: oip.ModelInferRequest) -> InferRequest:
     raw = request.raw_input_contents
     if raw and len(raw) != len(request.inputs):
         raise RequestError("raw_input_contents must have one entry for each input", field="raw_input_contents")
+    reader = JsonReader()
     inputs: dict[str, Any] = {}
     for index, tensor in enumerate(request.inputs):
         typed = [*tensor.contents.bytes_contents, *tensor.contents.bool_contents]
         if raw and typed:
             raise RequestError("give inputs as raw_input_contents or as contents, not both", field="raw_input_contents")
         add_input(inputs, tensor.name, tensor.datatype, tensor.shape, raw[index] if raw else typed)
-        _refuse_parameters(tensor.parameters, f"inputs[{index}]")
+        reader.read(_values(tensor.parameters), TensorParameters, f"inputs[{index}].parameters")
     for index, output in enumerate(request.outputs):
-        _refuse_parameters(output.parameters, f"outputs[{index}]")
+        reader.read(_values(output.parameters), TensorParameters, f"outputs[{index}].parameters")
     parameters = _values(request.parameters)
     parameters.pop(_EMPTY_FINAL, None)
     parameters.pop("binary_data_output", None)  # outputs are always raw here
     outputs = [output.name for output in request.outputs]
-    return read_inference(request.model_name, request.model_version, inputs, parameters, outputs)
+    return read_inference(reader, request.model_name, request.model_version, inputs, parameters, outputs)
 
 
 def _values(parameters: Mapping[str, oip.InferParameter]) -> dict[str, Any]:
@@ -62,13 +61,6 @@ def _values(parameters: Mapping[str, oip.InferParameter]) -> dict[str, Any]:
         if isinstance(value, float) and not math.isfinite(value):
             raise RequestError(f"the parameter {shown(key)} must be a finite number; got {value}", field=key[:64])
     return values
-
-
-def _refuse_parameters(parameters: Mapping[str, oip.InferParameter], path: str) -> None:
-    """Shared memory and classification are asked for this way."""
-    fields = Fields(_values(parameters), f"{path}.parameters")
-    fields.skip("binary_data", "binary_data_size", "content_type")
-    fields.finish()
 
 
 def _response(request: oip.ModelInferRequest, outputs: Outputs) -> oip.ModelInferResponse:
@@ -97,15 +89,15 @@ class _KServeServicer(oip_grpc.GRPCInferenceServiceServicer):
         return oip.ServerMetadataResponse(**SERVER_METADATA)
 
     async def ModelMetadata(self, request: oip.ModelMetadataRequest, context: Context) -> oip.ModelMetadataResponse:
-        async with answering(self._service, context, "kserve"):
+        async with answering(self._service, context, API):
             metadata = model_metadata(self._service.model_info(), request.name, request.version)
             return oip.ModelMetadataResponse(**metadata)
 
     async def ModelInfer(self, request: oip.ModelInferRequest, context: Context) -> oip.ModelInferResponse:
-        async with answering(self._service, context, "kserve") as call:
+        async with answering(self._service, context, API) as ctx:
             inference = await self._service.offload(request.ByteSize(), read_request, request)
             inference.refuse_stream("ModelStreamInfer")
-            return _response(request, await inference.run(self._service, call))
+            return _response(request, await inference.run(self._service, ctx))
 
     async def ModelStreamInfer(self, requests: AsyncIterator[oip.ModelInferRequest], context: Context) -> None:  # type: ignore[override]
         room, one_writer = asyncio.Semaphore(_MOST_AT_ONCE), asyncio.Lock()
@@ -133,17 +125,17 @@ class _KServeServicer(oip_grpc.GRPCInferenceServiceServicer):
             await write(oip.ModelStreamInferResponse(error_message=error, infer_response=response))
 
         empty_final = _EMPTY_FINAL in request.parameters and request.parameters[_EMPTY_FINAL].bool_param
-        with call_for(context, "kserve") as call:
+        with context_for(context, API) as ctx:
             try:
-                self._service.accept(call)
+                self._service.accept(ctx)
                 inference = await self._service.offload(request.ByteSize(), read_request, request)
-                async for outputs, last in await inference.start(self._service, call):
+                async for outputs, last in await inference.start(self._service, ctx):
                     await send(outputs, last and not empty_final)
             except Exception as raised:
                 if context.done():
-                    call.aborted = True  # a write failed because the client has gone
+                    ctx.aborted = True  # a write failed because the client has gone
                 else:
-                    await send({}, True, call.explain(raised).message)
+                    await send({}, True, ctx.explain(raised).message)
             else:
                 if empty_final:
                     await send({}, True)

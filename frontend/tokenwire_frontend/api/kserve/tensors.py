@@ -1,11 +1,11 @@
-"""the protocol's two datatypes that text generation needs, BYTES and BOOL, in their raw and typed forms."""
+"""The protocol's two datatypes that text generation needs, BYTES and BOOL, in their raw and typed forms."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tokenwire._common.json_reader import Harmless, Int32, JsonObject, Refused, shown
 from tokenwire.errors import RequestError
-from tokenwire_frontend.api.openai.fields import shown
 from tokenwire_frontend.api.openai.requests import MAX_PROMPTS
 
 INPUTS = {
@@ -15,6 +15,19 @@ INPUTS = {
     "exclude_input_in_output": "BOOL",
     "return_finish_reason": "BOOL",
 }
+
+
+class TensorParameters(JsonObject):
+    binary_data: bool | None = None
+    binary_data_size: Int32 | None = None
+
+    other_fields = {
+        "content_type": Harmless(),
+        **dict.fromkeys(
+            ("shared_memory_region", "shared_memory_byte_size", "shared_memory_offset", "classification"),
+            Refused("is not supported; leave it out"),
+        ),
+    }
 
 
 def add_input(inputs: dict[str, Any], name: str, datatype: str, shape: Sequence[int], data: bytes | list[Any]) -> None:

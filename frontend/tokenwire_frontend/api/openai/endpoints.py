@@ -4,32 +4,21 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
-import msgspec
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
 
+from tokenwire._common.json_reader import shown
 from tokenwire.errors import ErrorCode, RequestError
-from tokenwire_frontend.api.http_gate import call_of, error_body, read_body
-from tokenwire_frontend.api.openai import prompts, replies, requests
-from tokenwire_frontend.api.openai.fields import shown
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.api.http_gate import STATUSES, body_of, context_of
+from tokenwire_frontend.api.http_responses import event, event_stream, json_response
+from tokenwire_frontend.api.openai import completions, prompts, replies, requests
+from tokenwire_frontend.api.openai.requests import CompletionRequest
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
 
 T = TypeVar("T")
-
-
-def json_response(content: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
-def event(content: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
-
-
-def event_stream(events: AsyncIterator[bytes]) -> Response:
-    headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # or nginx holds the events back
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
 
 def routes(service: Service) -> list[Route]:
@@ -39,10 +28,14 @@ def routes(service: Service) -> list[Route]:
         ("POST", "/v1/completions", api.completions),
         ("POST", "/v1/embeddings", api.embeddings),
         ("POST", "/v1/render", api.render),
+        ("POST", "/v1/chat/completions/render", api.render_chat_completion),
+        ("POST", "/v1/completions/render", api.render_completion),
+        ("POST", "/invocations", api.invocations),
         ("GET", "/v1/models", api.models),
         ("GET", "/v1/models/{name:path}", api.model),
         ("POST", "/tokenize", api.tokenize),
         ("POST", "/detokenize", api.detokenize),
+        ("GET", "/tokenizer_info", api.tokenizer_info),
     ]
     # KServe serves OpenAI's routes under /openai.
     return [Route(root + path, handle, methods=[method]) for root in ("", "/openai") for method, path, handle in table]
@@ -54,32 +47,43 @@ class _OpenAIRoutes:
         self._started = int(time.time())
 
     async def chat_completions(self, request: Request) -> Response:
-        return await self._complete(await self._read(request, requests.read_chat_completion), call_of(request))
+        return await self._complete(await self._read(request, requests.read_chat_completion), context_of(request))
 
     async def completions(self, request: Request) -> Response:
-        return await self._complete(await self._read(request, requests.read_completion), call_of(request))
+        return await self._complete(await self._read(request, requests.read_completion), context_of(request))
+
+    async def invocations(self, request: Request) -> Response:
+        """SageMaker's one route, where the body says what is wanted."""
+        return await self._complete(await self._read(request, requests.read_chat_or_completion), context_of(request))
 
     async def embeddings(self, request: Request) -> Response:
-        embeddings = await self._read(request, requests.read_embeddings)
-        response = await self._service.embed(embeddings.request, call_of(request))
+        embeddings, ctx = await self._read(request, requests.read_embeddings), context_of(request)
+        ctx.offer_id(embeddings.body.request_id)
+        response = await self._service.embed(embeddings.request, ctx)
         return await self._write(response.ByteSize(), lambda: replies.embeddings_reply(embeddings, response))
 
     async def render(self, request: Request) -> Response:
-        completion = await self._read(request, requests.read_render)
-        with requests.named_as_sent(completion.names):
-            response = await self._service.render(completion.requests[0], call_of(request))
+        (response,) = await self._render(await self._read(request, requests.read_render), context_of(request))
         return await self._write(response.ByteSize(), lambda: replies.render_reply(response))
 
+    async def render_chat_completion(self, request: Request) -> Response:
+        return await self._render_as_vllm(await self._read(request, requests.read_chat_completion), context_of(request))
+
+    async def render_completion(self, request: Request) -> Response:
+        return await self._render_as_vllm(await self._read(request, requests.read_completion), context_of(request))
+
     async def tokenize(self, request: Request) -> Response:
-        response = await self._service.tokenize(await self._read(request, requests.read_tokenize), call_of(request))
-        tokens = list(response.token_ids)
-        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": response.max_model_len})
+        response = await self._service.tokenize(await self._read(request, requests.read_tokenize), context_of(request))
+        return await self._write(response.ByteSize(), lambda: replies.tokenize_reply(response))
 
     async def detokenize(self, request: Request) -> Response:
         tokens = await self._read(request, requests.read_detokenize)
         with requests.named_as_sent({"token_ids": "tokens"}):
-            response = await self._service.detokenize(tokens, call_of(request))
+            response = await self._service.detokenize(tokens, context_of(request))
         return json_response({"prompt": response.text})
+
+    async def tokenizer_info(self, request: Request) -> Response:
+        return json_response(replies.tokenizer_info_reply(self._service.tokenizer_info()))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": replies.model_cards(self._service.model_info(), self._started)})
@@ -93,39 +97,52 @@ class _OpenAIRoutes:
         raise RequestError(message, field="model", code=ErrorCode.NOT_FOUND)
 
     async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
-        body = await read_body(request)
+        body = body_of(request)
         return await self._service.offload(len(body), read, body)
 
-    async def _write(self, size: int, reply: Callable[[], replies.Json]) -> Response:
+    async def _write(self, size: int, reply: Callable[[], object]) -> Response:
         return await self._service.offload(size, lambda: json_response(reply()))
 
-    async def _complete(self, completion: requests.CompletionCall, call: RequestContext) -> Response:
-        pieces = await prompts.start(self._service, completion, call)
-        if completion.stream:
-            return event_stream(self._events(completion, pieces, call))
-        responses = await prompts.joined(pieces)
+    async def _render(self, completion: CompletionRequest, ctx: RequestContext) -> list[pb.RenderResponse]:
+        ctx.offer_id(completion.body.request_id)
+        with requests.named_as_sent(completion.names):
+            return [await self._service.render(request, ctx) for request in completion.requests]
+
+    async def _render_as_vllm(self, completion: CompletionRequest, ctx: RequestContext) -> Response:
+        responses = await self._render(completion, ctx)
         size = sum(response.ByteSize() for response in responses)
-        return await self._write(size, lambda: replies.completion_reply(completion, responses))
+        return await self._write(size, lambda: replies.vllm_render_reply(completion, responses, ctx.request_id))
+
+    async def _complete(self, completion: CompletionRequest, ctx: RequestContext) -> Response:
+        ctx.offer_id(completion.body.request_id)
+        stream = await prompts.start(self._service, completion, ctx)
+        if completion.stream:
+            return event_stream(self._events(completion, stream, ctx))
+        responses = await prompts.joined(stream)
+        size = sum(response.ByteSize() for response in responses)
+        return await self._write(size, lambda: completions.completion_reply(completion, responses))
 
     async def _events(
-        self, completion: requests.CompletionCall, responses: AsyncIterator[prompts.Placed], call: RequestContext
+        self, completion: CompletionRequest, stream: AsyncIterator[prompts.IndexedResponse], ctx: RequestContext
     ) -> AsyncIterator[bytes]:
-        chunks = replies.ChunkEncoder(completion)
-        # Only logprobs make a chunk large enough to hold up other streams. A prompt's wait for a choice to carry them.
+        encoder = completions.ChunkEncoder(completion)
+        # Only logprobs make a chunk slow enough to need a thread. The encoder holds a prompt's logprobs until the
+        # first choice arrives, so their size counts towards that chunk.
         sampling, held = completion.requests[0].sampling, 0
         may_be_large = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
         try:
-            async for place, response in responses:
+            async for index, response in stream:
                 if may_be_large:
                     size = held + response.ByteSize()
-                    events = await self._service.offload(size, chunks.feed, place, response)
+                    events = await self._service.offload(size, encoder.feed, index, response)
                     held = 0 if events else size
                 else:
-                    events = chunks.feed(place, response)
+                    events = encoder.feed(index, response)
                 if events:
                     yield events
         except Exception as raised:
-            # No [DONE] follows, so that even a client that skips this event cannot take the reply for whole.
-            yield event(error_body(call.explain(raised)))
+            # No [DONE] follows, so even a client that skips this event cannot mistake the reply for complete.
+            error = ctx.explain(raised)
+            yield event(replies.error_body(error, STATUSES[error.code]))
         else:
-            yield chunks.end()
+            yield encoder.end()

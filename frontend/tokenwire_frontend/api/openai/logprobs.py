@@ -7,19 +7,17 @@ from typing import Any
 from tokenwire.v1 import inference_pb2 as pb
 
 
-def chat_logprobs(entries: Iterable[pb.TokenLogprobs]) -> dict[str, Any]:
-    content = [
-        _chat_token(entry.token) | {"top_logprobs": [_chat_token(other) for other in entry.top]} for entry in entries
-    ]
+def chat_logprobs(entries: Iterable[pb.TokenLogprobs], tokens_as_ids: bool = False) -> dict[str, Any]:
+    def described(token: pb.Logprob) -> dict[str, Any]:
+        label = _id_label(token) if tokens_as_ids else token.text
+        return {"token": label, "logprob": token.logprob, "bytes": list(token.raw)}
+
+    content = [described(entry.token) | {"top_logprobs": list(map(described, entry.top))} for entry in entries]
     return {"content": content, "refusal": None}
 
 
-def _chat_token(token: pb.Logprob) -> dict[str, Any]:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.raw)}
-
-
 def prompt_logprobs(entries: Iterable[pb.TokenLogprobs]) -> list[dict[str, Any] | None]:
-    """For each position, token id to its logprob. The prompt's own token is first; its rank is known if it is top."""
+    """For each position, token id to its logprob. The prompt's token is first, with a rank if it is in the top."""
     positions: list[dict[str, Any] | None] = []
     for entry in entries:
         ranked = [(None, entry.token), *enumerate(entry.top, start=1)]
@@ -32,16 +30,17 @@ def prompt_logprobs(entries: Iterable[pb.TokenLogprobs]) -> list[dict[str, Any] 
 
 
 class CompletionLogprobs:
-    """One choice's logprobs as parallel lists. `text_offset` counts characters of the choice's text across pieces."""
+    """One choice's logprobs as parallel lists. `text_offset` counts characters of the choice's text across chunks."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokens_as_ids: bool = False) -> None:
+        self._label = _id_label if tokens_as_ids else _text_label
         self._offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def piece(
+    def lists(
         self, entries: Iterable[pb.TokenLogprobs], echoed: Iterable[pb.TokenLogprobs] = (), prompt: str = ""
     ) -> dict[str, list[Any]]:
-        """`echoed` are the prompt's entries if this piece starts with them, and `prompt` is their text if known."""
+        """`echoed` are the prompt's entries if this chunk starts with them, and `prompt` is their text if known."""
         lists: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for entry in echoed:
             text = self._append(lists, entry)
@@ -61,16 +60,20 @@ class CompletionLogprobs:
         top: dict[str, float] = {}
         if token.HasField("logprob"):
             for other in entry.top:
-                top.setdefault(_label(other), other.logprob)
-            top[_label(token)] = token.logprob
-        lists["tokens"].append(_label(token))
+                top.setdefault(self._label(other), other.logprob)
+            top[self._label(token)] = token.logprob
+        lists["tokens"].append(self._label(token))
         lists["token_logprobs"].append(token.logprob if top else None)
         lists["top_logprobs"].append(top or None)
         lists["text_offset"].append(self._offset)
         return self._decoder.decode(token.raw)
 
 
-def _label(token: pb.Logprob) -> str:
+def _id_label(token: pb.Logprob) -> str:
+    return f"token_id:{token.token_id}"
+
+
+def _text_label(token: pb.Logprob) -> str:
     """Parts of characters would all be U+FFFD and collide as keys, so they are spelt as OpenAI does: bytes:\\xe4."""
     if "\ufffd" not in token.text or token.text.encode() == token.raw:
         return token.text

@@ -1,4 +1,4 @@
-"""OpenAI request bodies, translated to the public protobuf. Pure functions: batch files take the same way."""
+"""OpenAI request bodies, translated to `tokenwire.v1`. These are pure functions, which batch files use too."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,31 +6,37 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
+from tokenwire._common.json_reader import JsonReader, TokenIds, refuse
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.api.openai.fields import BOOL, IDS, INT32, TEXT, TEXTS, Fields, Int32, Kind, checked, parse_json
-from tokenwire_frontend.api.openai.messages import read_chat
-from tokenwire_frontend.api.openai.sampling import read_sampling
+from tokenwire_frontend.api.openai import bodies
+from tokenwire_frontend.api.openai.chat import to_chat, uses_functions
+from tokenwire_frontend.api.openai.sampling import as_int32, to_sampling
 
 Body = bytes | Mapping[str, Any]
 
 MAX_PROMPTS = 2048
+_MAX_COPIED_BYTES = 16 << 20
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions; a chat has none
-_INPUTS = "a string, a list of strings, a list of token ids or a list of such lists"
-_HARMLESS = (
-    *("user", "metadata", "safety_identifier", "store", "service_tier", "request_id"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),  # hints for speed
-)
 
 
 @dataclass(frozen=True)
-class CompletionCall:
-    """A call of /v1/completions or /v1/chat/completions."""
+class CompletionRequest:
+    """A request to /v1/completions or /v1/chat/completions."""
 
-    requests: list[pb.GenerateRequest]  # one for each prompt; a chat has one
-    stream: bool
-    include_usage: bool
-    names: Mapping[str, str]  # for `named_as_sent`
+    requests: list[pb.GenerateRequest]
+    """One for each prompt. A chat has one."""
+    body: bodies.GenerationFields
+    """Has the fields that only shape the reply's JSON."""
+    names: Mapping[str, str]
+    """For `named_as_sent`."""
+    uses_functions: bool = False
+
+    @property
+    def stream(self) -> bool:
+        return self.body.stream
 
     @property
     def is_chat(self) -> bool:
@@ -38,78 +44,106 @@ class CompletionCall:
 
 
 @dataclass(frozen=True)
-class EmbeddingsCall:
-    """A call of /v1/embeddings."""
-
+class EmbeddingsRequest:
     request: pb.EmbedRequest
-    base64: bool
+    body: bodies.EmbeddingsBody
 
 
-def read_chat_completion(body: Body) -> CompletionCall:
-    return _read_chat_completion(Fields(parse_json(body)))
+def read_chat_completion(body: Body, reader: JsonReader | None = None) -> CompletionRequest:
+    reader = reader or JsonReader()
+    chat, fields = reader.read_both(reader.parse(body), bodies.ChatFields, bodies.ChatCompletionBody)
+    names: dict[str, str] = {}
+    sampling = to_sampling(reader, fields, names)
+    if isinstance(chat.reasoning, bodies.ReasoningOptions) and chat.reasoning.exclude:
+        sampling.include_reasoning = False
+    request = pb.GenerateRequest(chat=to_chat(reader, chat), sampling=sampling, **_prompt_settings(fields))
+    request.notes.extend(reader.notes)
+    return CompletionRequest([request], fields, names, uses_functions(chat))
 
 
-def read_completion(body: Body) -> CompletionCall:
-    return _read_completion(Fields(parse_json(body)))
+def read_completion(body: Body, reader: JsonReader | None = None) -> CompletionRequest:
+    """`reader` may bring notes from an API that translates to this one."""
+    reader = reader or JsonReader()
+    fields = reader.read(reader.parse(body), bodies.CompletionBody)
+    names: dict[str, str] = {}
+    prompts = _inputs(fields.prompt, "prompt")
+    shared = pb.GenerateRequest(sampling=to_sampling(reader, fields, names), **_prompt_settings(fields))
+    if not shared.sampling.HasField("max_tokens"):
+        shared.sampling.max_tokens = max(_COMPLETION_TOKENS, shared.sampling.min_tokens)
+    # Each prompt gets a copy of the settings, so a small body could otherwise ask for gigabytes.
+    if (len(prompts) - 1) * shared.ByteSize() > _MAX_COPIED_BYTES:
+        refuse("prompt", f"has too many entries ({len(prompts)}) for settings this large; send fewer at a time")
+    requests = [
+        pb.GenerateRequest(prompt=prompt) if isinstance(prompt, str) else pb.GenerateRequest(token_ids=prompt)
+        for prompt in prompts
+    ]
+    for request in requests:
+        request.MergeFrom(shared)
+    requests[0].notes.extend(reader.notes)
+    return CompletionRequest(requests, fields, names)
 
 
-def read_render(body: Body) -> CompletionCall:
-    fields = Fields(parse_json(body))
-    completion = _read_chat_completion(fields) if _has_messages(fields) else _read_completion(fields)
+def read_chat_or_completion(body: Body) -> CompletionRequest:
+    reader = JsonReader()
+    value = reader.parse_object(body)
+    return (read_chat_completion if _has_messages(value) else read_completion)(value, reader)
+
+
+def read_render(body: Body) -> CompletionRequest:
+    completion = read_chat_or_completion(body)
     if len(completion.requests) > 1:
-        fields.refuse("prompt", "must be a single prompt here; render each with its own call")
+        refuse("prompt", "must be a single prompt here; /v1/completions/render takes several")
     return completion
 
 
-def read_embeddings(body: Body) -> EmbeddingsCall:
-    fields = Fields(parse_json(body))
-    request = pb.EmbedRequest(
-        model=fields.take("model", TEXT),
-        inputs=[
-            pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=each)
-            for each in _read_inputs(fields, "input")
-        ],
-        dimensions=fields.take("dimensions", INT32),
-        priority=fields.take("priority", INT32),
-        cache_salt=fields.take("cache_salt", TEXT),
+def read_embeddings(body: Body) -> EmbeddingsRequest:
+    reader = JsonReader()
+    fields = reader.read(reader.parse(body), bodies.EmbeddingsBody)
+    inputs = [
+        pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=each)
+        for each in _inputs(fields.input, "input")
+    ]
+    settings = _prompt_settings(fields)
+    return EmbeddingsRequest(
+        pb.EmbedRequest(inputs=inputs, dimensions=fields.dimensions, notes=reader.notes, **settings), fields
     )
-    encoding = fields.one_of("encoding_format", "float", "base64")
-    fields.only_defaults({"add_special_tokens": True})
-    fields.skip(*_HARMLESS)
-    fields.finish()
-    return EmbeddingsCall(request, base64=encoding == "base64")
 
 
 def read_tokenize(body: Body) -> pb.TokenizeRequest:
-    fields = Fields(parse_json(body))
-    request = pb.TokenizeRequest(model=fields.take("model", TEXT))
-    if _has_messages(fields):
-        request.chat.CopyFrom(read_chat(fields))
+    reader = JsonReader()
+    value = reader.parse_object(body)
+    if _has_messages(value):
+        chat, fields = reader.read_both(value, bodies.ChatFields, bodies.TokenizeBody)
+        request = pb.TokenizeRequest(chat=to_chat(reader, chat))
     else:
-        request.prompt = fields.need("prompt", TEXT)
-        if "add_special_tokens" in fields:
-            request.add_special_tokens = fields.take("add_special_tokens", BOOL)
-    fields.only_defaults({"return_token_strs": False})
-    fields.skip(*_HARMLESS)
-    fields.finish()
+        fields = reader.read(value, bodies.TokenizeBody)
+        request = pb.TokenizeRequest(prompt=fields.prompt or "")
+    if fields.add_special_tokens is not None:
+        request.add_special_tokens = fields.add_special_tokens
+    request.model, request.return_token_strs = fields.model, fields.return_token_strs
+    request.notes.extend(reader.notes)
     return request
 
 
 def read_detokenize(body: Body) -> pb.DetokenizeRequest:
-    fields = Fields(parse_json(body))
-    request = pb.DetokenizeRequest(
-        model=fields.take("model", TEXT),
-        token_ids=fields.need("tokens", IDS),
-        skip_special_tokens=fields.take("skip_special_tokens", BOOL),
+    reader = JsonReader()
+    fields = reader.read(reader.parse(body), bodies.DetokenizeBody)
+    return pb.DetokenizeRequest(
+        model=fields.model, token_ids=fields.tokens, skip_special_tokens=fields.skip_special_tokens, notes=reader.notes
     )
-    fields.skip(*_HARMLESS)
-    fields.finish()
-    return request
+
+
+def read_chat(body: Body) -> pb.Chat:
+    """The conversation in a body, whatever else the body holds."""
+    reader = JsonReader()
+    names = {*bodies.ChatFields.__struct_fields__, *bodies.ChatFields.other_fields}
+    fields = {key: value for key, value in reader.parse_object(body).items() if key in names}
+    return to_chat(reader, reader.read(fields, bodies.ChatFields))
 
 
 @contextmanager
 def named_as_sent(names: Mapping[str, str]) -> Iterator[None]:
-    """Errors from below name protobuf fields. This renames those that the request spelt in another way."""
+    """The service's errors name protobuf fields. This renames those for which the request used another name."""
     try:
         yield
     except RequestError as error:
@@ -121,77 +155,32 @@ def named_as_sent(names: Mapping[str, str]) -> Iterator[None]:
         raise
 
 
-def _has_messages(fields: Fields) -> bool:
-    if ("messages" in fields) == ("prompt" in fields):
-        fields.refuse("prompt", "or messages must be given, but not both")
-    return "messages" in fields
+def _has_messages(body: Mapping[str, Any]) -> bool:
+    has_messages = body.get("messages") is not None
+    if has_messages == (body.get("prompt", body.get("content")) is not None):
+        refuse("prompt", "or messages must be given, but not both")
+    return has_messages
 
 
-def _read_chat_completion(fields: Fields) -> CompletionCall:
-    names = {"logprobs": "top_logprobs"}
-    request = pb.GenerateRequest(chat=read_chat(fields), sampling=read_sampling(fields, names))
-    top = fields.take("top_logprobs", INT32)
-    if fields.take("logprobs", BOOL):
-        request.sampling.logprobs = top or 0
-    elif top:
-        fields.refuse("top_logprobs", "needs logprobs to be true")
-    fields.only_defaults({"modalities": ["text"], "verbosity": "medium", "include_reasoning": True})
-    return _finish(fields, [request], names)
+def _prompt_settings(fields: bodies.PromptFields) -> dict[str, Any]:
+    """The fields that GenerateRequest and EmbedRequest share."""
+    names = ("model", "priority", "cache_salt", "add_special_tokens", "truncation_side")
+    limit = as_int32(fields.truncate_prompt_tokens)
+    return {name: getattr(fields, name) for name in names} | {"truncate_prompt_tokens": limit}
 
 
-def _read_completion(fields: Fields) -> CompletionCall:
-    names: dict[str, str] = {}
-    prompts = _read_inputs(fields, "prompt")
-    sampling = read_sampling(fields, names)
-    if "logprobs" in fields:
-        sampling.logprobs = fields.take("logprobs", INT32)
-    if not sampling.HasField("max_tokens"):
-        sampling.max_tokens = max(_COMPLETION_TOKENS, sampling.min_tokens)
-    fields.only_defaults({"suffix": "", "add_special_tokens": True})
-    # Each prompt gets a copy of the settings, so a small body could otherwise ask for gigabytes.
-    if (len(prompts) - 1) * sampling.ByteSize() > 16 << 20:
-        fields.refuse("prompt", f"has too many entries ({len(prompts)}) for settings this large; send fewer at a time")
-    requests = [
-        pb.GenerateRequest(prompt=prompt, sampling=sampling)
-        if isinstance(prompt, str)
-        else pb.GenerateRequest(token_ids=prompt, sampling=sampling)
-        for prompt in prompts
-    ]
-    return _finish(fields, requests, names)
-
-
-def _finish(fields: Fields, requests: list[pb.GenerateRequest], names: dict[str, str]) -> CompletionCall:
-    """Reads the fields that the two routes share, and refuses what is left."""
-    shared = pb.GenerateRequest(
-        model=fields.take("model", TEXT),
-        priority=fields.take("priority", INT32),
-        cache_salt=fields.take("cache_salt", TEXT),
-    )
-    if (len(requests) - 1) * shared.ByteSize() > 16 << 20:
-        fields.refuse("cache_salt" if len(shared.cache_salt) > len(shared.model) else "model", "is too long")
-    for request in requests:
-        request.MergeFrom(shared)
-    stream = fields.take("stream", BOOL)
-    options = fields.child("stream_options")
-    include_usage = options.take("include_usage", BOOL)
-    options.skip("include_obfuscation")
-    options.only_defaults({"continuous_usage_stats": False})
-    options.finish()
-    fields.skip(*_HARMLESS)
-    fields.finish()
-    return CompletionCall(requests, bool(stream), bool(include_usage), names)
-
-
-def _read_inputs(fields: Fields, key: str) -> list[str | pb.TokenIds]:
-    given = fields.need(key, Kind(str | list, _INPUTS))
+def _inputs(given: str | list[Any], field: str) -> list[str | pb.TokenIds]:
     if isinstance(given, str):
         return [given]
     if not given:
-        fields.refuse(key, "is an empty list; give at least one input")
-    if not isinstance(given[0], str | list):
-        return [pb.TokenIds(ids=checked(given, Kind(IDS.shape, _INPUTS), key))]
-    if len(given) > MAX_PROMPTS:
-        fields.refuse(key, f"has {len(given)} entries; send at most {MAX_PROMPTS} at a time")
-    if isinstance(given[0], str):
-        return list(checked(given, Kind(TEXTS.shape, _INPUTS), key))
-    return [pb.TokenIds(ids=ids) for ids in checked(given, Kind(list[list[Int32]], _INPUTS), key)]
+        refuse(field, "is an empty list; give at least one input")
+    try:
+        if not isinstance(given[0], str | list):
+            return [pb.TokenIds(ids=msgspec.convert(given, TokenIds))]
+        if len(given) > MAX_PROMPTS:
+            refuse(field, f"has {len(given)} entries; send at most {MAX_PROMPTS} at a time")
+        entries = msgspec.convert(given, list[str | TokenIds])
+    except msgspec.ValidationError as error:
+        item = str(error).rpartition("`$")[2].rstrip("`")
+        refuse(field, f"must be {bodies.INPUTS}; {field}{item} does not fit")
+    return [each if isinstance(each, str) else pb.TokenIds(ids=each) for each in entries]

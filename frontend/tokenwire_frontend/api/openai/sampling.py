@@ -1,111 +1,126 @@
-"""The sampling fields that every generating route shares, read into `pb.Sampling`."""
+"""The sampling fields that every generating route shares, translated to `pb.Sampling`."""
 
 import re
-from typing import Any
 
+from tokenwire._common.json_reader import JsonReader, json_text, refuse, shown
+from tokenwire._common.notes import NoteKind
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.api.openai.fields import (
-    BOOL,
-    IDS,
-    INT32,
-    INT64,
-    NUMBER,
-    OBJECT,
-    TEXT,
-    TEXTS,
-    Fields,
-    Kind,
-    checked,
-    json_text,
-    shown,
-)
+from tokenwire_frontend.api.openai.bodies import GenerationFields, ResponseFormat, Schema
 
 # Fields with the same name and meaning in JSON and in the protobuf.
-_PLAIN = {
-    **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "n", "prompt_logprobs"), INT32),
-    **dict.fromkeys(("temperature", "top_p", "min_p"), NUMBER),
-    **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), NUMBER),
-    **dict.fromkeys(("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"), BOOL),
-    **dict.fromkeys(("echo", "return_token_ids"), BOOL),
-    "seed": INT64,
-    "stop_token_ids": IDS,
-    "bad_words": TEXTS,
-}
-# Features of vLLM that clients send by habit, with the value that switches each off.
-_OFF = {
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "early_stopping": False,
-    "return_tokens_as_token_ids": False,
-    "spaces_between_special_tokens": True,
-}
-_STOP = Kind(str | list[str], "a string or a list of strings")
-_SCHEMA = Kind(dict | bool | str, "a JSON schema, or its text")
-_FORMS = {"json": _SCHEMA, "regex": TEXT, "choice": TEXTS, "grammar": TEXT}
+_PLAIN = (
+    *("min_tokens", "n", "seed", "temperature", "top_p", "min_p", "stop_token_ids", "prompt_logprobs"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos", "include_stop_str_in_output"),
+    *("skip_special_tokens", "echo", "include_reasoning", "return_token_ids", "return_prompt_text"),
+)
+_TOKEN_ID = re.compile(r"-?[0-9]{1,9}")
+_BAN = -100.0
 
 
-def read_sampling(fields: Fields, names: dict[str, str]) -> pb.Sampling:
-    """Leaves `logprobs` to the caller. `names` learns what the request called a field, where that differs."""
-    sampling = pb.Sampling(**{key: fields.take(key, kind) for key, kind in _PLAIN.items() if key in fields})
-    if (limit := fields.take("max_completion_tokens", INT32)) is not None:
-        sampling.max_tokens = limit  # it supersedes max_tokens, and some clients send both
+def to_sampling(reader: JsonReader, fields: GenerationFields, names: dict[str, str]) -> pb.Sampling:
+    """Where the request has another name for a protobuf field, this adds it to `names`."""
+    limit = fields.max_tokens
+    if fields.max_completion_tokens is not None:
+        limit = fields.max_completion_tokens  # it supersedes max_tokens, and some clients send both
         names["max_tokens"] = "max_completion_tokens"
-    if stop := fields.take("stop", _STOP):
-        sampling.stop.extend([stop] if isinstance(stop, str) else stop)
-    for key, bias in (fields.take("logit_bias", OBJECT) or {}).items():
-        if not re.fullmatch(r"-?[0-9]{1,9}", key):
-            fields.refuse("logit_bias", f"must have token ids as its keys; got {shown(key)}")
-        if bias is not None:
-            sampling.logit_bias[int(key)] = checked(bias, NUMBER, fields.path("logit_bias"))
-    processors = Kind(dict[str, dict[str, Any] | None], 'an object such as {"ClassName": {"argument": 1}}')
-    for name, arguments in (fields.take("logits_processors", processors) or {}).items():
+    sampling = pb.Sampling(
+        **{name: getattr(fields, name) for name in _PLAIN},
+        max_tokens=as_int32(limit),
+        top_k=as_int32(fields.top_k),
+        stop=_strings(fields.stop),
+        bad_words=_strings(fields.bad_words),
+        logprobs=_logprobs(reader, fields, names),
+        logit_bias=_logit_bias(fields),
+        structured_outputs=_answer_form(fields, names),
+    )
+    for name, arguments in dict(fields.logits_processors).items():
         if arguments is not None:
-            sampling.logits_processors[name] = json_text(arguments, fields.path("logits_processors"))
-    if fields.take("best_of", INT32) not in (None, 1, sampling.n):
-        fields.refuse("best_of", "is not supported; leave it out, or ask for n choices with logprobs and pick one")
-    fields.only_defaults(_OFF)
-
-    forms = _read_forms(fields)
-    if len(forms) > 1:
-        raise RequestError(f"{' and '.join(forms)} each set the answer's form; keep one", field=list(forms)[1])
-    for name, form in forms.items():
-        sampling.structured_outputs.CopyFrom(form)
-        names["structured_outputs"] = name
+            sampling.logits_processors[name] = json_text(arguments, "logits_processors")
+    if not fields.do_sample:
+        sampling.temperature = 0
+    if fields.seed == -1:
+        sampling.ClearField("seed")
+        reader.notes.add(NoteKind.ADAPTED_VALUE, "seed", "seed is -1, so a random seed was chosen")
+    if fields.stream and fields.stream_options.include_usage and fields.stream_options.continuous_usage_stats:
+        sampling.continuous_usage_stats = True
+    if (fields.best_of or 0) > (fields.n or 1):
+        reader.leave_out("best_of", "n choices are sampled, and all are returned")
     return sampling
 
 
-def _read_forms(fields: Fields) -> dict[str, pb.StructuredOutputs]:
-    """Every constraint that the request states, by the field that states it."""
-    forms = {}
-    if "response_format" in fields:
-        response_format = fields.child("response_format")
-        kind = response_format.one_of("type", "text", "json_object", "json_schema")
-        if kind is None:
-            response_format.refuse("type", 'is required: "text", "json_object" or "json_schema"')
-        elif kind == "json_object":
-            forms[fields.path("response_format")] = pb.StructuredOutputs(json_object=True)
-        elif kind == "json_schema":
-            wrapper = response_format.child("json_schema")
-            forms[fields.path("response_format")] = _read_form(wrapper, "schema", "json")
-            wrapper.skip("name", "description", "strict")  # a schema is always enforced
-            wrapper.finish()
-        response_format.finish()
-    structured = fields.child("structured_outputs")
-    if structured.take("json_object", BOOL):
-        forms[structured.path("json_object")] = pb.StructuredOutputs(json_object=True)
-    for form in _FORMS:
-        for holder, key in ((structured, form), (fields, f"guided_{form}")):
-            if key in holder:
-                forms[holder.path(key)] = _read_form(holder, key, form)
-    structured.finish()
-    return forms
+def as_int32(limit: int | None) -> int | None:
+    return None if limit is None else min(limit, 2**31 - 1)
 
 
-def _read_form(holder: Fields, key: str, form: str) -> pb.StructuredOutputs:
-    value = holder.need(key, _FORMS[form])
+def _strings(given: str | list[str] | list[str | None]) -> list[str]:
+    """Clients that have nothing to put in the list send "", [""] or [null]."""
+    return [each for each in ([given] if isinstance(given, str) else given) if each]
+
+
+def _logprobs(reader: JsonReader, fields: GenerationFields, names: dict[str, str]) -> int | None:
+    """A chat sends `logprobs: true` with `top_logprobs`, and a completion a number. Both routes take both."""
+    if not isinstance(fields.logprobs, bool | None) and fields.top_logprobs is None:
+        return fields.logprobs
+    names["logprobs"] = "top_logprobs"
+    if fields.logprobs is False:
+        if fields.top_logprobs:
+            reader.leave_out("top_logprobs", "logprobs is false")
+        return None
+    if fields.logprobs is None and not fields.top_logprobs:
+        return None
+    return fields.top_logprobs or 0
+
+
+def _logit_bias(fields: GenerationFields) -> dict[int, float]:
+    """llama.cpp also takes a list of pairs, and `false` to ban a token."""
+    given = fields.logit_bias
+    if isinstance(given, dict) and (wrong := [key for key in given if not _TOKEN_ID.fullmatch(key)]):
+        refuse("logit_bias", f"must have token ids as its keys; got {', '.join(map(shown, wrong[:3]))}")
+    pairs = given.items() if isinstance(given, dict) else given
+    return {int(token): _BAN if bias is False else bias for token, bias in pairs if bias is not None}
+
+
+def _answer_form(fields: GenerationFields, names: dict[str, str]) -> pb.StructuredOutputs | None:
+    """The one constraint that the request states, however many fields it uses to state it."""
+    structured = fields.structured_outputs
+    stated = {
+        "response_format": _response_format(fields.response_format),
+        "structured_outputs.json_object": pb.StructuredOutputs(json_object=True) if structured.json_object else None,
+        "grammar": _form("grammar", "grammar", fields.grammar or None),
+    }
+    for kind in ("json", "regex", "choice", "grammar"):
+        for field, holder, key in ((f"structured_outputs.{kind}", structured, kind), (f"guided_{kind}", fields, None)):
+            stated[field] = _form(field, kind, getattr(holder, key or field))
+    forms = {field: form for field, form in stated.items() if form is not None}
+    if any(form.json for form in forms.values()):
+        forms = {field: form for field, form in forms.items() if not form.json_object}  # the schema says more
+    if not forms:
+        return None
+    (first, form), *rest = forms.items()
+    for field, other in rest:
+        if other != form:
+            raise RequestError(f"{first} and {field} each set the answer's form; keep one", field=field)
+    names["structured_outputs"] = first
+    return form
+
+
+def _response_format(given: ResponseFormat | None) -> pb.StructuredOutputs | None:
+    if given is None or given.type == "text":
+        return None
+    schema = given.json_schema.schema if given.json_schema and given.schema is None else given.schema
+    if schema is None and (given.type == "json_schema" or given.json_schema):
+        refuse("response_format.json_schema.schema", "is required: a JSON schema")
+    if schema is None and given.type:
+        return pb.StructuredOutputs(json_object=True)
+    return _form("response_format", "json", schema)
+
+
+def _form(field: str, kind: str, value: Schema | list[str] | None) -> pb.StructuredOutputs | None:
+    if value is None:
+        return None
     if value == []:
-        holder.refuse(key, "must hold at least one string")
-    if form == "json" and not isinstance(value, str):
-        value = json_text(value, holder.path(key))
-    return pb.StructuredOutputs(**{form: value})
+        refuse(field, "must hold at least one string")
+    if kind == "json" and not isinstance(value, str):
+        value = json_text(value, field)
+    return pb.StructuredOutputs(**{kind: value})  # type: ignore[arg-type]
