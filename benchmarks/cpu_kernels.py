@@ -17,13 +17,15 @@ from pathlib import Path
 
 import torch
 
+from tests.support.weight_cases import LAYOUTS, random_weight
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.cpu.memory import untouched
 from tokenwire_kernels.cpu.threads import usable_cores
 from tokenwire_kernels.ops import AttentionParams, PackedWeight, SamplingTensors, TokenBatch
-from tokenwire_kernels.weight import Weight
+from tokenwire_kernels.weight import Quantization, Weight, packed_bytes
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "int8": torch.bfloat16}
+CACHE_DTYPES = {"bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 VECTOR_BYTES = {"avx512": 64, "avx2": 32}
 BLOCK_SIZE = 16
 
@@ -92,13 +94,20 @@ def linear_cases(kernels: CpuKernels, shape: ModelShape, dtype: str, row_counts:
         (2 * shape.inner, shape.hidden, True),
         (shape.hidden, shape.inner, False),
     ]
-    weights = [(torch.randn(rows, columns, dtype=DTYPES[dtype]), gated) for rows, columns, gated in sizes]
-
-    def pack(weight: torch.Tensor, gated: bool = False) -> PackedWeight:
-        return kernels.pack(Weight(weight), gated=gated, quantize="int8" if dtype == "int8" else None)
-
-    layers = [[pack(weight, gated=gated) for weight, gated in weights] for _ in range(shape.layers)]
-    size = shape.layers * sum(m.weight.nbytes + (0 if m.scale is None else m.scale.nbytes) for m in layers[0])
+    quantize: Quantization | None = "int8" if dtype == "int8" else None
+    if dtype in DTYPES:
+        weights = [Weight(torch.randn(n, k, dtype=DTYPES[dtype])) for n, k, _ in sizes]
+        size = shape.layers * sum(packed_bytes(weight.shape, DTYPES[dtype], quantize) for weight in weights)
+    else:
+        weights = [random_weight(dtype, n, k) for n, k, _ in sizes]  # type: ignore[no-untyped-call]
+        size = shape.layers * sum(weight.nbytes for weight in weights)
+    layers = [
+        [
+            kernels.pack(weight, gated=gated, quantize=quantize)
+            for weight, (*_, gated) in zip(weights, sizes, strict=True)
+        ]
+        for _ in range(shape.layers)
+    ]
 
     def step(layers: list[list[PackedWeight]], buffers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         for layer in layers:
@@ -112,14 +121,14 @@ def linear_cases(kernels: CpuKernels, shape: ModelShape, dtype: str, row_counts:
 
 
 def attention_case(
-    kernels: CpuKernels, shape: ModelShape, sequences: int, queries: int, length: int, shared: int
+    kernels: CpuKernels, shape: ModelShape, dtype: torch.dtype, sequences: int, queries: int, length: int, shared: int
 ) -> KernelCase:
     heads = AttentionParams(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5)
     blocks = -(-length // BLOCK_SIZE)
     table = torch.arange(sequences * blocks, dtype=torch.int32).view(sequences, blocks)
     table[:, : shared // BLOCK_SIZE] = table[0, : shared // BLOCK_SIZE].clone()
-    caches = [kernels.new_cache(table.numel(), BLOCK_SIZE, heads, torch.bfloat16) for _ in range(shape.layers)]
-    keys = torch.randn_like(caches[0].keys)
+    caches = [kernels.new_cache(table.numel(), BLOCK_SIZE, heads, dtype) for _ in range(shape.layers)]
+    keys = torch.randn(caches[0].keys.shape).to(dtype)
     for cache in caches:
         cache.keys.copy_(keys)
         cache.values.copy_(keys)
@@ -137,7 +146,7 @@ def attention_case(
     return KernelCase(
         f"attention, {sequences} x {queries} queries, context {length}" + (f" ({shared} shared)" if shared else ""),
         kernels.record(step),
-        shape.layers * (shared + sequences * (length - shared)) * shape.kv_heads * shape.head_dim * 4,
+        shape.layers * (shared + sequences * (length - shared)) * shape.kv_heads * shape.head_dim * 2 * dtype.itemsize,
         shape.layers * pairs * shape.heads * shape.head_dim * 4,
     )
 
@@ -162,7 +171,7 @@ def cases(kernels: CpuKernels, arguments: argparse.Namespace) -> Iterator[Kernel
             yield from linear_cases(kernels, shape, dtype, arguments.rows)
     if "attention" in arguments.ops:
         for settings in [(1, 1, 128, 0), (1, 1, 4096, 0), (16, 1, 168, 0), (8, 1, 824, 768), (1, 512, 1024, 0)]:
-            yield attention_case(kernels, shape, *settings)
+            yield attention_case(kernels, shape, CACHE_DTYPES[arguments.cache_dtype], *settings)
     if "sample" in arguments.ops:
         yield from sample_cases(kernels, shape)
 
@@ -172,7 +181,8 @@ def main() -> None:
     ops = ["linear", "attention", "sample"]
     parser.add_argument("--ops", nargs="+", choices=ops, default=ops)
     parser.add_argument("--shape", choices=SHAPES, default="135m")
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16", "int8"])
+    parser.add_argument("--dtypes", nargs="+", choices=[*DTYPES, *LAYOUTS], default=["bfloat16", "int8"])
+    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, default="bfloat16")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 8, 16, 64, 512])
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--isa", choices=CpuKernels.available_isas())

@@ -76,6 +76,8 @@ class AttentionParams:
     rope: Tensor | None = None  # [positions, rotary] fp32, cosines then sines; NeoX-style, on the first `rotary` dims
     q_norm: NormParams | None = None  # over each head, before RoPE
     k_norm: NormParams | None = None
+    k_scale: float = 1.0  # an fp8 cache holds key / k_scale, clamped to fp8's range; other caches ignore the scales
+    v_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def new_cache(self, num_blocks: int, block_size: int, params: AttentionParams, dtype: torch.dtype) -> KVCache:
-        """Allocates a layer's cache without touching its memory. `block_size` is a power of two."""
+        """Allocates a layer's cache without touching its memory.
+
+        `block_size` is a power of two. `dtype` is the model's, or torch.float8_e4m3fn.
+        """
 
     @abstractmethod
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:

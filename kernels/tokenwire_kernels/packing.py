@@ -15,6 +15,8 @@ def parts_to_pack(weight: Weight | FusedWeight, gated: bool, quantize: Quantizat
     if len(parts) > 1 and not gated and len(weight.shape) == 3:
         raise ValueError("a stack of experts that is not gated must have one layout")
     for index, part in enumerate(parts):
+        if part.codes.ndim not in (2, 3):
+            raise ValueError(f"cannot pack weights of shape {list(part.shape)}")
         check_codes(part.codes, part.format)
         if quantize and part.format != "float":
             raise ValueError(f"a {part.format} weight cannot be quantized again, to {quantize}")

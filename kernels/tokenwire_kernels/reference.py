@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenwire_kernels.codes import CODE_TYPES, pack_bits, unpack_bits
+from tokenwire_kernels.codes import CODE_TYPES, FP8_MAX, pack_bits, unpack_bits
 from tokenwire_kernels.ops import (
     Activation,
     AttentionParams,
@@ -148,8 +148,8 @@ class ReferenceKernels(Kernels):
         live = batch.slots >= 0
         slots = batch.slots[live].long()
         blocks, offsets = slots // cache.block_size, slots % cache.block_size
-        cache.keys[blocks, :, offsets] = rotated[live].to(cache.keys.dtype)
-        cache.values[blocks, :, offsets] = values[live].to(cache.values.dtype)
+        cache.keys[blocks, :, offsets] = _to_cache(rotated[live], cache.keys.dtype, params.k_scale)
+        cache.values[blocks, :, offsets] = _to_cache(values[live], cache.values.dtype, params.v_scale)
 
     def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         queries = _split_qkv(qkv, params)[0]
@@ -161,8 +161,8 @@ class ReferenceKernels(Kernels):
                 continue
             positions = torch.arange(length, device=qkv.device)
             blocks, offsets = batch.block_table[row, positions // cache.block_size].long(), positions % cache.block_size
-            keys = cache.keys[blocks, :, offsets].float().repeat_interleave(group, 1)  # [length, heads, D]
-            values = cache.values[blocks, :, offsets].float().repeat_interleave(group, 1)
+            keys = _from_cache(cache.keys[blocks, :, offsets], params.k_scale).repeat_interleave(group, 1)
+            values = _from_cache(cache.values[blocks, :, offsets], params.v_scale).repeat_interleave(group, 1)
             for first in range(start, stop, _QUERIES_AT_ONCE):
                 chunk = slice(first, min(first + _QUERIES_AT_ONCE, stop))
                 scores = torch.einsum("qhd,khd->hqk", queries[chunk].float(), keys) * params.scale
@@ -265,6 +265,14 @@ def _activate(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
 
 def _soft_cap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap) if cap else x
+
+
+def _to_cache(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+    return ((x.float() / scale).clamp(-FP8_MAX, FP8_MAX) if dtype == torch.float8_e4m3fn else x).to(dtype)
+
+
+def _from_cache(x: Tensor, scale: float) -> Tensor:
+    return x.float() * scale if x.dtype == torch.float8_e4m3fn else x.float()
 
 
 def _split_qkv(qkv: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tokenwire_kernels.codes import CODE_TYPES
 from tokenwire_kernels.ops import (
     AttentionParams,
     Kernels,
@@ -28,6 +30,7 @@ from tokenwire_kernels.weight import Weight
 
 # As a share of the largest value in a row. fp32's is tight enough to notice tf32.
 _TOLERANCE = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_FP8_TOLERANCE = 0.13  # a key that differs in its last bit may round to the next fp8 number
 
 
 def check_ops(
@@ -43,11 +46,16 @@ def check_ops(
     experts_per_token: int = 0,
     int8: bool = False,
     lora_rank: int = 0,
+    matrices: Sequence[PackedWeight] = (),
+    cache_dtype: torch.dtype | None = None,
 ) -> dict[str, str]:
-    """Maps each failed op's name to the reason. An op that raises has failed, unless memory ran out."""
-    checks = _OpChecks(kernels, dtype, hidden_size, block_size, int8)
+    """Maps each failed op's name to the reason. An op that raises has failed, unless memory ran out.
+
+    `matrices` are the model's: the ops that take weights are checked in each quantized layout among them.
+    """
+    checks = _OpChecks(kernels, dtype, cache_dtype or dtype, hidden_size, block_size, int8)
     kinds = {(h.num_heads, h.num_kv_heads, h.head_dim, h.window, h.soft_cap, h.rope is None): h for h in heads}
-    plan: list[tuple[str, Callable[[], None]]] = [
+    plan: list[tuple[str, Callable[[], object]]] = [
         ("embed", checks.embed),
         ("gather", checks.gather),
         ("norm", checks.norm),
@@ -61,6 +69,13 @@ def check_ops(
     ]
     if experts:
         plan.append(("experts", lambda: checks.experts(experts, experts_per_token, lora_rank)))
+    quantized = [part.quantized for matrix in matrices for part in matrix.parts or [matrix] if part.quantized]
+    for like in {(each.layout, each.group_index is None, len(each.shape)): each for each in quantized}.values():
+        again = replace(checks, int8=False, like=like)
+        if len(like.shape) == 3:
+            plan.append(("experts", partial(again.experts, like.shape[0], experts_per_token, 0)))
+        else:
+            plan += [("embed", again.embed), ("linear", partial(again.gated_linear, intermediate_size, 0))]
     failures = {}
     for op, check in plan:
         try:
@@ -74,6 +89,24 @@ def check_ops(
     return failures
 
 
+def _random_like(like: Weight, shape: tuple[int, ...], generator: torch.Generator) -> Weight:
+    """Random codes in the layout of a packed weight, with table entries drawn from its own."""
+    bits, dtype = CODE_TYPES[like.format]
+    codes = torch.randint(2**bits, shape, generator=generator, dtype=torch.uint8)
+    if like.format == "fp8":
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    made: dict[str, Any] = {}
+    for name, table in like.tables.items():
+        span = like.table_span(name)
+        size = (*shape[:-1], -(-(like.first_input + shape[-1]) // span) if span else 1)
+        entries = table.flatten()[:4096].cpu().float()
+        made[name] = entries[torch.randint(len(entries), size, generator=generator)].to(table.dtype)
+    if like.group_index is not None:
+        groups = made["scales"].shape[-1]
+        made["group_index"] = torch.randint(groups, (*shape[:-2], shape[-1]), generator=generator, dtype=torch.int32)
+    return replace(like, codes=codes.view(dtype), **made)
+
+
 class _OpMismatch(Exception):
     pass
 
@@ -82,9 +115,11 @@ class _OpMismatch(Exception):
 class _OpChecks:
     kernels: Kernels
     dtype: torch.dtype
+    cache_dtype: torch.dtype
     size: int
     block_size: int
     int8: bool
+    like: Weight | None = None  # if set, matrices get its layout
 
     def __post_init__(self) -> None:
         self.device = self.kernels.device
@@ -109,22 +144,26 @@ class _OpChecks:
         self._compare("RMSNorm with a residual", lambda k, out, total: k.norm(out, out, rms, total), x, residual)
         self._compare("LayerNorm with a residual", lambda k, out, total: k.norm(out, out, layer, total), x, residual)
 
-    def linear(self, inner: int, rank: int) -> None:
+    def gated_linear(self, inner: int, rank: int) -> PackedWeight:
         up = self._matrix(2 * min(inner, 1024), self.size, gated=True, rank=rank)
-        down = self._matrix(min(self.size, 256), inner, bias=True, rank=rank)
         x, adapters = self._random(self.most_rows, self.size), self._ints([0, -1, 1] * self.most_rows)
 
         def gate(kernels: Kernels, out: Tensor) -> None:
             kernels.linear(out, x[: len(out)], up, activation="silu", adapters=adapters[: len(out)])
 
         self._at_each_size("a gated matrix", gate, up.out_features // 2)
+        return up
+
+    def linear(self, inner: int, rank: int) -> None:
+        up, x, adapters = self.gated_linear(inner, rank), self._random(3, self.size), self._ints([0, -1, 1])
+        down = self._matrix(min(self.size, 256), inner, bias=True, rank=rank)
         deep, out = self._random(3, inner), self._nans(3, down.out_features)
         self._compare(
-            "a bias", lambda k, out: k.linear(out, deep, down, activation="gelu_tanh", adapters=adapters[:3]), out
+            "a bias", lambda k, out: k.linear(out, deep, down, activation="gelu_tanh", adapters=adapters), out
         )
         head = replace(up, gated=False)
         self._compare(
-            "logits", lambda k, out: k.linear(out, x[:3], head, soft_cap=5.0), self._nans(3, head.out_features).float()
+            "logits", lambda k, out: k.linear(out, x, head, soft_cap=5.0), self._nans(3, head.out_features).float()
         )
 
     def experts(self, count: int, top_k: int, rank: int) -> None:
@@ -204,8 +243,11 @@ class _OpChecks:
         op(self.reference, *theirs)
         for actual, expected in zip(ours, theirs, strict=True):
             scale = expected.float().nan_to_num(neginf=0).abs().amax(-1, keepdim=True).clamp(min=1e-9)
-            errors = ((actual.float() - expected.float()).abs() / scale).masked_fill(actual == expected, 0)
-            if not (error := errors.max().item()) <= _TOLERANCE[actual.dtype if exact else self.dtype]:
+            errors = ((actual.float() - expected.float()).abs() / scale).masked_fill(
+                actual.float() == expected.float(), 0
+            )
+            tolerance = _FP8_TOLERANCE if actual.itemsize == 1 else _TOLERANCE[actual.dtype if exact else self.dtype]
+            if not (error := errors.max().item()) <= tolerance:
                 raise _OpMismatch(f"on {what} it is off by {error:.2g} of a row's largest value")
         return ours[0]
 
@@ -225,7 +267,7 @@ class _OpChecks:
         needs = [-(-end // size) for end in ends]
         spare, *blocks = torch.randperm(1 + sum(needs), generator=self.generator).split_with_sizes([1, *needs])
         table = torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True, padding_value=int(spare))
-        cache = self.kernels.new_cache(1 + sum(needs), size, heads, self.dtype)
+        cache = self.kernels.new_cache(1 + sum(needs), size, heads, self.cache_dtype)
         for part in (cache.keys, cache.values):
             part.copy_(self._random(*part.shape))
             part[int(spare)] = torch.nan
@@ -258,9 +300,8 @@ class _OpChecks:
         updates = 2 * shape[0] if len(shape) == 3 else 2
         lora = LoraStack(weights(updates, rank, shape[-1]), weights(updates, shape[-2], rank)) if rank else None
         offsets = weights(shape[-2], 1)[:, 0] if bias else None
-        return self.kernels.pack(
-            Weight(weights(*shape)), bias=offsets, gated=gated, lora=lora, quantize="int8" if self.int8 else None
-        )
+        weight = Weight(weights(*shape)) if self.like is None else _random_like(self.like, shape, self.generator)
+        return self.kernels.pack(weight, bias=offsets, gated=gated, lora=lora, quantize="int8" if self.int8 else None)
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)

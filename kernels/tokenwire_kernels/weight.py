@@ -23,7 +23,7 @@ A weight may be made of tensors on the meta device. It can then be cut, joined a
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -86,6 +86,14 @@ class Weight:
         codes = self.codes.numel() * CODE_TYPES[self.format].bits // 8
         return codes + index + sum(table.nbytes for table in self.tables.values())
 
+    @property
+    def layout(self) -> Hashable:
+        """Equal for weights that are stored alike, whatever their shapes and values."""
+        tables = tuple((name, table.dtype) for name, table in self.tables.items())
+        zero_point = self.zero_points if isinstance(self.zero_points, int) else 0
+        groups = self.group_size, self.super_group_size, self.first_input
+        return self.format, self.codes.dtype, tables, zero_point, groups
+
     def input_groups(self) -> Tensor:
         """[..., in] int32: each input's group."""
         if self.group_index is not None:
@@ -131,7 +139,7 @@ class Weight:
             start, stop = start + self.first_input, stop + self.first_input
             changes["first_input"] = start % (self.super_group_size or self.group_size)
             for name, table in self.tables.items():
-                if size := self._span(name):
+                if size := self.table_span(name):
                     changes[name] = table[..., (start - changes["first_input"]) // size : -(-stop // size)]
         return replace(self, **changes)
 
@@ -144,7 +152,7 @@ class Weight:
         tensors: dict[str, Any] = {name: change(getattr(self, name)) for name in ("codes", *self.tables)}
         return replace(self, **tensors, **others)
 
-    def _span(self, table: str) -> int:
+    def table_span(self, table: str) -> int:
         """How many inputs share an entry of a table. 0 is all."""
         return self.super_group_size if table.startswith("super_") else self.group_size
 
@@ -177,7 +185,7 @@ def concat_rows(parts: Sequence[Weight]) -> Weight | FusedWeight:
         raise ValueError(f"cannot join the rows of weights of the shapes {[list(part.shape) for part in parts]}")
     runs = [[parts[0]]]
     for part in parts[1:]:
-        if _layout(part) == _layout(runs[-1][0]) and _same_groups(part, runs[-1][0]):
+        if part.layout == runs[-1][0].layout and _same_groups(part, runs[-1][0]):
             runs[-1].append(part)
         else:
             runs.append([part])
@@ -188,7 +196,7 @@ def concat_rows(parts: Sequence[Weight]) -> Weight | FusedWeight:
 def stack_experts(experts: Sequence[Weight]) -> Weight:
     """Stacks matrices of one shape and layout. Each may have its own `group_index`."""
     for index, expert in enumerate(experts):
-        if (expert.shape, _layout(expert)) != (experts[0].shape, _layout(experts[0])):
+        if len({(each.shape, each.layout, _group_count(each)) for each in (expert, experts[0])}) > 1:
             raise ValueError(f"expert {index} differs from expert 0 in its shape or in how it is quantized")
     if all(expert.group_index is None for expert in experts):
         return _join(experts, torch.stack)
@@ -202,17 +210,14 @@ def packed_bytes(shape: tuple[int, ...], dtype: torch.dtype, quantize: Quantizat
     return math.prod(shape[:-1]) * row
 
 
-def _layout(weight: Weight) -> tuple[object, ...]:
-    tables = {name: (table.dtype, table.shape[-1]) for name, table in weight.tables.items()}
-    zero_point = weight.zero_points if isinstance(weight.zero_points, int) else 0
-    groups = weight.group_size, weight.super_group_size, weight.first_input
-    return weight.format, weight.codes.dtype, tables, zero_point, groups
+def _group_count(weight: Weight) -> int:
+    return 0 if weight.scales is None else weight.scales.shape[-1]
 
 
 def _same_groups(a: Weight, b: Weight) -> bool:
     if a.group_index is None or b.group_index is None:
         return a.group_index is b.group_index
-    return a.group_index.is_meta or torch.equal(a.group_index, b.group_index)
+    return _group_count(a) == _group_count(b) and (a.group_index.is_meta or torch.equal(a.group_index, b.group_index))
 
 
 def _join(weights: Sequence[Weight], join: Callable[[list[Tensor]], Tensor], **others: Any) -> Weight:
@@ -238,7 +243,7 @@ def _check_quantized(weight: Weight) -> None:
     # A weight with a group_index keeps all of its groups when its columns are cut.
     inputs = weight.first_input + weight.shape[-1] if index is None else weight.scales.shape[-1] * size
     for name, table in weight.tables.items():
-        shape = (*weight.shape[:-1], -(-inputs // span) if (span := weight._span(name)) else 1)
+        shape = (*weight.shape[:-1], -(-inputs // span) if (span := weight.table_span(name)) else 1)
         if table.shape != shape:
             raise ValueError(f"{name} must have the shape {list(shape)}, not {list(table.shape)}")
         if table.dtype not in TABLE_DTYPES:

@@ -6,6 +6,8 @@ from torch.nn import functional
 
 from tests.support.kernel_cases import DTYPES, Pages, assert_near, make_heads, qkv_rows
 
+FP8 = torch.float8_e4m3fn
+
 
 def apply_rope(x, norm, rope):
     """x is [heads, length, D]. RoPE is a product of complex numbers."""
@@ -25,8 +27,14 @@ def split(rows, heads):
     return apply_rope(q, heads.q_norm, heads.rope), apply_rope(k, heads.k_norm, heads.rope), v
 
 
-def oracle(rows, heads, start):
+def through_fp8(x, scale):
+    return (x.float() / scale).clamp(-448, 448).to(FP8).double() * scale
+
+
+def oracle(rows, heads, start, fp8=False):
     q, k, v = split(rows, heads)
+    if fp8:
+        k, v = through_fp8(k, heads.k_scale), through_fp8(v, heads.v_scale)
     q, seen = q[:, start:], torch.ones(len(rows) - start, len(rows), dtype=torch.bool).tril(start)
     if heads.window:
         seen = seen.triu(start + 1 - heads.window)
@@ -109,6 +117,40 @@ def test_rope_and_head_norms(kernels, dtype, head_dim, rotary, norms):
 def test_padding(any_mode, lengths, max_query_len):
     heads = make_heads(any_mode, 4, 2, 16)
     check(any_mode, heads, lengths, pad_tokens=6, pad_sequences=2, max_query_len=max_query_len)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block_size", "settings"),
+    [
+        (torch.float32, 16, {}),
+        (torch.bfloat16, 4, {"k_scale": 0.03, "v_scale": 7.0, "soft_cap": 5.0}),
+        (torch.float16, 64, {"k_scale": 0.004, "v_scale": 0.003, "window": 300}),  # large numbers saturate
+    ],
+    ids=str,
+)
+def test_an_fp8_cache(any_mode, dtype, block_size, settings):
+    heads = make_heads(any_mode, 4, 2, 48, rotary=0, **settings)
+    sequences = [qkv_rows(heads, length, dtype) for length in (601, 70)]
+    pages = Pages(any_mode, heads, dtype, sequences, block_size, FP8)
+    assert pages.cache.keys.itemsize == pages.cache.values.itemsize == 1
+    pages.write([(0, 0, 600)])
+    for out, rows, start in zip(pages.step([(0, 600, 601), (1, 0, 70)], 2, 1), sequences, (600, 0), strict=True):
+        assert_near(out, oracle(rows, heads, start, fp8=True), pages.dtype)
+
+
+def test_an_fp8_cache_rounds_as_torch_does(kernels):
+    """A token that sees only itself gets its own value back, as the cache rounded it."""
+    numbers = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (numbers[:-1] + numbers[1:]) / 2
+    values = torch.cat([numbers, ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties), torch.logspace(2.7, 30, 7)])
+    heads, qkv = make_heads(kernels, 1, 1, 64, rotary=0, window=1), torch.zeros(16, 3 * 64)
+    qkv[:, 128:] = torch.cat([values, -values]).view(16, 64)
+    (out,) = Pages(kernels, heads, torch.float32, [qkv], cache_dtype=FP8).step([(0, 0, 16)])
+    assert torch.equal(out.double(), through_fp8(qkv[:, 128:], 1))
+
+
+def test_other_caches_ignore_the_scales(kernels):
+    check(kernels, make_heads(kernels, 2, 1, 16, k_scale=1e-4, v_scale=3.0), [(5, 3)], torch.float16)
 
 
 def test_padding_tokens_write_nothing_to_the_cache(kernels):

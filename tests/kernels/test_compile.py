@@ -9,26 +9,30 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.weight_cases import LAYOUTS
+
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000)]
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 KERNELS = {
-    *("_gather_rows", "_normalize", "_rope_and_cache", "_attend", "_merge"),
+    *("_gather_rows", "_embed_quantized", "_normalize", "_rope_and_cache", "_attend", "_merge"),
     *("_matmul", "_epilogue", "_shrink", "_add_slices", "_route", "_list_pairs", "_grouped_matmul", "_combine"),
     *("_adjust", "_mask", "_log_softmax", "_greedy_chunks", "_limits", "_noisy_chunks", "_pick"),
 }
-# Each target compiles every kernel and every matmul tile. The head sizes are shared out to save time, with both
-# large ones on the smallest card; `python -m tests.support.gpu_compile compile ARCH DTYPE` compiles them all.
+# Each target compiles every kernel and every matmul tile. Head sizes and quantized layouts are shared out to save
+# time, with both large head sizes on the smallest card.
+# `python -m tests.support.gpu_compile compile ARCH DTYPE` compiles them all.
 COMMON = ["matmul", "int8", "experts", "lora", "lora-experts", "cap", "rows", "sampling"]
 TARGETS = {
-    (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128"],
-    (80, "float16"): [*COMMON, "attention-80", "bias"],
-    (89, "bfloat16"): [*COMMON, "attention-256", "exact-attention-256", "int8-experts"],
-    (89, "float16"): [*COMMON, "attention-128", "exact-attention-96"],
-    (90, "bfloat16"): [*COMMON, "attention-96", "exact-attention-128"],
-    (90, "float16"): [*COMMON, "attention-64", "exact-attention-64"],
+    (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128", "fp8-block"],
+    (80, "float16"): [*COMMON, "attention-80", "bias", "attention-fp8"],
+    (89, "bfloat16"): [*COMMON, "attention-256", "exact-attention-256", "int8-experts", "q5_k"],
+    (89, "float16"): [*COMMON, "attention-128", "exact-attention-96", "gptq-act-order"],
+    (90, "bfloat16"): [*COMMON, "attention-96", "exact-attention-128", "mxfp4-experts"],
+    (90, "float16"): [*COMMON, "attention-64", "exact-attention-64", "nvfp4"],
 }
+MATMULS = {"matmul", "int8", "experts", "lora-experts", "mxfp4-experts", *LAYOUTS}
 FP32 = (89, "float32")
 
 
@@ -65,8 +69,11 @@ def test_dots_use_tensor_cores_and_wide_pipelined_loads(compiled, target):
             assert kernel["wide_async_copies"], kernel
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=str)
-@pytest.mark.parametrize("case", ["matmul", "int8", "experts", "lora-experts"])
+@pytest.mark.parametrize(
+    ("target", "case"),
+    [(target, case) for target, cases in TARGETS.items() for case in cases if case in MATMULS],
+    ids=str,
+)
 def test_every_tile_of_a_matmul_sums_with_the_same_instruction(compiled, target, case):
     tiles = [kernel for kernel in compiled[target] if kernel["case"] == case and kernel["mma"]]
     assert len(tiles) > 1

@@ -16,7 +16,7 @@ ISAS = CpuKernels.available_isas()
 @pytest.mark.parametrize("isa", ISAS)
 def test_chunking_blocks_neighbours_and_threads_change_no_bit(isa, seed):
     pick = random.Random(seed)
-    kv_heads, group, dtype = pick.choice([1, 2]), pick.choice([1, 3, 7, 13]), DTYPES[seed % 3]
+    kv_heads, group, dtype = pick.choice([1, 2]), pick.choice([1, 3, 7, 13]), [*DTYPES, torch.float8_e4m3fn][seed % 4]
     settings = {"window": pick.choice([0, 0, 1, 21, 256, 300]), "soft_cap": pick.choice([0.0, 8.0])}
     kernels = CpuKernels(1, isa)
     heads = make_heads(kernels, kv_heads * group, kv_heads, pick.choice([16, 48, 64]), **settings)

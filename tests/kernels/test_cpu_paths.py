@@ -9,6 +9,7 @@ import torch
 
 from tests.support import foreign_kernels
 from tests.support.kernel_cases import DTYPES, Pages, ints, make_draws, make_heads, make_norm, noise, poisoned, qkv_rows
+from tests.support.weight_cases import LAYOUTS, random_weight
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.reference import ReferenceKernels
@@ -62,6 +63,23 @@ def matrices(kernels):
         yield f"experts with adapters {int8}", out
 
 
+def quantized_matrices(kernels):
+    x = noise(110, 587)
+    for layout in LAYOUTS:
+        matrix = kernels.pack(random_weight(layout, 37, 700).columns(slice(96, 683)))
+        for rows in [1, 2, 3, 4, 5, 110]:  # every fused tile, and the way through fp32
+            out = poisoned(kernels, rows, 37, dtype=torch.float32)
+            kernels.linear(out, x[:rows], matrix)
+            yield f"linear {layout} {rows}", out
+        out = torch.empty(2, 587)
+        kernels.embed(out, matrix, ints(kernels, [36, 3]))
+        yield f"embed {layout}", out
+    for layout in ["q4_k", "gptq-act-order"]:  # large enough that a piece could take several strips
+        out = torch.empty(40, 520)
+        kernels.linear(out, noise(40, 1700), kernels.pack(random_weight(layout, 520, 1700)))
+        yield f"large linear {layout}", out
+
+
 def rows(kernels):
     for center, size in itertools.product([False, True], [3, 203]):
         out, residual = torch.empty(90, size), noise(90, size)
@@ -79,6 +97,7 @@ def attention(kernels):
     for dtype, block_size, shape, settings in [
         (torch.bfloat16, 16, (6, 2, 64), {}),
         (torch.float16, 4, (5, 1, 48), {"rotary": 20, "window": 270, "soft_cap": 5.0}),
+        (torch.float8_e4m3fn, 8, (3, 1, 32), {"rotary": 0, "k_scale": 0.5, "v_scale": 20.0}),
         (torch.float32, 64, (2, 2, 16), {"norms": True, "window": 7}),
     ]:
         heads = make_heads(kernels, *shape, **settings)
@@ -91,7 +110,7 @@ def attention(kernels):
 
 def workload(kernels):
     torch.manual_seed(0)
-    return dict(itertools.chain(matrices(kernels), rows(kernels), attention(kernels)))
+    return dict(itertools.chain(matrices(kernels), quantized_matrices(kernels), rows(kernels), attention(kernels)))
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.kernel_cases import Pages, ints, make_draws, make_heads, make_norm, noise, poisoned, qkv_rows
+from tests.support.weight_cases import random_weight
 from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.weight import Weight
 
@@ -42,6 +43,19 @@ def test_linear(invariant, dtype, int8, rank):
         return out
 
     check_rows(compute, 290, (slice(0, 1), slice(5, 8), slice(3, 36), slice(100, 200)))
+
+
+@pytest.mark.parametrize("layout", ["q4_k", "gptq-act-order", "fp8-block"])
+def test_quantized_linear(invariant, layout):
+    x = noise(140, 600, dtype=invariant.activation_dtype(torch.float16)).to(invariant.device)
+    matrix = invariant.pack(random_weight(layout, 40, 600))
+
+    def compute(rows):
+        out = poisoned(invariant, len(x[rows]), 40, dtype=x.dtype)
+        invariant.linear(out, x[rows], matrix)
+        return out
+
+    check_rows(compute, 140)
 
 
 @pytest.mark.parametrize("rank", [0, 5])
@@ -94,6 +108,7 @@ def test_log_softmax_and_sample(invariant):
     [
         (torch.float16, 0, {"norms": True}),
         (torch.float32, 440, {}),
+        (torch.float16, 200, {"k_scale": 0.1, "v_scale": 0.3}),
         (torch.float32, 440, {"window": 200, "soft_cap": 20.0}),
         (torch.float32, 4024, {"window": 600}),  # where Triton's splits come round to the first again
     ],
@@ -104,7 +119,9 @@ def test_attention_is_the_same_as_prefill_as_decode_and_in_any_chunks(invariant,
     sequences = [qkv_rows(heads, end, dtype), qkv_rows(heads, 150, dtype)]
 
     def run(cuts, block_size, beside):
-        pages = Pages(invariant, heads, dtype, sequences, block_size)
+        pages = Pages(
+            invariant, heads, dtype, sequences, block_size, torch.float8_e4m3fn if "k_scale" in settings else None
+        )
         if first:
             pages.write([(0, 0, first)])
         outs = []

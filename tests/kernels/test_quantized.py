@@ -10,13 +10,7 @@ from tests.support.kernel_cases import DTYPES, assert_near, ints, noise, poisone
 from tests.support.weight_cases import LAYOUTS, random_weight
 from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.quantize import quantize_fp8
-from tokenwire_kernels.reference import ReferenceKernels
 from tokenwire_kernels.weight import Weight, concat_rows
-
-
-@pytest.fixture
-def kernels():
-    return ReferenceKernels(torch.device("cpu"))
 
 
 def random_lora(count, weight, dtype):

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from tests.support.kernel_cases import make_heads
+from tests.support.weight_cases import random_weight
 from tokenwire_kernels.reference import ReferenceKernels
 from tokenwire_kernels.selfcheck import check_ops
 
 
 def check(kernels, dtype=torch.float32, **settings):
-    heads = [make_heads(kernels, 2, 1, 16, norms=True, window=100, soft_cap=4.0)] * 3
+    heads = [make_heads(kernels, 2, 1, 16, norms=True, window=100, soft_cap=4.0, k_scale=0.3, v_scale=0.02)] * 3
     shapes = {"hidden_size": 48, "intermediate_size": 80, "vocab_size": 301, "block_size": 16}
     return check_ops(kernels, dtype=dtype, heads=heads, experts=3, experts_per_token=2, **shapes, **settings)
 
@@ -23,6 +24,24 @@ def test_triton_passes(fresh_triton):
 @pytest.mark.slow
 def test_deterministic_triton_passes_with_int8_and_lora(fresh_deterministic):
     assert check(fresh_deterministic, torch.float16, int8=True, lora_rank=4) == {}
+
+
+def quantized_model(kernels):
+    weights = [("q4_k", 8, 48), ("gptq-act-order", 8, 48), ("mxfp4", 3, 8, 48)]
+    return {"matrices": [kernels.pack(random_weight(*each)) for each in weights], "cache_dtype": torch.float8_e4m3fn}
+
+
+def test_deterministic_triton_passes_with_quantized_weights_and_an_fp8_cache(fresh_deterministic):
+    assert check(fresh_deterministic, torch.float16, **quantized_model(fresh_deterministic)) == {}
+
+
+def test_a_fault_in_one_of_the_models_layouts_is_found():
+    def fault(op, out, x, matrix, **rest):
+        op(out, x, changed(matrix, quantized=matrix.quantized and changed(matrix.quantized, group_index=None)), **rest)
+
+    kernels = plant(ReferenceKernels(torch.device("cpu")), "linear", fault)
+    assert check(kernels) == {}
+    assert list(check(kernels, **quantized_model(kernels))) == ["linear"]
 
 
 def changed(value, **changes):

@@ -24,7 +24,10 @@ def regions_of(program):
         if isinstance(held, torch.Tensor):
             yield held.untyped_storage().data_ptr(), held.untyped_storage().nbytes()
         else:
-            yield from ((t.data_ptr(), t.nbytes) for t in (held.weight, held.scale, held.bias) if t is not None)
+            tables = (held.scaling.groups, *held.scaling.tables.values()) if held.scaling else ()
+            yield from (
+                (t.data_ptr(), t.nbytes) for t in (held.weight, held.scale, held.bias, *tables) if t is not None
+            )
 
 
 class ForeignKernels(CpuKernels):

@@ -20,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from tests.support.weight_cases import LAYOUTS, random_weight
 from tokenwire_kernels.ops import AttentionParams, LoraStack, NormParams, PackedWeight, SamplingTensors, TokenBatch
 from tokenwire_kernels.triton import TritonKernels
 
@@ -87,7 +88,10 @@ class MetaModel:
         weight = self.new(size, dtype=torch.float32)
         return NormParams(weight, 1e-5, weight if center else None, center)
 
-    def matrix(self, *shape, int8=False, gated=False, bias=False, rank=0):
+    def matrix(self, *shape, int8=False, gated=False, bias=False, rank=0, layout=None):
+        if layout:
+            with META:
+                return self.kernels.pack(random_weight(layout, *shape), gated=gated)
         *experts, columns, depth = shape
         updates = 4 * (sum(experts) or 1)
         return PackedWeight(
@@ -101,9 +105,9 @@ class MetaModel:
             sum(experts),
         )
 
-    def rows(self, tokens, size, center=False, int8=False):
+    def rows(self, tokens, size, center=False, **features):
         x = self.new(tokens, size)
-        self.kernels.embed(x, self.matrix(128256, size, int8=int8), self.column(tokens))
+        self.kernels.embed(x, self.matrix(128256, size, **features), self.column(tokens))
         self.kernels.norm(x, x, self.norm_of(size, center), x)
 
     def linear(self, tokens, columns, depth, activation=None, cap=0.0, **features):
@@ -112,16 +116,16 @@ class MetaModel:
         x, adapters = self.new(tokens, depth), self.column(tokens)
         self.kernels.linear(out, x, matrix, activation=activation, adapters=adapters, soft_cap=cap)
 
-    def experts(self, tokens, count, top_k, size, inner, int8=False, rank=0):
+    def experts(self, tokens, count, top_k, size, inner, rank=0, **features):
         x, routes = self.new(tokens, size), self.new(tokens, count, dtype=torch.float32)
         up, down = (
-            self.matrix(count, 2 * inner, size, int8=int8, gated=True, rank=2 * rank),
-            self.matrix(count, size, inner, int8=int8, rank=rank),
+            self.matrix(count, 2 * inner, size, gated=True, rank=2 * rank, **features),
+            self.matrix(count, size, inner, rank=rank, **features),
         )
         adapters = self.column(tokens)
         self.kernels.experts(x, x, routes, up, down, top_k=top_k, normalize=True, activation="silu", adapters=adapters)
 
-    def attention(self, lengths, num_heads, num_kv_heads, head_dim, rotary=None, norms=False, **settings):
+    def attention(self, lengths, num_heads, num_kv_heads, head_dim, rotary=None, norms=False, fp8=False, **settings):
         tokens, count, column = sum(lengths), len(lengths), self.column
         rope = self.new(32768, rotary or head_dim, dtype=torch.float32)
         norm = self.norm_of(head_dim) if norms else None
@@ -131,7 +135,7 @@ class MetaModel:
             *per_token, *per_sequence, self.new(256, 2048, dtype=torch.int32), column(count), max(lengths)
         )
         qkv = self.new(tokens, (num_heads + 2 * num_kv_heads) * head_dim)
-        cache = self.kernels.new_cache(200_000, 16, heads, self.dtype)
+        cache = self.kernels.new_cache(200_000, 16, heads, torch.float8_e4m3fn if fp8 else self.dtype)
         self.kernels.rope_and_cache(qkv, cache, batch, heads)
         self.kernels.attention(self.new(tokens, num_heads * head_dim), qkv, cache, batch, heads)
 
@@ -151,6 +155,7 @@ def cases(dtype):
         "80": ((32, 32, 80, 32), {}),
         "96": ((32, 32, 96), {"window": 2047}),
         "128": ((32, 8, 128), {"norms": True}),
+        "fp8": ((32, 8, 128), {"fp8": True, "k_scale": 0.5}),
         "256": ((16, 8, 256), {"soft_cap": 50.0, "window": 4096}),
     }
     for name, (shape, settings) in shapes.items():
@@ -160,11 +165,17 @@ def cases(dtype):
     yield "int8", lambda: [plain.linear(tokens, 4096, 14336, int8=True) for tokens in (1, 32, 64, 4096)]
     yield "experts", lambda: [plain.experts(tokens, 128, 8, 2048, 768) for tokens in (1, 4096)]
     yield "int8-experts", lambda: [plain.experts(tokens, 8, 2, 4096, 14336, int8=True) for tokens in (1, 4096)]
+    for layout in LAYOUTS:
+        yield layout, lambda name=layout: [plain.linear(tokens, 4096, 14336, layout=name) for tokens in (1, 64, 4096)]
+    yield "mxfp4-experts", lambda: [plain.experts(tokens, 32, 4, 2880, 2880, layout="mxfp4") for tokens in (1, 4096)]
     yield "lora-experts", lambda: [plain.experts(tokens, 128, 8, 2048, 768, rank=16) for tokens in (1, 4096)]
     yield "lora", lambda: plain.linear(8, 28672, 4096, "silu", gated=True, rank=32)
     yield "bias", lambda: plain.linear(8, 3072, 768, "gelu_tanh", bias=True)
     yield "cap", lambda: plain.linear(8, 256000, 3584, cap=30.0)
-    yield "rows", lambda: [plain.rows(8, 8192), plain.rows(8, 768, center=True, int8=True)]
+    yield (
+        "rows",
+        lambda: [plain.rows(8, 8192), plain.rows(8, 768, center=True, int8=True), plain.rows(8, 8192, layout="q6_k")],
+    )
     yield "sampling", lambda: plain.sampling(8, 128256)
 
 
@@ -178,6 +189,7 @@ def missed_by_warm_up(recorder, dtype):
             model.attention(lengths, 32, 8, 128)
             model.linear(tokens, 6144, 4096, bias=True, rank=48)
             model.linear(tokens, 1024, 4096, "silu", gated=True, int8=True)
+            model.linear(tokens, 1024, 4096, layout="q4_0")
             model.linear(len(lengths), 50257, 768, cap=30.0)
             model.experts(tokens, 128, 8, 2048, 768, rank=8)
             model.sampling(len(lengths), 50257)

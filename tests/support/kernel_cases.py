@@ -63,12 +63,12 @@ def make_draws(kernels, rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, ke
 class Pages:
     """Sequences of given `qkv` rows, in scattered blocks of a cache whose other slots hold NaN."""
 
-    def __init__(self, kernels, heads, dtype, sequences, block_size=16):
+    def __init__(self, kernels, heads, dtype, sequences, block_size=16, cache_dtype=None):
         self.kernels, self.heads, self.sequences, self.block_size = kernels, heads, sequences, block_size
         self.dtype = kernels.activation_dtype(dtype)
         needs = [-(-len(rows) // block_size) for rows in sequences]
         free = torch.randperm(sum(needs) + 3).tolist()
-        self.cache = kernels.new_cache(len(free), block_size, heads, dtype)
+        self.cache = kernels.new_cache(len(free), block_size, heads, cache_dtype or dtype)
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
         self.table = torch.full((len(needs) + 2, max(needs) + 1), free.pop(), dtype=torch.int32)

@@ -5,7 +5,6 @@ Outside `record`, each op is a one-op program that runs at once, so eager and re
 
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, float32, int32
@@ -13,17 +12,16 @@ from torch import Tensor, float32, int32
 from tokenwire_kernels.cpu._native import isas, start
 from tokenwire_kernels.cpu.guard import RecordingGuard, unguarded
 from tokenwire_kernels.cpu.memory import Arena, untouched
+from tokenwire_kernels.cpu.packer import FLOATS, PanelPacker
 from tokenwire_kernels.cpu.program import (
     ACTIVATIONS,
+    NO_MATRIX_WITH_LORA,
     NO_ROWS,
-    TYPES,
     CpuKVCache,
     OpKind,
-    PanelWeight,
     Program,
     cache_shape,
     check_attention_params,
-    packed_shapes,
     require,
 )
 from tokenwire_kernels.ops import (
@@ -37,9 +35,8 @@ from tokenwire_kernels.ops import (
     SamplingTensors,
     TokenBatch,
 )
+from tokenwire_kernels.packing import lora_dtype, parts_to_pack
 from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _Recording(threading.local):
@@ -77,48 +74,15 @@ class CpuKernels(Kernels):
         quantize: Quantization | None = None,
         dtype: torch.dtype | None = None,
     ) -> PackedWeight:
-        if isinstance(weight, FusedWeight) or weight.format != "float" or quantize == "fp8":
-            raise ValueError("only the reference kernels take this weight's format")
-        require(len(weight.shape) == 2 or bias is None, "a stack of experts takes no bias")
-        if bias is not None:
-            bias = bias.detach().to(float32, copy=True, memory_format=torch.contiguous_format)
-        matrix = self._pack(weight.codes, bias, gated, quantize == "int8")
-        if lora is None:
-            return matrix
-        columns, depth = weight.shape[-2:]
-        require(len(lora.a) % (matrix.experts or 1) == 0, "each adapter needs LoRA weights for every expert")
-        require(
-            lora.a.ndim == 3 and lora.a.shape[2] == depth and lora.b.shape == (len(lora.a), columns, lora.a.shape[1]),
-            f"LoRA weights {list(lora.a.shape)} and {list(lora.b.shape)} do not fit a matrix {[columns, depth]}",
-        )
-        a = self._pack(lora.a.to(weight.codes.dtype), None, gated=False, int8=False)
-        b = self._pack(lora.b.to(weight.codes.dtype), None, gated, int8=False)
-        return replace(matrix, lora=LoraStack(a.weight, b.weight), lora_stacks=(a, b))
-
-    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, int8: bool) -> PanelWeight:
-        require(weight.dtype in _FLOATS and weight.is_cpu, f"cannot pack {weight.dtype} weights on {weight.device}")
-        require(weight.ndim in (2, 3) and weight.numel(), f"cannot pack weights of shape {list(weight.shape)}")
-        stack = weight if weight.ndim == 3 else weight[None]
-        count, columns, depth = stack.shape
-        require(not (gated and columns % 2), "a gated matrix needs an even number of rows")
-        weight_shape, scale_shape = packed_shapes(count, columns, depth, gated)
-        matrix = PanelWeight(
-            out_features=columns,
-            in_features=depth,
-            gated=gated,
-            weight=self._arena.empty(weight_shape, torch.int8 if int8 else weight.dtype),
-            scale=self._arena.empty(scale_shape, float32) if int8 else None,
-            bias=bias,
-            experts=count if weight.ndim == 3 else 0,
-        )
-        p = Program(self._context)  # runs at once, even while recording
-        p.add(OpKind.PACK, p.matrix(matrix), "5q", p.hold(stack), TYPES[stack.dtype], *stack.stride())
-        self._submit(p)
-        return matrix
+        parts = parts_to_pack(weight, gated, quantize)
+        if lora is not None:
+            dtype = lora_dtype(weight, dtype)
+            lora = LoraStack(lora.a.to(dtype), lora.b.to(dtype))
+        return PanelPacker(self._arena, self._context, self._submit).pack(parts, bias, gated, lora, quantize == "int8")
 
     def new_cache(self, num_blocks: int, block_size: int, params: AttentionParams, dtype: torch.dtype) -> KVCache:
         check_attention_params(params)
-        require(dtype in _FLOATS, f"a cache cannot hold {dtype}")
+        require(dtype in (*FLOATS, torch.float8_e4m3fn), f"a cache cannot hold {dtype}")
         require(block_size > 0 and block_size.bit_count() == 1, f"the block size {block_size} is no power of two")
         shape = cache_shape(num_blocks * block_size, params)
         # Huge pages would not speed attention up, and every layer would page-fault 2 MiB in the same step.
@@ -127,7 +91,7 @@ class CpuKernels(Kernels):
 
     @unguarded
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
-        require(not (table.gated or table.experts), "an embedding table is one plain matrix")
+        require(not (table.gated or table.experts or table.parts), "an embedding table is one plain matrix")
         p = self._program()
         structs = p.rows("out", out, table.in_features) + p.matrix(table)
         p.add(OpKind.EMBED, structs, "qd", p.address("ids", ids, int32, out.shape[0]), scale)
@@ -161,14 +125,26 @@ class CpuKernels(Kernels):
     ) -> None:
         require(not matrix.experts, "linear takes one matrix, not a stack")
         p = self._program()
-        structs = p.rows("out", out, matrix.out_features // (1 + matrix.gated), sliced=True) + p.matrix_with_lora(
-            matrix
-        )
-        count = out.shape[0]
+        count, width = out.shape[0], matrix.out_features // (1 + matrix.gated)
+        if out.shape != (count, width):
+            raise ValueError(f"out must be {[count, width]}, not {list(out.shape)}")
         source = p.address("x", x, float32, count, matrix.in_features)
         require(source != out.data_ptr() or not count, "linear cannot write over its input")
-        chosen = p.address("adapters", adapters if matrix.lora else None, int32, count)
-        p.add(OpKind.LINEAR, structs, "3qd", source, chosen, ACTIVATIONS[activation], soft_cap)
+
+        def add(out: Tensor, part: PackedWeight, activation: Activation | None, cap: float, times_out: bool) -> None:
+            structs = p.rows("out", out, sliced=True) + p.matrix_with_lora(part)
+            chosen = p.address("adapters", adapters if part.lora else None, int32, count)
+            p.add(OpKind.LINEAR, structs, "4qd", source, chosen, ACTIVATIONS[activation], times_out, cap)
+
+        if not matrix.parts:
+            add(out, matrix, activation, soft_cap, False)
+        elif matrix.gated:
+            add(out, matrix.parts[0], activation, 0.0, False)
+            add(out, matrix.parts[1], None, soft_cap, True)
+        else:
+            slices = out.split_with_sizes([part.out_features for part in matrix.parts], 1)
+            for columns, part in zip(slices, matrix.parts, strict=True):
+                add(columns, part, activation, soft_cap, False)
         self._submit(p)
 
     @unguarded
@@ -188,14 +164,15 @@ class CpuKernels(Kernels):
         require(0 < top_k <= gate_up.experts == down.experts, "both stacks need the same experts, and at least top_k")
         fits = gate_up.gated and not down.gated and gate_up.out_features == 2 * down.in_features
         require(fits, "gate_up must be gated, and down must take what it gives")
-        p = self._program()
+        p, stacks = self._program(), gate_up.parts or (gate_up,)
+        gate_and_up = b"".join(map(p.matrix_with_lora, stacks)) + (b"" if gate_up.parts else NO_MATRIX_WITH_LORA)
         p.add(
             OpKind.EXPERTS,
-            p.rows("out", out, down.out_features) + p.matrix_with_lora(gate_up) + p.matrix_with_lora(down),
+            p.rows("out", out, down.out_features) + gate_and_up + p.matrix_with_lora(down),
             "6q",
             p.address("x", x, float32, out.shape[0], gate_up.in_features),
             p.address("router_logits", router_logits, float32, out.shape[0], gate_up.experts),
-            p.address("adapters", adapters if gate_up.lora or down.lora else None, int32, out.shape[0]),
+            p.address("adapters", adapters if stacks[0].lora or down.lora else None, int32, out.shape[0]),
             top_k,
             normalize,
             ACTIVATIONS[activation],

@@ -13,13 +13,26 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from tokenwire_kernels.codes import CODE_TYPES, Format
 from tokenwire_kernels.cpu._native import GROUP, PANEL, STRIP, run
 from tokenwire_kernels.ops import AttentionParams, KVCache, NormParams, PackedWeight
+from tokenwire_kernels.weight import TABLES
 
-TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+TYPES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int8: 3,
+    torch.float8_e4m3fn: 4,
+    torch.uint8: 9,
+    torch.float8_e8m0fnu: 10,
+}
+CODES = {"int8": 3, "fp8": 4, "fp4": 5, "uint4": 6, "uint5": 7, "uint6": 8}  # in the same enum
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
 NO_ROWS = bytes(32)
-_NO_LORA = bytes(128)
+_NO_SCALING = bytes(128)
+_NO_MATRIX = bytes(64) + _NO_SCALING
+NO_MATRIX_WITH_LORA = 3 * _NO_MATRIX
 _NO_NORM = bytes(32)
 
 
@@ -52,10 +65,15 @@ def _checked(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ..
     return tensor.data_ptr()
 
 
-def packed_shapes(count: int, columns: int, depth: int, gated: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shapes of the weights and the scales of `count` matrices; csrc/panels.h describes the layout."""
+def packed_shapes(
+    count: int, columns: int, depth: int, gated: bool, bits: int = 8
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the weights and the scales of `count` matrices; csrc/panels.h describes the layout.
+
+    `bits` is for codes that take less than an element.
+    """
     strips = -(-columns // 2 // PANEL) if gated else -(-columns // STRIP)
-    return (count, strips, -(-depth // PANEL), STRIP * PANEL), (count, strips, -(-depth // GROUP), STRIP)
+    return (count, strips, -(-depth // PANEL), STRIP * PANEL * bits // 8), (count, strips, -(-depth // GROUP), STRIP)
 
 
 def cache_shape(slots: int, params: AttentionParams) -> tuple[int, ...]:
@@ -64,25 +82,51 @@ def cache_shape(slots: int, params: AttentionParams) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
+class PanelScaling:
+    """A quantized weight's tables, as csrc/quantized.h reads them."""
+
+    format: Format
+    tables: dict[str, Tensor]  # each [matrices, strips, groups or super-groups, STRIP]
+    groups: Tensor  # each input's group, padded to whole steps: [inputs], or [matrices, inputs] if not sorted
+    groups_per_super: int
+    zero_point: int
+
+    def fields(self, count: int, strips: int, steps: int) -> bytes:
+        groups = self.tables["scales"].shape[2]
+        supers, shuffled = -(-groups // self.groups_per_super), self.groups.ndim == 2
+        index = _checked("groups", self.groups, torch.int32, (count, steps * PANEL) if shuffled else (steps * PANEL,))
+        fields = struct.pack("5qd", index, shuffled, groups, supers, self.groups_per_super, self.zero_point)
+        for name in TABLES:
+            table, shape = self.tables.get(name), (count, strips, supers if "super" in name else groups, STRIP)
+            entry = (0, 0) if table is None else (_checked(name, table, table.dtype, shape), TYPES[table.dtype])
+            fields += struct.pack("2q", *entry)
+        return fields
+
+
+@dataclass(frozen=True)
 class PanelWeight(PackedWeight):
+    """If it has `parts`, each of them has its own rows of the bias and of the LoRA updates."""
+
     lora_stacks: "tuple[PanelWeight, PanelWeight] | None" = None  # `lora.a` and `lora.b`, with their shapes
+    scaling: PanelScaling | None = None
 
     @cached_property
     def fields(self) -> bytes:
-        count, dtype = max(1, self.experts), self.weight.dtype
-        weight_shape, scale_shape = packed_shapes(count, self.out_features, self.in_features, self.gated)
+        count, dtype, scaling = max(1, self.experts), self.weight.dtype, self.scaling
+        bits = 8 if scaling is None else CODE_TYPES[scaling.format].bits
+        weight_shape, scale_shape = packed_shapes(count, self.out_features, self.in_features, self.gated, bits)
         require((self.scale is not None) == (dtype is torch.int8), "int8 weights, and only they, have scales")
         return struct.pack(
             "8q",
             _checked("a packed weight", self.weight, dtype, weight_shape),
             0 if self.scale is None else _checked("scale", self.scale, torch.float32, scale_shape),
             0 if self.bias is None else _checked("bias", self.bias, torch.float32, (self.out_features,)),
-            TYPES[dtype],
+            TYPES[dtype] if scaling is None else CODES[scaling.format],
             self.out_features,
             self.in_features,
             self.gated,
             count,
-        )
+        ) + (_NO_SCALING if scaling is None else scaling.fields(*weight_shape[:3]))
 
 
 @dataclass(frozen=True)
@@ -152,7 +196,7 @@ class Program:
         """A matrix and its LoRA stacks, if any."""
         base = self.matrix(matrix)
         assert isinstance(matrix, PanelWeight)
-        return base + (b"".join(map(self.matrix, matrix.lora_stacks)) if matrix.lora_stacks else _NO_LORA)
+        return base + (b"".join(map(self.matrix, matrix.lora_stacks)) if matrix.lora_stacks else 2 * _NO_MATRIX)
 
     def norm(self, norm: NormParams | None, size: int) -> bytes:
         if norm is None:
@@ -167,7 +211,7 @@ class Program:
         check_attention_params(params)
         dtype, shape = cache.keys.dtype, cache_shape(cache.slots, params)
         return self.rows("qkv", qkv, (params.num_heads + 2 * params.num_kv_heads) * params.head_dim) + struct.pack(
-            "8q",
+            "8q2d",
             self.address("the cache's keys", cache.keys, dtype, *shape),
             self.address("the cache's values", cache.values, dtype, *shape),
             TYPES[dtype],
@@ -176,6 +220,8 @@ class Program:
             params.num_heads,
             params.num_kv_heads,
             params.head_dim,
+            params.k_scale,
+            params.v_scale,
         )
 
 

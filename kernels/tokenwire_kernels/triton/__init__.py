@@ -22,7 +22,7 @@ from tokenwire_kernels.ops import (
     TokenBatch,
 )
 from tokenwire_kernels.reference import ReferenceKernels
-from tokenwire_kernels.triton import attention, epilogue, experts, lora, matmul, rope, sample
+from tokenwire_kernels.triton import attention, epilogue, experts, lora, matmul, quantized, rope, sample
 from tokenwire_kernels.triton import logits as logits_ops
 from tokenwire_kernels.triton.language import INTERPRETED
 from tokenwire_kernels.triton.rows import gather_rows, normalize
@@ -57,7 +57,11 @@ class TritonKernels(ReferenceKernels):
         return dtype
 
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
-        if len(out):
+        if table.parts:
+            raise ValueError("an embedding table is one plain matrix")
+        if len(out) and table.quantized:
+            quantized.embed(out, table, ids, scale)
+        elif len(out):
             gather_rows(out, table.weight, ids, table.scale, scale)
 
     def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
@@ -81,8 +85,9 @@ class TritonKernels(ReferenceKernels):
         if not len(out):
             return
         y = out.new_empty((len(out), matrix.out_features)) if matrix.gated else out
+        plain = matrix.scale is None and matrix.quantized is None and not matrix.parts
         # torch widens a product's type only on a GPU.
-        if self._deterministic or matrix.scale is not None or (y.dtype != x.dtype and y.is_cpu):
+        if self._deterministic or not plain or (y.dtype != x.dtype and y.is_cpu):
             matmul.matmul(y, x, matrix, self._num_sms)
         elif y.dtype == x.dtype:
             torch.mm(x, matrix.weight.T, out=y)

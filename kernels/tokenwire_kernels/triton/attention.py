@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tokenwire_kernels.ops import AttentionParams, KVCache, TokenBatch
 from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, dot, inline, kernel, next_power_of_2, tanh
+from tokenwire_kernels.triton.quantized import as_bytes, from_fp8
 
 _SCRATCH_BYTES = 64 << 20
 _FIXED_SPLITS, _FIXED_RUN_BITS = 16, 2
@@ -36,13 +37,17 @@ class _AttentionTile(NamedTuple):
     stages: int = 3
 
 
-def _tiles(lanes: int, element_size: int, group: int, deterministic: bool) -> tuple[_AttentionTile, _AttentionTile]:
+def _tiles(
+    lanes: int, element_size: int, group: int, fp8: bool, deterministic: bool
+) -> tuple[_AttentionTile, _AttentionTile]:
     """The tiles of short and of long sequences, sized to fit registers and the 99 KiB of shared memory of an L4."""
     chunk = max(16, min(64, 16384 // (lanes * element_size)))
     if element_size == 4 and lanes > 32:  # without tensor cores, a dot's operands fill the registers
         short = long = both = _AttentionTile(16, chunk, warps=8)
     else:
         short = _AttentionTile(16 if group <= 16 else 32, chunk)
+        if fp8 and lanes >= 128:  # converting a chunk takes registers that a large tile needs
+            chunk = max(16, chunk // 2)
         long = _AttentionTile(128, chunk, warps=8) if lanes <= 128 else _AttentionTile(64, chunk, stages=2)
         both = _AttentionTile(64 if lanes <= 128 else 32, chunk)
     return (both, both) if deterministic else (short, long)
@@ -59,7 +64,8 @@ def attention(
 ) -> None:
     sequences, longest, width = len(batch.context_lens), batch.max_query_len, batch.block_table.shape[1]
     group, lanes = params.num_heads // params.num_kv_heads, max(16, next_power_of_2(params.head_dim))
-    short, long = _tiles(lanes, qkv.element_size(), group, deterministic)
+    fp8 = cache.keys.dtype == torch.float8_e4m3fn
+    short, long = _tiles(lanes, qkv.element_size(), group, fp8, deterministic)
     # A few tokens over a long context need splits too, as after a prefix hit.
     all_short = longest * group <= 64 or longest * sequences <= 64
     short_len = longest if all_short else max(1, short.rows // group)
@@ -77,14 +83,14 @@ def attention(
     if deterministic and (parallel_splits > affordable or short_programs >= 4 * num_sms):
         parallel_splits = 1
     scratch = qkv.new_empty(split_size * parallel_splits if parallel_splits > 1 else 1, dtype=torch.float32)
-    cap = params.soft_cap
+    cap, scale, v_scale = params.soft_cap, params.scale * (params.k_scale if fp8 else 1), params.v_scale if fp8 else 1
 
     def launch(tile: _AttentionTile, grid: tuple[int, int], is_long: bool, splits: int) -> None:
         _attend[grid](
-            out, scratch, qkv, cache.keys, cache.values,
+            out, scratch, qkv, as_bytes(cache.keys), as_bytes(cache.values),
             batch.query_starts, batch.context_lens, batch.table_rows, batch.block_table, width,
             sequences, short_len, int(is_long), splits, run_bits, min(params.window or _NO_WINDOW, _NO_WINDOW),
-            params.scale / cap if cap else params.scale * _LOG2_E, cap * _LOG2_E,
+            scale / cap if cap else scale * _LOG2_E, cap * _LOG2_E, float(v_scale),
             params.num_heads, params.num_kv_heads, params.head_dim, cache.block_size, cap > 0, deterministic,
             tile.rows, tile.chunk, lanes,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not deterministic,
@@ -98,7 +104,7 @@ def attention(
         rows = max(1, 512 // lanes)
         _merge[sequences * short_len, cdiv(params.num_heads, rows)](
             out, scratch, batch.query_starts, batch.context_lens, short_len, parallel_splits, short.chunk << run_bits,
-            params.num_heads, params.head_dim, rows, lanes, enable_fp_fusion=not deterministic,
+            float(v_scale), params.num_heads, params.head_dim, rows, lanes, enable_fp_fusion=not deterministic,
         )  # fmt: skip
 
 
@@ -125,6 +131,7 @@ def _attend(
     window: Value,
     scale: Value,
     cap: Value,
+    v_scale: Value,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
@@ -184,7 +191,7 @@ def _attend(
         tl.store(part + D, max_score, token < count)
         tl.store(part + D + 1, exp_sum, token < count)
     else:
-        tl.store(out + (at * HEADS + head)[:, None] * D + d, acc * tl.div_rn(1.0, exp_sum)[:, None], mask)
+        tl.store(out + (at * HEADS + head)[:, None] * D + d, acc * tl.div_rn(v_scale, exp_sum)[:, None], mask)
 
 
 @inline
@@ -265,6 +272,8 @@ def _attend_split(
         written = (key_positions < end)[:, None] & (d < D)
         k = tl.load(keys + at, written, 0.0)
         v = tl.load(values + at, written, 0.0)
+        if k.dtype == tl.uint8:
+            k, v = from_fp8(k).to(tl.float32).to(q.dtype), from_fp8(v).to(tl.float32).to(q.dtype)
 
         scores = dot(q, tl.trans(k), tl.full((q.shape[0], CHUNK), 0.0, tl.float32)) * scale
         if CAPPED:
@@ -300,6 +309,7 @@ def _merge(
     short_len: Value,
     parallel_splits: Value,
     run_length: Value,
+    v_scale: Value,
     HEADS: tl.constexpr,
     D: tl.constexpr,
     ROWS: tl.constexpr,
@@ -323,4 +333,4 @@ def _merge(
             max_score, exp_sum, acc, new_max, new_sum, tl.load(part[:, None] + d, mask, 0.0)
         )
     at = (start + token).to(tl.int64) * HEADS + head
-    tl.store(out + at[:, None] * D + d, acc * tl.div_rn(1.0, exp_sum)[:, None], mask)
+    tl.store(out + at[:, None] * D + d, acc * tl.div_rn(v_scale, exp_sum)[:, None], mask)

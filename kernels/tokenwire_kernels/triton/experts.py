@@ -12,7 +12,8 @@ from torch import Tensor
 from tokenwire_kernels.ops import Activation, PackedWeight
 from tokenwire_kernels.triton.epilogue import apply_epilogue
 from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, flat_tile, kernel, next_power_of_2
-from tokenwire_kernels.triton.matmul import accumulate, choose_tile, tile_position
+from tokenwire_kernels.triton.matmul import accumulate, by_part, choose_tile, tile_position
+from tokenwire_kernels.triton.quantized import ScalingArgument, as_bytes, scaling_of
 
 
 def fused_experts(
@@ -42,35 +43,29 @@ def fused_experts(
     def multiply(
         inputs: Tensor,
         pairs_per_input: int,
-        weight: Tensor,
-        scale: Tensor | None = None,
+        matrix: PackedWeight,
         row_adapters: Tensor | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        """With `row_adapters`, `weight` is a LoRA stack, and pairs without an adapter are not written."""
-        _, columns, depth = weight.shape
-        y = x.new_empty((pairs, columns)) if add_to is None else add_to
+        """With `row_adapters`, `matrix` is a LoRA stack, and pairs without an adapter are not written."""
+        result = x.new_empty((pairs, matrix.out_features)) if add_to is None else add_to
         # LoRA's matrices are too thin to fill the largest tile.
-        tile = choose_tile(
-            rows_per_expert if row_adapters is None else min(rows_per_expert, 64),
-            columns * experts,
-            x,
-            scale is not None,
-            num_sms,
-        )
-        max_tiles = min(pairs, (pairs + experts * (tile.rows - 1)) // tile.rows)
-        _grouped_matmul[(max_tiles * cdiv(columns, tile.columns),)](
-            y, inputs, weight, scale, pair_lists, counts, row_adapters, tokens, pairs_per_input, columns, depth,
-            experts, top_k, add_to is not None, lanes, tile.rows, tile.columns, tile.steps, tile.stages,
-            num_warps=tile.warps,
-        )  # fmt: skip
-        return y
+        rows = rows_per_expert if row_adapters is None else min(rows_per_expert, 64)
+        for y, part in by_part(result, matrix):
+            tile = choose_tile(rows, part.out_features * experts, x, part, num_sms)
+            max_tiles = min(pairs, (pairs + experts * (tile.rows - 1)) // tile.rows)
+            _grouped_matmul[(max_tiles * cdiv(part.out_features, tile.columns),)](
+                y, inputs, as_bytes(part.weight), part.scale, scaling_of(part), pair_lists, counts, row_adapters,
+                tokens, pairs_per_input, matrix.out_features, part.out_features, part.in_features, experts, top_k,
+                add_to is not None, lanes, tile.rows, tile.columns, tile.steps, tile.stages, num_warps=tile.warps,
+            )  # fmt: skip
+        return result
 
     def grouped(inputs: Tensor, pairs_per_input: int, matrix: PackedWeight) -> Tensor:
-        y = multiply(inputs, pairs_per_input, matrix.weight, matrix.scale)
+        y = multiply(inputs, pairs_per_input, matrix)
         if matrix.lora is not None and adapters is not None:
-            shrunk = multiply(inputs, pairs_per_input, matrix.lora.a, row_adapters=adapters)
-            multiply(shrunk, 1, matrix.lora.b, row_adapters=adapters, add_to=y)
+            a, b = (PackedWeight(each.shape[1], each.shape[2], False, each) for each in (matrix.lora.a, matrix.lora.b))
+            multiply(multiply(inputs, pairs_per_input, a, adapters), 1, b, adapters, add_to=y)
         return y
 
     inner = x.new_empty((pairs, down.in_features))
@@ -139,11 +134,13 @@ def _grouped_matmul(
     x: Pointer,
     weight: Pointer,
     scales: Pointer,
+    scaling: ScalingArgument,
     pair_lists: Pointer,
     counts: Pointer,
     adapters: Pointer,
     tokens: Value,
     pairs_per_input: Value,
+    out_stride: Value,
     columns: Value,
     depth: Value,
     EXPERTS: tl.constexpr,
@@ -170,9 +167,11 @@ def _grouped_matmul(
         column_mask = column < columns
         if adapters is None:
             stacked = expert.to(tl.int64) * columns + column
-            total = accumulate(x, row, row_mask, weight, scales, stacked, column_mask, depth, 0, depth, STEPS, STAGES)
+            total = accumulate(
+                x, row, row_mask, weight, scales, scaling, expert, stacked, column_mask, depth, 0, depth, STEPS, STAGES
+            )
             tl.store(
-                out + pair.to(tl.int64)[None, :] * columns + column[:, None],
+                out + pair.to(tl.int64)[None, :] * out_stride + column[:, None],
                 total,
                 column_mask[:, None] & row_mask[None, :],
             )
@@ -183,9 +182,9 @@ def _grouped_matmul(
                 has_adapter = pending == adapter
                 stacked = (adapter.to(tl.int64) * EXPERTS + expert) * columns + column
                 total = accumulate(
-                    x, row, has_adapter, weight, None, stacked, column_mask, depth, 0, depth, STEPS, STAGES
+                    x, row, has_adapter, weight, None, None, 0, stacked, column_mask, depth, 0, depth, STEPS, STAGES
                 )
-                results = out + pair.to(tl.int64)[None, :] * columns + column[:, None]
+                results = out + pair.to(tl.int64)[None, :] * out_stride + column[:, None]
                 if ADD:
                     total += tl.load(results, column_mask[:, None] & has_adapter[None, :]).to(tl.float32)
                 tl.store(results, total, column_mask[:, None] & has_adapter[None, :])

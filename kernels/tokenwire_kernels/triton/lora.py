@@ -53,9 +53,8 @@ def _shrink(
         column_mask = column < RANK
         first = part * SLICE
         stop = tl.minimum(first + SLICE, depth)
-        total = accumulate(
-            x, row, has_adapter, a, None, adapter.to(tl.int64) * RANK + column, column_mask, depth, first, stop, 1, 3
-        )
+        stacked = adapter.to(tl.int64) * RANK + column
+        total = accumulate(x, row, has_adapter, a, None, None, 0, stacked, column_mask, depth, first, stop, 1, 3)
         at = (row[None, :] * tl.num_programs(1) + part) * RANK + column[:, None]
         tl.store(parts + at, total, column_mask[:, None] & has_adapter[None, :])
 

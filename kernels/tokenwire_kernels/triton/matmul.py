@@ -1,11 +1,12 @@
-"""x @ weight.T for what cuBLAS can't do: int8 weights, experts, adapters and a fixed order of summation.
+"""x @ weight.T for what cuBLAS can't do: quantized weights, experts, adapters and a fixed order of summation.
 
 The tile's shape varies with the number of rows, but the order of summation does not: each output has one
 accumulator, which takes 64 inputs at a time, and there is no split-K. The product is computed transposed,
 with the weights as the left operand. One row then uses the same tensor-core instruction as a full tile
-(Hopper's needs 64 rows on the left), and int8 is converted in registers.
+(Hopper's needs 64 rows on the left), and codes are converted in registers.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import triton.language as tl
@@ -14,8 +15,9 @@ from torch import Tensor
 from tokenwire_kernels import quantize
 from tokenwire_kernels.ops import PackedWeight
 from tokenwire_kernels.triton.language import Pointer, Value, cdiv, dot, inline, kernel, next_power_of_2
+from tokenwire_kernels.triton.quantized import ScalingArgument, as_bytes, dequantize_tile, run_length, scaling_of
 
-STEP = tl.constexpr(quantize.GROUP)  # so a step of int8 weights has one scale a row
+STEP = tl.constexpr(quantize.GROUP)  # so a step of int8 weights has one scale a row; codes.BLOCK too
 _GROUP_ROWS = tl.constexpr(8)
 
 
@@ -27,24 +29,35 @@ class MatmulTile(NamedTuple):
     warps: int
 
 
-def choose_tile(rows: int, columns: int, x: Tensor, int8: bool, num_sms: int) -> MatmulTile:
+def choose_tile(rows: int, columns: int, x: Tensor, matrix: PackedWeight, num_sms: int) -> MatmulTile:
     """Few rows are bound by memory, and want many programs with many bytes in flight. Many rows want large tiles."""
+    int8, quantized = matrix.scale is not None, matrix.quantized is not None
     if x.element_size() == 4:
         return MatmulTile(16 if rows <= 16 else 64, 64, 1, 2, 4)
+    if matrix.quantized is not None and run_length(matrix.quantized) < 16:  # their scales fill the registers
+        return MatmulTile(min(64, max(16, next_power_of_2(rows))), 64, 1, 3, 4)
     if rows > 64 and 4 * cdiv(rows, 128) * cdiv(columns, 128) >= 3 * num_sms:
-        return MatmulTile(128, 128, 1, 4, 8) if int8 else MatmulTile(128, 128, 1, 3, 4)
+        return MatmulTile(128, 128, 1, 4, 8) if int8 or quantized else MatmulTile(128, 128, 1, 3, 4)
     if rows > 32:
         return MatmulTile(64, 64, 1, 5, 4)
     return MatmulTile(max(16, next_power_of_2(rows)), 64, 4 if int8 and rows <= 16 else 2, 4, 4)
 
 
+def by_part(out: Tensor, matrix: PackedWeight) -> Iterable[tuple[Tensor, PackedWeight]]:
+    """Each part of a fused matrix, or the matrix itself, with its columns of `out`."""
+    if not matrix.parts:
+        return [(out, matrix)]
+    return zip(out.split_with_sizes([part.out_features for part in matrix.parts], 1), matrix.parts, strict=True)
+
+
 def matmul(out: Tensor, x: Tensor, matrix: PackedWeight, num_sms: int) -> None:
-    rows, columns = out.shape
-    tile = choose_tile(rows, columns, x, matrix.scale is not None, num_sms)
-    _matmul[(cdiv(rows, tile.rows) * cdiv(columns, tile.columns),)](
-        out, x, matrix.weight, matrix.scale, rows, columns, matrix.in_features,
-        tile.rows, tile.columns, tile.steps, tile.stages, num_warps=tile.warps,
-    )  # fmt: skip
+    for y, part in by_part(out, matrix):
+        rows, columns = y.shape
+        tile = choose_tile(rows, columns, x, part, num_sms)
+        _matmul[(cdiv(rows, tile.rows) * cdiv(columns, tile.columns),)](
+            y, x, as_bytes(part.weight), part.scale, scaling_of(part), rows, matrix.out_features, columns,
+            part.in_features, tile.rows, tile.columns, tile.steps, tile.stages, num_warps=tile.warps,
+        )  # fmt: skip
 
 
 @kernel("rows")
@@ -53,7 +66,9 @@ def _matmul(
     x: Pointer,
     weight: Pointer,
     scales: Pointer,
+    scaling: ScalingArgument,
     rows: Value,
+    out_stride: Value,
     columns: Value,
     depth: Value,
     ROWS: tl.constexpr,
@@ -65,8 +80,10 @@ def _matmul(
     row = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     row_mask, column_mask = row < rows, column < columns
-    total = accumulate(x, row, row_mask, weight, scales, column, column_mask, depth, 0, depth, STEPS, STAGES)
-    tl.store(out + row[None, :] * columns + column[:, None], total, column_mask[:, None] & row_mask[None, :])
+    total = accumulate(
+        x, row, row_mask, weight, scales, scaling, 0, column, column_mask, depth, 0, depth, STEPS, STAGES
+    )
+    tl.store(out + row[None, :] * out_stride + column[:, None], total, column_mask[:, None] & row_mask[None, :])
 
 
 @inline
@@ -83,7 +100,9 @@ def accumulate(
     row: Value,
     row_mask: Value,
     weight: Pointer,
-    scales: Pointer,
+    scales: Pointer,  # of int8 that `pack` made from floats, or None
+    scaling: ScalingArgument,  # of any other quantized weight, or None
+    expert: Value,
     column: Value,
     column_mask: Value,
     depth: Value,
@@ -101,7 +120,10 @@ def accumulate(
         for step in tl.static_range(STEPS):
             base = start + step * STEP
             k = base + tl.arange(0, STEP)
-            w = tl.load(weights + k[None, :], column_mask[:, None] & (k < stop)[None, :], 0)
+            if scaling is None:
+                w = tl.load(weights + k[None, :], column_mask[:, None] & (k < stop)[None, :], 0)
+            else:
+                w = dequantize_tile(weight, scaling, expert, column, column_mask, base).to(x.dtype.element_ty)
             v = tl.load(inputs + k[:, None], row_mask[None, :] & (k < stop)[:, None], 0.0)
             if scales is None:
                 total = dot(w, v, total)

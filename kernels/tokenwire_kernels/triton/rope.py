@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tokenwire_kernels.ops import AttentionParams, KVCache, NormParams, TokenBatch
 from tokenwire_kernels.triton.language import Pointer, Value, cdiv, inline, kernel, next_power_of_2
+from tokenwire_kernels.triton.quantized import as_bytes, to_fp8
 
 
 def rope_and_cache(qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
@@ -13,7 +14,8 @@ def rope_and_cache(qkv: Tensor, cache: KVCache, batch: TokenBatch, params: Atten
     changes_queries = params.rope is not None or params.q_norm is not None
     query_tiles = cdiv(tokens * params.num_heads, rows) if changes_queries else 0
     _rope_and_cache[(query_tiles + cdiv(tokens * params.num_kv_heads, rows),)](
-        qkv, cache.keys, cache.values, batch.positions, batch.slots, params.rope, tokens, query_tiles,
+        qkv, as_bytes(cache.keys), as_bytes(cache.values), float(params.k_scale), float(params.v_scale),
+        batch.positions, batch.slots, params.rope, tokens, query_tiles,
         *_unpack(params.q_norm), *_unpack(params.k_norm),
         params.num_heads, params.num_kv_heads, params.head_dim, 0 if params.rope is None else params.rope.shape[1] // 2,
         cache.block_size, rows, lanes,
@@ -29,6 +31,8 @@ def _rope_and_cache(
     qkv: Pointer,
     keys: Pointer,
     values: Pointer,
+    k_scale: Value,
+    v_scale: Value,
     positions: Pointer,
     slots: Pointer,
     rope: Pointer,
@@ -70,8 +74,15 @@ def _rope_and_cache(
         value = tl.load(source + KV_HEADS * D + d, row_mask & (d < D))
         x = _apply_rope(source, positions + token, row_mask, d, rope, k_weight, k_bias, k_eps, K_CENTER, D, HALF)
         at = (((slot // BLOCK).to(tl.int64) * KV_HEADS + head) * BLOCK + slot % BLOCK) * D + d
-        tl.store(keys + at, x, row_mask & (d < D))
-        tl.store(values + at, value, row_mask & (d < D))
+        tl.store(keys + at, _to_cache(x, keys, k_scale), row_mask & (d < D))
+        tl.store(values + at, _to_cache(value, values, v_scale), row_mask & (d < D))
+
+
+@inline
+def _to_cache(x: Value, cache: Pointer, scale: Value) -> Value:
+    if cache.dtype.element_ty == tl.uint8:
+        x = to_fp8(tl.div_rn(x.to(tl.float32), scale))
+    return x
 
 
 @inline

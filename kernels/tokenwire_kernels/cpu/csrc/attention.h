@@ -45,8 +45,8 @@ static void gather_chunk(const struct attention_layer *layer, const struct segme
     *chunk = (struct chunk){.keys = spare, .values = values};
     for (int offset = segment->span.first; offset < segment->span.end; offset++) {
         int64_t page = chunk->pages[offset / PANEL] = offset / PANEL * page_bytes(layer);
-        WITH_FLOAT_TYPE(layer->type, copy_token, layer, slot_of(layer, segment, offset), segment->piece->task->head,
-                        spare + page, values + page, offset % PANEL);
+        WITH_SLAB_TYPE(layer->type, copy_token, layer, slot_of(layer, segment, offset), segment->piece->task->head,
+                       spare + page, values + page, offset % PANEL);
     }
 }
 
@@ -95,7 +95,7 @@ static void attend_segment(const struct attention_plan *plan, const struct segme
     const struct task *task = segment->piece->task;
     const int64_t size = layer->head_dim, rows = segment->end_row - segment->first_row,
                   tiles = divide_up(rows, TILE_ROWS);
-    const float scale = plan->op->scale;
+    const float scale = plan->op->scale * cache_factor(layer, layer->k_scale);
     for (int64_t t = 0, row = segment->first_row; t < tiles; t++) {
         struct queries q = {d->queries, d->offsets, .rows = segment->first_row + split_point(rows, tiles, t + 1) - row};
         for (int64_t r = 0; r < q.rows; r++) {
@@ -145,7 +145,7 @@ static void attention_piece(const void *job, int64_t number, struct workspace *w
         attend_segment(plan, &segment, &chunk, &d);
         segment = next;
     }
-    for (int64_t r = 0; r < merged_rows; r++) write_result(out_of(plan, task, r), state_at(layer, d.merged, r), size);
+    for (int64_t r = 0; r < merged_rows; r++) write_result(layer, out_of(plan, task, r), state_at(layer, d.merged, r));
 }
 
 static void merge_task(const void *job, int64_t number, struct workspace *workspace) {
@@ -156,7 +156,7 @@ static void merge_task(const void *job, int64_t number, struct workspace *worksp
         clear_state(workspace->scratch, layer->head_dim);
         for (int64_t at = r; at < work_of(task); at += task->rows)
             merge_states(workspace->scratch, state_at(layer, plan->states, task->states + at), layer->head_dim);
-        write_result(out_of(plan, task, r), workspace->scratch, layer->head_dim);
+        write_result(layer, out_of(plan, task, r), workspace->scratch);
     }
 }
 

@@ -18,7 +18,25 @@ INLINE int64_t place_in_page(enum type type, bool key, int token, int64_t step, 
            (key ? slab_index(type, i, token) : slab_index(type, token, i)) * element_bytes(type);
 }
 
-INLINE void store_as(enum type type, char *to, float x) {
+/* The number that a key or a value, as `load_slab` gives it, must be multiplied by. */
+INLINE double cache_factor(const struct attention_layer *layer, double scale) {
+    return layer->type == FLOAT8 ? scale * FLOAT8_UNIT : 1;
+}
+
+/* Rounds to the nearest E4M3 number, with ties to even. Anything larger, and NaN, becomes the largest. */
+static __attribute__((noinline)) uint8_t to_float8(float x) {
+    const uint8_t sign = bits_of(x) >> 24 & 0x80;
+    x = fabsf(x) < 448 ? fabsf(x) : 448;
+    if (x < 0x1p-6f) return sign | (bits_of(x + 0x1p14f) & 0xF); /* the sum's last place is 2^-9, as is the result's */
+    uint32_t bits = bits_of(x) - ((127 - 7) << 23);
+    return sign | (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20;
+}
+
+INLINE void store_as(enum type type, char *to, float x, float scale) {
+    if (type == FLOAT8) {
+        *(uint8_t *)to = to_float8(x / scale);
+        return;
+    }
     if (type == FLOAT32) {
         memcpy(to, &x, sizeof x);
         return;
@@ -31,10 +49,12 @@ INLINE void store_as(enum type type, char *to, float x) {
 INLINE void write_token(enum type type, const struct attention_layer *layer, int64_t slot, int64_t head,
                         const float *key, const float *value) {
     char *keys = layer->keys + page_offset(layer, slot, head), *values = layer->values + page_offset(layer, slot, head);
+    const float k_scale = layer->k_scale, v_scale = layer->v_scale;
     for (int64_t step = 0, steps = layer->head_dim / PANEL; step < steps; step++) {
         FOR_UNROLLED (int i = 0; i < PANEL; i++) {
-            store_as(type, keys + place_in_page(type, true, slot % PANEL, step, i), key[step * PANEL + i]);
-            store_as(type, values + place_in_page(type, false, slot % PANEL, step, i), value[step * PANEL + i]);
+            store_as(type, keys + place_in_page(type, true, slot % PANEL, step, i), key[step * PANEL + i], k_scale);
+            store_as(type, values + place_in_page(type, false, slot % PANEL, step, i), value[step * PANEL + i],
+                     v_scale);
         }
     }
 }
@@ -80,7 +100,7 @@ static void rope_token(const void *job, int64_t token, struct workspace *workspa
     }
     for (int64_t head = 0; slot >= 0 && head < layer->kv_heads; head++) {
         const float *key = row + (layer->heads + head) * size;
-        WITH_FLOAT_TYPE(layer->type, write_token, layer, slot, head, key, key + layer->kv_heads * size);
+        WITH_SLAB_TYPE(layer->type, write_token, layer, slot, head, key, key + layer->kv_heads * size);
     }
 }
 

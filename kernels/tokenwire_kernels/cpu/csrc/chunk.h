@@ -38,8 +38,9 @@ static void merge_states(struct softmax_state *into, const struct softmax_state 
         store(into->values + i, fmadd(load(into->values + i), old, load(next->values + i) * new));
 }
 
-static void write_result(float *out, const struct softmax_state *state, int64_t size) {
-    float factor = 1 / reduce_sum(state->weights);
+static void write_result(const struct attention_layer *layer, float *out, const struct softmax_state *state) {
+    const int64_t size = layer->head_dim;
+    const float factor = (float)cache_factor(layer, layer->v_scale) / reduce_sum(state->weights);
     for (int64_t i = 0; i < size; i += LANES) store(out + i, load(state->values + i) * factor + 0.0f); /* no -0 */
 }
 
@@ -136,8 +137,8 @@ static void attend_chunk(const struct attention_op *op, struct chunk *chunk, con
         if (spans[r].first == spans[r].end) continue;
         struct softmax_state *state = state_at(layer, states, r);
         softmax_chunk(scores + r * PANEL, stride, spans[r], op->soft_cap, state);
-        WITH_FLOAT_TYPE(type, add_values, chunk, scores + r * PANEL, stride, spans[r].first,
-                        min_int(spans[r].end, whole_first), state->values, size);
+        WITH_SLAB_TYPE(type, add_values, chunk, scores + r * PANEL, stride, spans[r].first,
+                       min_int(spans[r].end, whole_first), state->values, size);
     }
     product = (struct product){
         .x = scores + whole_first * rows,
@@ -156,6 +157,6 @@ static void attend_chunk(const struct attention_op *op, struct chunk *chunk, con
         multiply(type, rows, panels, &product);
     }
     for (int64_t r = 0; r < rows; r++)
-        WITH_FLOAT_TYPE(type, add_values, chunk, scores + r * PANEL, stride, whole_end, spans[r].end,
-                        state_at(layer, states, r)->values, size);
+        WITH_SLAB_TYPE(type, add_values, chunk, scores + r * PANEL, stride, whole_end, spans[r].end,
+                       state_at(layer, states, r)->values, size);
 }

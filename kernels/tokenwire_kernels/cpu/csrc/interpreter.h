@@ -3,7 +3,9 @@
 #include "functions.h"
 #include "panels.h"
 #include "tile.h"
+#include "quantized.h"
 
+#include "pack.h"
 #include "matmul.h"
 #include "linear.h"
 

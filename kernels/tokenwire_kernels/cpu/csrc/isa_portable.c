@@ -6,6 +6,7 @@
 #define RUN run_portable
 #define LANES 4
 #define ACCUMULATORS 12
+#define FUSED_ROWS 1
 #include "vector.h"
 
 INLINE vec fmadd(vec a, vec b, vec c) { return a * b + c; }
@@ -17,9 +18,24 @@ INLINE bool any_at_least(vec a, vec b) {
     return found[0] | found[1] | found[2] | found[3];
 }
 
-INLINE vec load_float16(const void *from) {
+INLINE uvec load_uint8(const void *from) {
+    const uint8_t *bytes = from;
+    return (uvec){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+INLINE uvec load_uint16(const void *from) {
     const uint16_t *halves = from;
-    uvec bits = {halves[0], halves[1], halves[2], halves[3]}, magnitude = bits & 0x7FFF;
+    return (uvec){halves[0], halves[1], halves[2], halves[3]};
+}
+
+INLINE vec load_float8(const void *from) {
+    uvec bits = load_uint8(from);
+    vec normal = (vec)(((bits & 0x7F) << 20) + ((127 - 15) << 23)); /* too large if the exponent's field is 0 */
+    return (vec)((uvec)min_vec(normal, normal + normal - 0x1p-14f) | (bits & 0x80) << 24);
+}
+
+INLINE vec load_float16(const void *from) {
+    uvec bits = load_uint16(from), magnitude = bits & 0x7FFF;
     vec normal = (vec)((magnitude << 13) + ((127 - 15) << 23));
     vec x = blend((ivec)magnitude < 0x400, to_float((ivec)magnitude) * 0x1p-24f, normal);
     x = blend((ivec)magnitude >= 0x7C00, (vec)((uvec)x | 0x7F800000), x);

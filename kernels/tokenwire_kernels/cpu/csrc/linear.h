@@ -64,8 +64,9 @@ static failure lora_shrink(struct pool *pool, const struct matrix_with_lora *m, 
 
 static failure linear(struct pool *pool, const struct linear_op *op) {
     int64_t rows = op->out.count;
-    struct matmul job = {&op->matrix.base, op->x, .out = op->out, .activation = op->activation,
-                         .soft_cap = op->soft_cap};
+    struct matmul job = {&op->matrix.base,         op->x,
+                         .out = op->out,           .activation = op->activation,
+                         .soft_cap = op->soft_cap, .times_out = op->times_out};
     struct lora lora;
     if (op->adapters) {
         for (int64_t row = 0; row < rows; row++)
@@ -124,7 +125,7 @@ static void combine_row(const void *job, int64_t row, struct workspace *workspac
     }
 }
 
-/* One of the mixture's two products. Its rows are the choices, in the order of `g`. */
+/* One of the mixture's products. Its rows are the choices, in the order of `g`. */
 static failure expert_matmul(struct pool *pool, const struct moe *moe, const struct grouping *g,
                              const struct matrix_with_lora *m, int buffer, struct matmul job, float **out) {
     const struct experts_op *op = moe->op;
@@ -162,6 +163,11 @@ static failure experts(struct pool *pool, const struct experts_op *op) {
                         .out = {.count = count, .size = op->down.base.depth},
                         .activation = op->activation};
     if ((failed = expert_matmul(pool, &moe, &g, &op->gate_up, INNER_BUFFER, up, &inner))) return failed;
+    if (op->up.base.count) {
+        up.activation = IDENTITY;
+        up.times_out = true;
+        if ((failed = expert_matmul(pool, &moe, &g, &op->up, INNER_BUFFER, up, &inner))) return failed;
+    }
     struct matmul down = {.x = inner, .out = {.count = count, .size = op->out.size}};
     if ((failed = expert_matmul(pool, &moe, &g, &op->down, RESULTS_BUFFER, down, &results))) return failed;
     moe.entries = g.entries;

@@ -7,7 +7,7 @@ enum {
     BAND_ROWS = 96,        /* enough arithmetic on each weight to hide the time to fetch it */
     BLOCK_STEPS = 16,      /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
     MAX_STRIPS = 4,        /* in a piece */
-    PREFETCH_BYTES = 8192, /* bytes */
+    PREFETCH_BYTES = 8192, /* how far ahead to prefetch weights */
 };
 
 struct band {
@@ -30,6 +30,7 @@ struct matmul {
     const struct lora *lora;
     enum activation activation;
     float soft_cap;
+    bool times_out; /* multiply the result by what `out` holds */
     /* Set by matmul(). */
     int64_t piece_strips, band_pieces;
 };
@@ -78,7 +79,7 @@ INLINE void set_weights(struct product *product, enum type type, const char *wei
     product->offsets = STEP_OFFSETS[type];
 }
 
-/* y += b @ low, for one row and one strip. */
+/* y += b @ shrunk, for one row and one strip. */
 static void lora_expand(const struct lora *lora, int64_t row, int64_t strip, float *y) {
     if (lora->choices[row] < 0) return;
     const struct matrix *b = lora->b;
@@ -103,7 +104,7 @@ static void apply_epilogue(const struct matmul *job, const struct band *band, in
     const int64_t size = job->out.size, stride = job->out.stride, width = m->gated ? PANEL : STRIP;
     const enum activation activation = job->activation;
     const float cap = job->soft_cap;
-    const bool gated = m->gated;
+    const bool gated = m->gated, times_out = job->times_out;
     for (int64_t i = 0, at = strip * width; i < width && at < size; i += LANES, at += LANES) {
         vec bias = m->bias ? load_at(m->bias, at, size, 0) : splat(0);
         vec up_bias = m->bias && gated ? load_at(m->bias + size, at, size, 0) : splat(0);
@@ -111,6 +112,7 @@ static void apply_epilogue(const struct matmul *job, const struct band *band, in
         for (int64_t r = 0, rows = band->rows; r < rows; r++, out += stride) {
             vec value = activate(load(y + r * STRIP + i) + bias, activation);
             if (gated) value *= load(y + r * STRIP + PANEL + i) + up_bias;
+            if (times_out) value *= load_at(out, at, size, 0);
             store_at(out, at, size, cap ? soft_capped(value, cap) : value);
         }
     }
@@ -120,12 +122,12 @@ static void apply_epilogue(const struct matmul *job, const struct band *band, in
 struct matmul_scratch {
     float y[MAX_STRIPS * BAND_ROWS * STRIP]; /* [strips][rows][STRIP] */
     float widened[BLOCK_STEPS * PANEL * STRIP];
-    float x[];
+    float x[]; /* and after the band, the `struct affine`s of a quantized matrix */
 };
 
 /* Multiplies each tile of a band by a block (some steps of one strip), while prefetching from `next` on. */
 INLINE void multiply_block(const struct matrix *m, int64_t strip, int64_t step, int64_t steps, int64_t rows,
-                           struct matmul_scratch *workspace, float *y, uintptr_t next) {
+                           struct matmul_scratch *scratch, float *y, uintptr_t next) {
     const int64_t tiles = divide_up(rows, TILE_ROWS);
     enum type type = m->type;
     struct prefetcher prefetch = {next, UINTPTR_MAX, .pace = divide_up(256, tiles)};
@@ -136,22 +138,52 @@ INLINE void multiply_block(const struct matrix *m, int64_t strip, int64_t step, 
         .y_panel = PANEL,
         .resume = step > 0,
         .prefetch = &prefetch,
-        .widened = type == INT8 && tiles > 1 ? workspace->widened : NULL,
+        .widened = type == INT8 && tiles > 1 ? scratch->widened : NULL,
     };
     set_weights(&product, type, weights_at(m, strip, step));
     for (int64_t line = 0; type == INT8 && line < steps * PANEL / GROUP * STRIP * 4; line += 64)
         __builtin_prefetch((const void *)((uintptr_t)product.scales + PREFETCH_BYTES / 4 + line), 0, 2);
     for (int64_t t = 0, row = 0; t < tiles; t++) {
         int64_t height = split_point(rows, tiles, t + 1) - row;
-        product.x = workspace->x + (row * steps_of(m) + step * height) * PANEL;
+        product.x = scratch->x + (row * steps_of(m) + step * height) * PANEL;
         product.y = y + row * STRIP;
         multiply(type, height, 2, &product);
         row += height;
         if (type == INT8 && product.widened) { /* converting int8 is costly, so the other tiles reuse the result */
-            set_weights(&product, type = FLOAT32, (const char *)workspace->widened);
+            set_weights(&product, type = FLOAT32, (const char *)scratch->widened);
             prefetch.pace = divide_up(prefetch.pace, 4);
         }
     }
+}
+
+/* The same for a matrix with scale tables. */
+static void multiply_quantized_block(const struct matrix *m, int64_t strip, int64_t step, int64_t steps, int64_t rows,
+                                     struct matmul_scratch *scratch, float *y, uintptr_t next) {
+    struct affine *affine = (struct affine *)(scratch->x + rows * steps_of(m) * PANEL);
+    struct quantized_block block = prepare_block(m, strip, step, steps, affine, next);
+    if (is_fused(rows)) {
+        if (step == 0) memset(y, 0, rows * STRIP * sizeof *y);
+        QUANTIZED_TILES[m->type][rows](&block, scratch->x + step * rows * PANEL, y);
+        return;
+    }
+    QUANTIZED_TILES[m->type][0](&block, NULL, scratch->widened);
+    struct prefetcher nothing = {0};
+    struct product product = {
+        .steps = steps, .y_row = STRIP, .y_panel = PANEL, .resume = step > 0, .prefetch = &nothing};
+    set_weights(&product, FLOAT32, (const char *)scratch->widened);
+    for (int64_t t = 0, row = 0, tiles = divide_up(rows, TILE_ROWS); t < tiles; t++) {
+        int64_t height = split_point(rows, tiles, t + 1) - row;
+        product.x = scratch->x + (row * steps_of(m) + step * height) * PANEL;
+        product.y = y + row * STRIP;
+        multiply(FLOAT32, height, 2, &product);
+        row += height;
+    }
+}
+
+/* As fp32, a whole block would crowd the tiles' inputs out of L1. A fused tile keeps no weights there. */
+INLINE int64_t block_steps(const struct matrix *m, int64_t rows) {
+    if (m->scaling.groups) return is_fused(rows) ? 2 * BLOCK_STEPS : BLOCK_STEPS / 2;
+    return rows > TILE_ROWS && (m->type == INT8 || m->type == FLOAT32) ? BLOCK_STEPS / 2 : BLOCK_STEPS;
 }
 
 static void matmul_piece(const void *argument, int64_t piece, struct workspace *workspace) {
@@ -161,8 +193,7 @@ static void matmul_piece(const void *argument, int64_t piece, struct workspace *
     const int64_t first = piece % job->band_pieces * job->piece_strips, base = band->matrix * strips_of(m) + first;
     const int64_t strips = min_int(job->piece_strips, strips_of(m) - first), steps = steps_of(m);
     const bool one_tile = band->rows <= TILE_ROWS;
-    /* As fp32, a whole block would crowd the tiles' inputs out of L1. */
-    const int64_t block = !one_tile && (m->type == INT8 || m->type == FLOAT32) ? BLOCK_STEPS / 2 : BLOCK_STEPS;
+    const int64_t block = block_steps(m, band->rows);
     struct matmul_scratch *d = workspace->scratch;
     if (workspace->scratch_tag != band - job->bands) copy_band(job, band, d->x);
     workspace->scratch_tag = band - job->bands;
@@ -174,10 +205,15 @@ static void matmul_piece(const void *argument, int64_t piece, struct workspace *
                                : step + block < steps ? weights_at(m, base, step + block)
                                                       : weights_at(m, base + strips, 0);
             /* With one strip to a piece, the weights are simply read from end to end. */
-            uintptr_t lead = one_tile ? PREFETCH_BYTES : block * 2 * slab_bytes(m->type);
+            uintptr_t lead = one_tile ? PREFETCH_BYTES : block * step_bytes(m->type);
             uintptr_t fetch = job->piece_strips > 1 ? (uintptr_t)next : (uintptr_t)weights_at(m, base, step) + lead;
-            multiply_block(m, base + s, step, min_int(block, steps - step), band->rows, d, y + s * band->rows * STRIP,
-                           fetch);
+            const int64_t count = min_int(block, steps - step);
+            float *sums = y + s * band->rows * STRIP;
+            if (m->scaling.groups) {
+                multiply_quantized_block(m, base + s, step, count, band->rows, d, sums, fetch);
+            } else {
+                multiply_block(m, base + s, step, count, band->rows, d, sums, fetch);
+            }
         }
     }
     for (int64_t s = 0; s < strips; s++, y += band->rows * STRIP) {
@@ -194,7 +230,8 @@ static failure matmul(struct pool *pool, struct matmul job) {
     int64_t band_bytes = rows * steps_of(job.matrix) * PANEL * sizeof(float);
     int64_t spare = job.band_count * strips / (8 * pool_threads(pool));
     job.piece_strips = rows > BAND_ROWS / 3 && band_bytes > 256 * 1024 ? max_int(1, min_int(MAX_STRIPS, spare)) : 1;
+    if (job.matrix->scaling.shuffled) job.piece_strips = 1; /* see prepare_block */
     job.band_pieces = divide_up(strips, job.piece_strips);
-    size_t scratch = sizeof(struct matmul_scratch) + band_bytes;
+    size_t scratch = sizeof(struct matmul_scratch) + band_bytes + affine_bytes(job.matrix);
     return parallel_for(pool, matmul_piece, &job, job.band_count * job.band_pieces, scratch);
 }

@@ -22,7 +22,8 @@ enum {
     GROUP = 64,        /* int8 weights that share a scale, as in quantize.py */
 };
 
-enum type { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+/* FLOAT8 is E4M3 and FLOAT4 is E2M1. Only scale tables have the last two types. */
+enum type { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, FLOAT4, UINT4, UINT5, UINT6, UINT8, E8M0 };
 enum activation { IDENTITY, SILU, GELU_TANH };
 enum kind { PACK, EMBED, GATHER, NORM, LINEAR, EXPERTS, ROPE, ATTENTION, ADJUST, MASK, LOG_SOFTMAX, SAMPLE };
 
@@ -30,11 +31,26 @@ struct header {
     int64_t kind, size;
 };
 
+struct table {
+    const char *data; /* NULL for none */
+    int64_t type;
+};
+
+/* How a quantized matrix's codes become weights: see weight.py and quantized.h. */
+struct scaling {
+    const int32_t *groups; /* each input's group, padded to whole steps; NULL if the matrix has no tables */
+    int64_t shuffled;      /* `groups` is not sorted, and each matrix of a stack has its own */
+    int64_t group_count, super_count, groups_per_super;
+    double zero_point; /* where there is no table of them */
+    struct table scales, super_scales, minimums, super_minimums, zero_points;
+};
+
 struct matrix {
     char *data;
-    float *scale;
+    float *scale; /* of int8 that `pack` made from floats */
     const float *bias;
     int64_t type, columns, depth, gated, count; /* `count` matrices of [columns, depth], or 0 for none */
+    struct scaling scaling;
 };
 
 /* For a stack of experts, `a` and `b` are [adapters][experts]. */
@@ -57,7 +73,7 @@ struct rows {
 struct pack_op {
     struct matrix matrix;
     const char *source;
-    int64_t type, matrix_stride, column_stride, depth_stride; /* of the source, in elements */
+    int64_t type, matrix_stride, column_stride, depth_stride; /* of the source, in elements; codes are bytes */
 };
 
 struct embed_op {
@@ -85,12 +101,13 @@ struct linear_op {
     const float *x;
     const int32_t *adapters;
     int64_t activation;
+    int64_t times_out; /* multiply by what `out` holds: a gate, computed by the op before */
     double soft_cap;
 };
 
 struct experts_op {
     struct rows out;
-    struct matrix_with_lora gate_up, down;
+    struct matrix_with_lora gate_up, up, down; /* if there is an `up`, `gate_up` is only the gate */
     const float *x, *router;
     const int32_t *adapters;
     int64_t top_k, normalize, activation;
@@ -102,6 +119,7 @@ struct attention_layer {
     char *keys, *values;
     int64_t type, slots, block_size;
     int64_t heads, kv_heads, head_dim;
+    double k_scale, v_scale; /* used only if the type is FLOAT8 */
 };
 
 struct rope_op {

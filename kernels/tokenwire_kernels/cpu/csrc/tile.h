@@ -132,12 +132,13 @@ typedef void tiles_fn(int panels, const struct product *p);
     f(type, 1) f(type, 2) f(type, 3) f(type, 4) f(type, 5) f(type, 6) f(type, 7) f(type, 8) f(type, 9) f(type, 10)     \
         f(type, 11) f(type, 12)
 #define EACH_SHAPE(f)                                                                                                  \
-    EACH_ROW_COUNT(f, FLOAT32) EACH_ROW_COUNT(f, BFLOAT16) EACH_ROW_COUNT(f, FLOAT16) EACH_ROW_COUNT(f, INT8)
+    EACH_ROW_COUNT(f, FLOAT32)                                                                                         \
+    EACH_ROW_COUNT(f, BFLOAT16) EACH_ROW_COUNT(f, FLOAT16) EACH_ROW_COUNT(f, INT8) EACH_ROW_COUNT(f, FLOAT8)
 #define DEFINE(type, rows)                                                                                             \
     static void tiles_##type##_##rows(int panels, const struct product *p) { tiles(type, rows, panels, p); }
 #define LIST(type, rows) [type][rows - 1] = tiles_##type##_##rows,
 EACH_SHAPE(DEFINE)
-static tiles_fn *const TILES[4][12] = {EACH_SHAPE(LIST)};
+static tiles_fn *const TILES[][12] = {EACH_SHAPE(LIST)};
 
 /* For 1 to TILE_ROWS rows and 1 or 2 panels; always 2 of int8. */
 INLINE void multiply(enum type type, int64_t rows, int panels, const struct product *p) {

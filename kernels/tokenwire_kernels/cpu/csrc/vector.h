@@ -1,6 +1,6 @@
 /* The vector layer. Each isa_*.c defines RUN (its entry point), LANES, ACCUMULATORS (the registers
- * available for a tile's sums) and the functions declared here. It then includes the kernels, which are
- * written once.
+ * available for a tile's sums), FUSED_ROWS (see quantized.h) and the functions declared here. It then
+ * includes the kernels, which are written once.
  *
  * The compiler fuses nothing (-ffp-contract=off), and a sum across lanes always has PANEL partial
  * sums added in one order. So the bits of a result do not depend on LANES. */
@@ -21,13 +21,19 @@ typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef float unaligned_vec __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 
+/* An E4M3 number's bits, moved into an fp16's fields, give its value divided by this. */
+static const float FLOAT8_UNIT = 256;
+
 INLINE vec fmadd(vec a, vec b, vec c); /* a * b + c */
 INLINE vec max_vec(vec a, vec b);      /* b if either is NaN */
 INLINE vec min_vec(vec a, vec b);      /* likewise */
 INLINE float reduce_max(vec x);        /* its largest lane; none may be NaN */
 INLINE bool any_at_least(vec a, vec b);
 INLINE vec load_float16(const void *from);
+INLINE vec load_float8(const void *from); /* divided by FLOAT8_UNIT; NaN reads as 480 */
 INLINE vec load_int8(const void *from);
+INLINE uvec load_uint8(const void *from);
+INLINE uvec load_uint16(const void *from);
 INLINE uint16_t to_float16(float x);
 
 INLINE int64_t min_int(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -79,4 +85,8 @@ INLINE float reduce_sum(const vec parts[PARTS]) {
     FOR_UNROLLED (int i = 0; i < 8; i++) sums[i] += sums[i + 8];
     FOR_UNROLLED (int i = 0; i < 4; i++) sums[i] += sums[i + 4];
     return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+}
+
+INLINE failure parallel_for(struct pool *pool, piece_fn *run, const void *job, int64_t pieces, size_t scratch_bytes) {
+    return pool_run(pool, run, job, pieces, scratch_bytes) ? NULL : OUT_OF_MEMORY;
 }

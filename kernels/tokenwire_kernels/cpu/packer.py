@@ -1,0 +1,98 @@
+"""Lays weights out in the panels of csrc/panels.h. The C side moves the codes, and torch the small scale tables."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenwire_kernels.codes import CODE_TYPES
+from tokenwire_kernels.cpu._native import PANEL, STRIP
+from tokenwire_kernels.cpu.memory import Arena
+from tokenwire_kernels.cpu.program import TYPES, OpKind, PanelScaling, PanelWeight, Program, packed_shapes, require
+from tokenwire_kernels.ops import LoraStack
+from tokenwire_kernels.weight import Weight
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+# Most of a model's matrices have the same groups, and share one list of them.
+_sorted_groups: WeakValueDictionary[bytes, Tensor] = WeakValueDictionary()
+
+
+class PanelPacker:
+    """Packs one matrix, with `run` to run each program that it writes for `context`."""
+
+    def __init__(self, arena: Arena, context: object, run: Callable[[Program], None]) -> None:
+        self._arena, self._context, self._run = arena, context, run
+
+    def pack(
+        self, parts: list[Weight], bias: Tensor | None, gated: bool, lora: LoraStack | None, int8: bool
+    ) -> PanelWeight:
+        """`lora` already has the type to store it in."""
+        shape, sizes = parts[0].shape, [part.shape[-2] for part in parts]
+        require(len(shape) == 2 or bias is None, "a stack of experts takes no bias")
+        require(bias is None or bias.shape == (sum(sizes),), f"the bias must be a vector of {sum(sizes)}")
+        if lora is not None:
+            require(len(shape) == 2 or len(lora.a) % shape[0] == 0, "each adapter needs LoRA weights for every expert")
+            found, whole = f"{list(lora.a.shape)} and {list(lora.b.shape)}", [sum(sizes), shape[-1]]
+            fits = lora.a.shape[2:] == shape[-1:] and lora.b.shape == (len(lora.a), sum(sizes), lora.a.shape[1])
+            require(fits, f"LoRA weights {found} do not fit a matrix {whole}")
+
+        interleaved = gated and len(parts) == 1
+        a = None if lora is None else self._matrix(Weight(lora.a))
+        packed = []
+        for index, part in enumerate(parts):
+            rows = slice(sum(sizes[:index]), sum(sizes[: index + 1]))
+            own_bias = None if bias is None else bias[rows].detach().to(torch.float32, copy=True).contiguous()
+            matrix = replace(self._matrix(part, interleaved, int8), bias=own_bias)
+            if a is not None and lora is not None:
+                b = self._matrix(Weight(lora.b[:, rows]), interleaved)
+                matrix = replace(matrix, lora=LoraStack(a.weight, b.weight), lora_stacks=(a, b))
+            packed.append(matrix)
+        if len(packed) == 1:
+            return packed[0]
+        return PanelWeight(sum(sizes), shape[-1], gated, torch.empty(0), experts=packed[0].experts, parts=tuple(packed))
+
+    def _matrix(self, weight: Weight, gated: bool = False, int8: bool = False) -> PanelWeight:
+        codes, quantized = weight.codes, weight.format != "float"
+        on_cpu = all(tensor.is_cpu for tensor in (codes, *weight.tables.values()))
+        require(on_cpu and (quantized or codes.dtype in FLOATS), f"cannot pack {codes.dtype} weights on {codes.device}")
+        require(codes.numel(), f"cannot pack weights of shape {list(codes.shape)}")
+        stack = codes if codes.ndim == 3 else codes[None]
+        count, columns, depth = stack.shape
+        require(not (gated and columns % 2), "a gated matrix needs an even number of rows")
+        bits = CODE_TYPES[weight.format].bits if quantized else 8
+        weight_shape, scale_shape = packed_shapes(count, columns, depth, gated, bits)
+        matrix = PanelWeight(
+            out_features=columns,
+            in_features=depth,
+            gated=gated,
+            weight=self._arena.empty(weight_shape, torch.uint8 if quantized else torch.int8 if int8 else codes.dtype),
+            scale=self._arena.empty(scale_shape, torch.float32) if int8 else None,
+            experts=count if codes.ndim == 3 else 0,
+            scaling=self._scaling(weight, gated) if quantized else None,
+        )
+        p = Program(self._context)  # runs at once, even while recording
+        p.add(OpKind.PACK, p.matrix(matrix), "5q", p.hold(stack), TYPES[stack.dtype], *stack.stride())
+        self._run(p)
+        return matrix
+
+    def _scaling(self, weight: Weight, gated: bool) -> PanelScaling:
+        tables = {name: self._table(table, gated) for name, table in weight.tables.items()}
+        inputs = weight.input_groups().reshape(-1, weight.shape[-1])
+        groups = torch.cat([inputs, inputs[:, -1:].expand(-1, -inputs.shape[1] % PANEL)], 1)
+        if (groups == groups[0]).all() and (groups[0].diff() >= 0).all():
+            groups = _sorted_groups.setdefault(groups[0].numpy().tobytes(), groups[0].clone())
+        span = weight.super_group_size // weight.group_size if weight.super_group_size else tables["scales"].shape[2]
+        zero_point = weight.zero_points if isinstance(weight.zero_points, int) else 0
+        return PanelScaling(weight.format, tables, groups, span, zero_point)
+
+    def _table(self, table: Tensor, gated: bool) -> Tensor:
+        """[..., out, groups] to [matrices, strips, groups, STRIP], with the outputs in the order of the codes'."""
+        halves, (rows, groups) = 1 + gated, table.shape[-2:]
+        width, raw = STRIP // halves, table.view(torch.uint8) if table.itemsize == 1 else table  # fp8 cannot be padded
+        padded = functional.pad(raw.reshape(-1, halves, rows // halves, groups), (0, 0, 0, -(rows // halves) % width))
+        strips = torch.unflatten(padded, 2, (-1, width)).permute(0, 2, 4, 1, 3)
+        return self._arena.empty(strips.shape, raw.dtype).copy_(strips).flatten(-2).view(table.dtype)
