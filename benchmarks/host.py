@@ -51,7 +51,7 @@ class FreeModel:
     def run(self, batch: TokenBatch, caches: Sequence[KVCache]) -> None:
         pass
 
-    def compute_logits(self, out: Tensor, hidden: Tensor) -> None:
+    def compute_logits(self, out: Tensor, hidden: Tensor, adapter_slots: Sequence[int]) -> None:
         pass
 
 

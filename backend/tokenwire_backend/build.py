@@ -105,7 +105,7 @@ def build_backend(options: EngineOptions, device: Device | None = None) -> Backe
         sampling=SamplingSetup(GrammarCompiler(files.tokenizer_json, vocab_size, eos_token_ids), custom_processors),
     )
     # Batch runs resume by the digest, so this list must stay as it is.
-    identity = [weights_hash.result(), str(worker.dtype), options.quantization, model.uses_long_rope, vars(pooling)]
+    identity = [weights_hash.result(), str(worker.dtype), options.quantization, model.rope_variant, vars(pooling)]
     if options.hf_overrides:
         identity.append(json.dumps(options.hf_overrides, sort_keys=True))
     digest = hashlib.sha256(json.dumps(identity).encode() + files.to_bytes()).hexdigest()

@@ -117,6 +117,8 @@ def test_an_expert_updated_in_both_forms_is_refused(checkpoint, tmp_path):
     old, new = tiny_adapter_by_expert(tmp_path / "a", base, ["w2"], r=4), stacked(tmp_path / "b", base, 0, "down_proj")
     save_file(load_file(old / name) | load_file(new / name), tmp_path / name)
     (tmp_path / name).replace(new / name)
+    config = new / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": ["w2"]}))
     with pytest.raises(SetupError, match="two updates"):
         adapters_for(base, [f"a={new}"])
 
@@ -135,6 +137,59 @@ def test_a_few_wanted_rows_keep_their_adapters(checkpoint, tmp_path, targets, cp
     assert torch.equal(stepper.step(chunks, rows, [-1, 0]), stepper.step(chunks, None, [-1, 0])[rows])
 
 
+TRAINED_BESIDE_LORA = {
+    "saved head": ("llama", {"modules_to_save": ["lm_head"]}),
+    "saved tables of a tied model": ("gemma2", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "saved embedding of a tied model": ("gemma2", {"modules_to_save": ["embed_tokens"]}),
+    "LoRA on both tables": ("llama", {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}),
+    "LoRA on a scaled, tied embedding": ("gemma2", {"target_modules": ["embed_tokens"]}),
+    "every bias": ("qwen2", {"bias": "all", "target_modules": ["k_proj"]}),
+    "the biases of its targets": ("qwen2", {"bias": "lora_only", "target_modules": ["v_proj"]}),
+    "biases of norms and ahead of an activation": ("gpt2", {"bias": "all"}),
+    "every bias of a model with none": ("llama", {"bias": "all"}),
+    "MiCA": ("llama", {"init_lora_weights": "mica"}),
+    "NoRA": ("llama", {"init_lora_weights": "nora"}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", TRAINED_BESIDE_LORA)
+def test_what_else_peft_saves_applies_to_its_own_rows(checkpoint, tmp_path, name, cpu_kernels):
+    family, settings = TRAINED_BESIDE_LORA[name]
+    base = checkpoint(family)
+    loras = [tiny_adapter(tmp_path / "a", base, **settings), tiny_adapter(tmp_path / "b", base, 1)]
+    assert_mix_agrees(base, loras, cpu_kernels)
+    stepper, chunks, rows = Stepper(base, cpu_kernels, loras=loras[:1]), [(0, TOKENS)] * 2, [27, 13]
+    assert torch.equal(stepper.step(chunks, rows, [-1, 0]), stepper.step(chunks, None, [-1, 0])[rows])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "narrowed",
+    [
+        {"target_modules": ["q_proj", "mlp.down_proj"]},
+        {"target_modules": r".*\.1\..*_proj"},
+        {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": 0},
+        {"exclude_modules": ["o_proj", "gate_proj"]},
+    ],
+    ids=str,
+)
+def test_a_config_that_was_narrowed_after_training_applies_only_its_targets(
+    checkpoint, adapter, tmp_path, narrowed, cpu_kernels, caplog
+):
+    path = shutil.copytree(adapter, tmp_path / "copy") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | narrowed))
+    assert_mix_agrees(checkpoint(), [path.parent], cpu_kernels)
+    assert "that its config does not target" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_with_added_tokens_is_refused_with_the_reason(checkpoint, tmp_path):
+    lora = tiny_adapter(tmp_path / "a", tiny_checkpoint(tmp_path, vocab_size=400), modules_to_save=["lm_head"])
+    with pytest.raises(SetupError, match=r"lm_head.*\[400, 64\].*tokens added"):
+        adapters_for(checkpoint(), [f"a={lora}"])
+
+
 def test_loading_an_adapter_leaves_the_base_model_bit_for_bit(checkpoint, adapter, cpu_kernels):
     plain = Stepper(checkpoint(), cpu_kernels).step([(0, TOKENS)])
     assert torch.equal(Stepper(checkpoint(), cpu_kernels, loras=[adapter]).step([(0, TOKENS)]), plain)
@@ -145,14 +200,12 @@ def test_loading_an_adapter_leaves_the_base_model_bit_for_bit(checkpoint, adapte
     ("family", "settings", "named"),
     [
         ("llama", {"use_dora": True}, "use_dora"),
-        ("llama", {"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ("llama", {"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
-        ("llama", {"target_modules": ["embed_tokens"]}, "embed_tokens"),
+        ("llama", {"modules_to_save": ["input_layernorm"]}, "input_layernorm"),
+        ("llama", {"trainable_token_indices": [5]}, "trainable_token_indices"),
         ("llama", {"init_lora_weights": "pissa"}, "pissa"),
         ("llama", {"lora_bias": True}, "lora_bias"),
         ("llama", {"alora_invocation_tokens": [5, 6]}, "alora_invocation_tokens"),
         ("llama", {"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
-        ("qwen2", {"bias": "all"}, "bias"),
     ],
 )
 def test_what_is_more_than_plain_lora_is_refused_by_name(checkpoint, tmp_path, family, settings, named):

@@ -49,6 +49,19 @@ def test_a_sharded_checkpoint_loads_and_a_missing_shard_is_named(checkpoint, tmp
         logits(tmp_path)
 
 
+def test_shards_load_with_a_stale_index_or_none(checkpoint, tmp_path):
+    tiny_model().save_pretrained(tmp_path, max_shard_size="100KB")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"lm_head.weight": "model-00009-of-00009.safetensors"}}))
+    assert torch.equal(logits(tmp_path), logits(checkpoint()))
+    index.unlink()
+    (tmp_path / "model-00001-of-00009.safetensors").write_bytes(b"left from an older checkpoint")
+    assert torch.equal(logits(tmp_path), logits(checkpoint()))
+    next(tmp_path.glob("model-00002-*")).unlink()
+    with pytest.raises(SetupError, match="not one complete set of shards"):
+        logits(tmp_path)
+
+
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_experts_load_one_by_one_or_stacked(checkpoint, tmp_path, family):
     tiny_model(family).save_pretrained(tmp_path, save_original_format=False)
@@ -91,8 +104,10 @@ def test_a_model_saved_without_its_head_gives_hidden_states(tmp_path, family, ca
         ("gpt2", lambda t: t | {"transformer.h.0.attn.masked_bias": torch.tensor(-1e4)}),
         ("gemma2", lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].clone()}),
         ("gemma2", lambda t: {name.replace("model.embed_tokens", "lm_head"): each for name, each in t.items()}),
+        ("llama", lambda t: {f"_orig_mod.{name}": each for name, each in t.items()}),
+        ("llama", lambda t: {f"module.{name}".replace(".mlp", "._orig_mod.mlp"): each for name, each in t.items()}),
     ],
-    ids=["frequencies", "mask", "mask value", "tied head twice", "tied head alone"],
+    ids=["frequencies", "mask", "mask value", "tied head twice", "tied head alone", "compiled", "wrapped twice"],
 )
 def test_harmless_oddities_change_nothing(checkpoint, copy, family, change):
     assert torch.equal(logits(rewrite(copy(family), change)), logits(checkpoint(family)))

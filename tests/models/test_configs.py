@@ -49,6 +49,7 @@ def declared(model):
     [
         ("llama", {"rope_theta": 500.0, "rope_scaling": None, "pretraining_tp": 1, "head_dim": ...}),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
         ("llama", {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3"} | LLAMA3}),
         ("llama", {"unsloth_fixed": True, "rope_interleaved": False, "transformers.js_config": {"dtype": "q4"}}),
         ("qwen2", {"layer_types": ..., "use_mrope": False}),
@@ -99,7 +100,7 @@ def test_defaults_are_those_of_transformers(tmp_path, family):
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama", {"rope_scaling": {"type": "proportional", "factor": 2.0}}, "rope_scaling.type"),
         ("llama", {"rope_scaling": {"factor": 2.0}}, "rope_scaling.factor"),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "rope_scaling.factor"),
         ("llama", {"rope_scaling": "linear"}, "rope_scaling"),

@@ -93,6 +93,14 @@ def test_longrope_is_fixed_by_the_context_length(tmp_path):
     assert_close(Stepper(folder, length=33).step([(0, tokens[:20])]), long[:20], atol=2e-4, rtol=0)
 
 
+def test_dynamic_rope_stretches_to_a_longer_context_only_when_asked(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0}
+    folder = tiny_checkpoint(tmp_path, max_position_embeddings=16, rope_parameters=rope)
+    tokens, stepper = some_tokens(40), Stepper(folder, length=40)
+    assert (stepper.model.default_positions, stepper.model.max_positions) == (16, 64)
+    assert_close(stepper.step([(0, tokens)]), oracle_logits(oracle_model(folder), tokens), atol=2e-4, rtol=0)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral"])
 def test_only_the_wanted_rows_come_out_and_every_token_is_cached(checkpoint, family, cpu_kernels):
     tokens = SEQUENCES[0]

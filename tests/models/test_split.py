@@ -20,6 +20,7 @@ CASES = [
     "llama + lora",
     "phi3 + lora",
     "gpt2 + lora",
+    "gpt2 + lora + tables and biases",
     "mixtral + lora",
     "qwen3_moe + int8",
     "qwen3_moe + lora + int8",
@@ -38,7 +39,8 @@ def cases(checkpoint, tmp_path_factory):
 
     def case(name):
         family, *extras = name.split(" + ")
-        loras = [str(tiny_adapter(folder / name, folders[family]))] if "lora" in extras else []
+        settings = {"bias": "all", "modules_to_save": ["wte", "lm_head"]} if "tables and biases" in extras else {}
+        loras = [str(tiny_adapter(folder / name, folders[family], **settings))] if "lora" in extras else []
         return {"folder": str(folders[family]), "loras": loras, "int8": "int8" in extras}
 
     cases = {name: case(name) for name in CASES}

@@ -110,10 +110,12 @@ class Stepper:
         count = len(batch.output_rows)
         logits = torch.zeros(count, self.model.vocab_size, device=self.kernels.device)
 
+        slots = batch.adapters[batch.output_rows].tolist()
+
         def run():
             self.model.run(batch, self.caches)
             if count:
-                self.model.compute_logits(logits, self.model.hidden[:count])
+                self.model.compute_logits(logits, self.model.hidden[:count], slots)
 
         ((recorded and self.kernels.record(run)) or run)()
         return logits.cpu()

@@ -119,6 +119,8 @@ def tiny_adapter(folder, base, seed=0, **lora_overrides):
         for name, parameter in model.named_parameters():
             if "lora_" in name:
                 parameter.copy_(0.5 * torch.randn(parameter.shape, generator=generator) * parameter.shape[-1] ** -0.5)
+            elif parameter.requires_grad:  # a bias or a whole module that is trained beside the LoRA factors
+                parameter.add_(0.1 * torch.randn(parameter.shape, generator=generator))
     model.save_pretrained(folder)
     return Path(folder)
 

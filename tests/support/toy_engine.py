@@ -61,7 +61,7 @@ class ToyModel:
             [adapter] = set(context[:, 1])
             self.hidden[index] = torch.from_numpy(toy_logits(context[:, 0].tolist(), adapter))
 
-    def compute_logits(self, out, hidden):
+    def compute_logits(self, out, hidden, adapter_slots):
         out.copy_(hidden)
 
 

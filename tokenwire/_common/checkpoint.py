@@ -4,22 +4,24 @@ import contextlib
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from tokenwire._common import hub
 from tokenwire._common.model_files import ModelFiles
+from tokenwire._common.weight_names import choose_weight_files
 from tokenwire.errors import SetupError
 
-_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
-_OTHER_FORMATS = ("onnx/*", "original/*", "runs/*", "coreml/*", "openvino/*", "checkpoint-*/*")
+# Settings and tokenizers. Of nested folders, only named chat templates and sentence-transformers' modules are read.
+_SMALL_FILE = re.compile(
+    r"[^/]+\.(json|jinja|model|tiktoken)|merges\.txt|vocab\.txt|additional_chat_templates/[^/]+|\d+_\w+/config\.json"
+)
 _TOKENIZER_FILES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt", "tekken.json")
-_SINGLE_WEIGHTS = ("model.safetensors", "adapter_model.safetensors")
 _EXIT_SETUP_ERROR = 3  # of the child that loads the tokenizer
-
-# huggingface_hub reads this variable on import.
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def locate(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
@@ -39,15 +41,18 @@ def locate(model: str, revision: str | None = None, *, weights: bool = False) ->
     if model.startswith((".", "/", "~")) or model.endswith("/") or model.count("/") > 1:
         raise SetupError(f"there is no folder {model}")
 
-    folder = _download(model, revision, _SMALL_FILES, progress=False)
-    if weights:
-        index = read_json(folder / "model.safetensors.index.json").get("weight_map")
-        shards = sorted(set(map(str, index.values()))) if isinstance(index, dict) else []
-        cached = all if shards else any
-        if not cached((folder / name).exists() for name in shards or _SINGLE_WEIGHTS):
-            # The snapshot folder is named for its commit. Pinning that keeps the weights and the configs in step.
-            folder = _download(model, folder.name, tuple(shards) or _SINGLE_WEIGHTS, progress=True)
+    folder = hub.download(model, revision, _small_files, progress=False)
+    select = functools.partial(_weight_files, indexed_files(folder))
+    if weights and not select(os.listdir(folder)):
+        # The snapshot folder is named for its commit. Pinning that keeps the weights and the configs in step.
+        folder = hub.download(model, folder.name, select, progress=True)
     return folder
+
+
+def indexed_files(folder: Path, stem: str = "model") -> list[str]:
+    """The files that the folder's safetensors index lists, if it has one."""
+    weight_map = read_json(folder / f"{stem}.safetensors.index.json").get("weight_map")
+    return sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -129,45 +134,12 @@ def _read_with_transformers(folder: Path, config: dict[str, Any], generation: di
     )
 
 
-@functools.cache
-def _download(model: str, revision: str | None, patterns: tuple[str, ...], *, progress: bool) -> Path:
-    from huggingface_hub import constants, errors, snapshot_download
-    from tqdm.auto import tqdm
+def _small_files(names: Collection[str]) -> list[str]:
+    return [name for name in names if _SMALL_FILE.fullmatch(name)]
 
-    class SilentProgressBar(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs["disable"] = True
-            super().__init__(*args, **kwargs)
 
-    try:
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=list(patterns),
-            ignore_patterns=list(_OTHER_FORMATS),
-            tqdm_class=None if progress else SilentProgressBar,
-        )
-    except errors.GatedRepoError:
-        raise SetupError(f"{model} is gated: accept its terms on the hub and set HF_TOKEN") from None
-    except errors.RevisionNotFoundError:
-        raise SetupError(f"{model} has no revision {revision!r}: check --revision") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise SetupError(
-            f"{model} is neither a folder nor a model on the hub: check the name, and set HF_TOKEN if it is private"
-        ) from None
-    except Exception as error:
-        # A snapshot that transformers cached is incomplete, but it has every small file that is needed here.
-        partial = getattr(error, "snapshot_path", None)
-        if partial and not progress and Path(partial, "config.json").exists():
-            return Path(partial)
-        if constants.HF_HUB_OFFLINE:
-            raise SetupError(f"{model} is not a folder and is not fully cached: unset HF_HUB_OFFLINE") from None
-        reason = str(error).strip().split("\n")[0][:200]
-        raise SetupError(
-            f"{model} is not a folder, and could not be fetched from the hub: "
-            f"check the name, the network and the disk, and set HF_TOKEN if it is private ({reason})"
-        ) from None
-    return Path(str(folder))
+def _weight_files(indexed: list[str], names: Collection[str]) -> list[str]:
+    return choose_weight_files(names, "model", indexed) or choose_weight_files(names, "adapter_model")
 
 
 def _run_as_child(folder: Path) -> int:

@@ -1,8 +1,11 @@
 """Flattens the scheduler's plan into plain lists, which each rank's runner turns into tensors."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from tokenwire_backend.engine.scheduler import ScheduledChunk
+from tokenwire_backend.engine.sequence import NO_ADAPTER
 
 
 @dataclass(slots=True)
@@ -21,6 +24,13 @@ class StepInput:
     # Tokens that the device is still sampling: their indices in `token_ids`, and their rows in the last step's samples.
     in_flight_at: list[int] = field(default_factory=list)
     in_flight_from: list[int] = field(default_factory=list)
+
+    def output_adapters(self) -> list[int]:
+        """The adapter slot of each output row, or nothing if the step uses no adapter."""
+        if max(self.adapters) == NO_ADAPTER:
+            return []
+        ends = list(accumulate(self.query_lens))
+        return [self.adapters[bisect_right(ends, row)] for row in self.output_rows]
 
 
 def build_step(plan: list[ScheduledChunk]) -> StepInput:

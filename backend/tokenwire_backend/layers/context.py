@@ -1,6 +1,7 @@
 """What a layer gets to run one step with: the batch, its cache, the kernels and scratch memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -74,6 +75,17 @@ class StepContext:
             partial_sums = self._workspace.buffer("partial sums", group.size * x.shape[1]).view(-1) if ordered else None
             self.kernels.between_ops(partial(group.all_reduce, x, partial_sums))
         return x
+
+    @contextmanager
+    def overwriting_rows_of(self, slot: int, out: Tensor) -> Iterator[Tensor]:
+        """Yields a tensor for a layer's result under one adapter, then copies that adapter's rows of it into `out`."""
+        adapted, adapters = self.scratch("adapted", out.shape[1]), self.batch.adapters
+        yield adapted
+
+        def select() -> None:
+            torch.where((adapters == slot)[:, None], adapted, out, out=out)
+
+        self.kernels.between_ops(select)
 
     def state_written(self, layer: Layer) -> None:
         """A stateful layer calls this once it has cached the step's tokens."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ class TokenEmbedding(Layer):
 
     def load(self, loader: WeightLoader) -> None:
         self.weight = loader.matrix(self.spec)
+        self._adapter_weights = loader.adapter_tables(self.spec, self.spec)
         # transformers rounds the scale to the activations' type, and models were trained with that value.
         self._scale = torch.tensor(self._scale, dtype=loader.kernels.activation_dtype(loader.dtype)).item()
         if self.spec.padding:
@@ -47,6 +49,9 @@ class TokenEmbedding(Layer):
             rows = step.scratch("embedding rows", 1, torch.int32).view(-1)
             step.kernels.between_ops(partial(self._find_rows, rows, step.batch.token_ids))
         step.kernels.embed(out, self.weight, rows, self._scale)
+        for slot, weight in self._adapter_weights.items():
+            with step.overwriting_rows_of(slot, out) as adapted:
+                step.kernels.embed(adapted, weight, rows, self._scale)
         return step.all_reduce(out)
 
     def _find_rows(self, out: Tensor, token_ids: Tensor) -> None:
@@ -90,21 +95,34 @@ class LMHead(Layer):
 
     def load(self, loader: WeightLoader) -> None:
         self.weight = self.embedding.weight if self.tied else loader.matrix(self.spec)
+        self._adapter_weights = loader.adapter_tables(self.spec, self.embedding.spec if self.tied else self.spec)
         if self._num_ranks > 1:
             shape = (_MAX_GATHERED_ROWS, self.weight.out_features)
             self._own_logits = torch.empty(shape, device=loader.kernels.device)
             self._all_logits = torch.empty((self._num_ranks, *shape), device=loader.kernels.device).view(-1)
 
-    def compute_logits(self, workspace: Workspace, out: Tensor, hidden: Tensor) -> None:
-        """Every rank must call this. On rank 0, `out` [R, V] gets the fp32 logits of `hidden` [R, H]."""
+    def compute_logits(self, workspace: Workspace, out: Tensor, hidden: Tensor, adapter_slots: Sequence[int]) -> None:
+        """Every rank must call this. On rank 0, `out` [R, V] gets the fp32 logits of `hidden` [R, H].
+
+        `adapter_slots` has each row's slot. It may be empty if no row has an adapter.
+        """
+        if not self._adapter_weights or not adapter_slots:
+            self._project(workspace, out, hidden, self.weight)
+            return
+        stop = 0
+        for slot, run in groupby(slot if slot in self._adapter_weights else -1 for slot in adapter_slots):
+            start, stop = stop, stop + len(list(run))
+            self._project(workspace, out[start:stop], hidden[start:stop], self._adapter_weights.get(slot, self.weight))
+
+    def _project(self, workspace: Workspace, out: Tensor, hidden: Tensor, weight: PackedWeight) -> None:
         kernels = workspace.kernels
         if self._num_ranks == 1:
-            kernels.linear(out, hidden, self.weight, soft_cap=self._soft_cap)
+            kernels.linear(out, hidden, weight, soft_cap=self._soft_cap)
             return
         for start in range(0, len(hidden), _MAX_GATHERED_ROWS):
             rows = slice(start, start + _MAX_GATHERED_ROWS)
             own = self._own_logits[: len(hidden[rows])]
-            kernels.linear(own, hidden[rows], self.weight, soft_cap=self._soft_cap)
+            kernels.linear(own, hidden[rows], weight, soft_cap=self._soft_cap)
             kernels.between_ops(partial(self._gather_logits, workspace.group, out[rows], own))
 
     def _gather_logits(self, group: TensorParallelGroup, out: Tensor, own: Tensor) -> None:

@@ -36,6 +36,17 @@ class Linear(Layer):
 
     def load(self, loader: WeightLoader) -> None:
         self.weight = loader.matrix(self.spec)
+        self._adapter_weights = loader.adapter_matrices(self.spec)
+        self.is_adapted = bool(
+            self.weight.lora or self._adapter_weights or any(each.lora for each in self.weight.parts)
+        )
+
+    def project(self, step: StepContext, out: Tensor, x: Tensor, activation: Activation | None = None) -> Tensor:
+        step.kernels.linear(out, x, self.weight, activation=activation, adapters=step.adapters)
+        for slot, weight in self._adapter_weights.items():
+            with step.overwriting_rows_of(slot, out) as adapted:
+                step.kernels.linear(adapted, x, weight, activation=activation, adapters=step.adapters)
+        return out
 
 
 class ColumnParallelLinear(Linear):
@@ -45,16 +56,12 @@ class ColumnParallelLinear(Linear):
         self._out_features = spec.shape[-2] // 2 if spec.gated else spec.shape[-2]
 
     def forward(self, step: StepContext, x: Tensor) -> Tensor:
-        out = step.scratch("column-parallel output", self._out_features)
-        step.kernels.linear(out, x, self.weight, activation=self._activation, adapters=step.adapters)
-        return out
+        return self.project(step, step.scratch("column-parallel output", self._out_features), x, self._activation)
 
 
 class RowParallelLinear(Linear):
     def forward(self, step: StepContext, x: Tensor) -> Tensor:
-        out = step.scratch("update", self.weight.out_features)
-        step.kernels.linear(out, x, self.weight, adapters=step.adapters)
-        return step.all_reduce(out)
+        return step.all_reduce(self.project(step, step.scratch("update", self.weight.out_features), x))
 
 
 class Router(Linear):
@@ -64,9 +71,7 @@ class Router(Linear):
         super().__init__(replicated(scope, num_experts, hidden_size))
 
     def forward(self, step: StepContext, x: Tensor) -> Tensor:
-        out = step.scratch("router logits", self.weight.out_features, torch.float32)
-        step.kernels.linear(out, x, self.weight, adapters=step.adapters)
-        return out
+        return self.project(step, step.scratch("router logits", self.weight.out_features, torch.float32), x)
 
 
 def column_parallel(

@@ -1,6 +1,7 @@
 """RMSNorm and LayerNorm, fused with the addition to the residual stream that comes before them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -55,3 +56,13 @@ class LayerNorm(Norm):
 
     def load(self, loader: WeightLoader) -> None:
         self.params = NormParams(loader.vector(self._weight), self._eps, loader.vector(self._bias), center=True)
+        biases = loader.adapter_vectors(self._bias)
+        self._adapter_params = {slot: replace(self.params, bias=bias) for slot, bias in biases.items()}
+        self.is_adapted = bool(biases)
+
+    def forward(self, step: StepContext, update: Tensor | None, residual: Tensor) -> Tensor:
+        out = super().forward(step, update, residual)
+        for slot, params in self._adapter_params.items():
+            with step.overwriting_rows_of(slot, out) as adapted:
+                step.kernels.norm(adapted, residual, params)
+        return out

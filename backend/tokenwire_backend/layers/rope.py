@@ -20,16 +20,21 @@ Frequencies = Callable[[int], tuple[Tensor, float]]
 class RotaryEmbedding(Layer):
     table: Tensor  # [max_model_len, rotary dims] fp32: cosines, then sines
 
-    def __init__(self, frequencies: Frequencies, max_positions: int, long_context_above: int | None = None) -> None:
-        """LongRoPE has a second set of frequencies, for a context above `long_context_above`."""
+    def __init__(
+        self, frequencies: Frequencies, default_positions: int, max_positions: int, *, long_above: int | None
+    ) -> None:
+        """LongRoPE and dynamic RoPE have other frequencies for a context of more than `long_above` tokens."""
+        self.default_positions = default_positions
         self.max_positions = max_positions
-        self.is_long = False
+        self.variant: bool | int = False
         self._frequencies = frequencies
-        self._long_context_above = long_context_above
+        self._long_above = long_above
 
     def load(self, loader: WeightLoader) -> None:
         length = loader.max_model_len
-        self.is_long = self._long_context_above is not None and length > self._long_context_above
+        if self._long_above is not None and length > self._long_above:
+            # LongRoPE has one other set of frequencies. Dynamic RoPE has one for each length.
+            self.variant = length if length > self.default_positions else True
         frequencies, gain = self._frequencies(length)
         table = torch.empty(length, 2 * len(frequencies), dtype=torch.float32)
         for start in range(0, length, _ROWS_AT_ONCE):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_backend.engine.request import Task
-from tokenwire_backend.layers import Layer, Linear, LMHead, PagedAttention, RotaryEmbedding, Scope
+from tokenwire_backend.layers import Layer, LMHead, PagedAttention, RotaryEmbedding, Scope
 from tokenwire_backend.layers.context import NoOutputRows, StepContext, Workspace
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.weights.loader import WeightLoader
@@ -37,7 +37,7 @@ class CausalLM(Layer):
     @property
     def weight_map(self) -> WeightMap:
         specs = tuple(spec for layer in self.walk() for spec in layer.weights())
-        return WeightMap(specs, self.renames, self.unused_tensors)
+        return WeightMap(specs, self.renames, self.unused_tensors, (self.lm_head.embedding.spec, self.lm_head.spec))
 
     def weight_bytes(self, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
         """What this rank's weights take once they are loaded, without adapters."""
@@ -47,8 +47,14 @@ class CausalLM(Layer):
         return sum(state.bytes_per_token(dtype.itemsize) for layer in self.walk() if (state := layer.state()))
 
     @property
-    def uses_long_rope(self) -> bool:
-        return any(rope.is_long for rope in self.find(RotaryEmbedding))
+    def default_positions(self) -> int:
+        """The context when no flag sets it."""
+        return min([self.max_positions, *(rope.default_positions for rope in self.find(RotaryEmbedding))])
+
+    @property
+    def rope_variant(self) -> bool | int:
+        """Identifies the RoPE frequencies, where those depend on the context that was asked for."""
+        return max((rope.variant for rope in self.find(RotaryEmbedding)), default=False)
 
     def load_layers(self, loader: WeightLoader, workspace: Workspace) -> None:
         layers = self.walk()
@@ -57,9 +63,9 @@ class CausalLM(Layer):
         self._workspace = workspace
         self._attention_layers = self.find(PagedAttention)
         self.hidden = workspace.buffer("output", self.config.hidden_size)
-        # A kernel finds a row's adapter by the row's index, so rows cannot be dropped ahead of a matrix with LoRA.
+        # A kernel finds a row's adapter by the row's index, so no row is dropped ahead of a layer that needs that.
         after_attention = layers[layers.index(self._attention_layers[-1]) :]
-        self._may_drop_rows = not any(isinstance(layer, Linear) and layer.weight.lora for layer in after_attention)
+        self._may_drop_rows = not any(layer.is_adapted for layer in after_attention)
 
     def new_caches(self, num_blocks: int, block_size: int, dtype: torch.dtype) -> list[KVCache]:
         kernels = self._workspace.kernels
@@ -77,5 +83,5 @@ class CausalLM(Layer):
         with contextlib.suppress(NoOutputRows):
             step.write_output(self.hidden, self.forward(step))
 
-    def compute_logits(self, out: Tensor, hidden: Tensor) -> None:
-        self.lm_head.compute_logits(self._workspace, out, hidden)
+    def compute_logits(self, out: Tensor, hidden: Tensor, adapter_slots: Sequence[int] = ()) -> None:
+        self.lm_head.compute_logits(self._workspace, out, hidden, adapter_slots)

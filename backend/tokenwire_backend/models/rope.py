@@ -12,9 +12,9 @@ from tokenwire_backend.layers import RotaryEmbedding
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.weights.json_config import JsonConfig
 
-ROPE_TYPES = {name: name for name in ("default", "linear", "llama3", "yarn", "longrope")}
+ROPE_TYPES = {name: name for name in ("default", "linear", "dynamic", "llama3", "yarn", "longrope")}
 
-_REQUIRED = {"linear": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
+_REQUIRED = {"linear": ["factor"], "dynamic": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
 _OPTIONAL = {
     "yarn": ["factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"],
     "longrope": ["factor", "attention_factor"],
@@ -66,7 +66,12 @@ def build_rope(
     stretched = int(original * settings["factor"]) if kind in ("linear", "yarn") else 0
     settings["rope_type"] = "linear" if kind == "default" else kind  # plain RoPE is linear scaling by 1
     frequencies = partial(_frequencies, settings, dims, positions)
-    return RotaryEmbedding(frequencies, max(positions, stretched), original if kind == "longrope" else None)
+    if kind == "dynamic":  # it changes nothing within the trained context, so a longer one must be asked for
+        return RotaryEmbedding(
+            frequencies, positions, int(positions * max(settings["factor"], 1)), long_above=positions
+        )
+    longest = max(positions, stretched)
+    return RotaryEmbedding(frequencies, longest, longest, long_above=original if kind == "longrope" else None)
 
 
 def _frequencies(settings: dict[str, Any], dims: int, positions: int, context: int) -> tuple[Tensor, float]:

@@ -42,6 +42,7 @@ class ModelRunner:
         self.replays = 0
         self.max_logit_rows = max(limits.max_samples, 16)
         self._eager = eager
+        self._output_adapters: list[int] = []  # of the last step
         self._inputs = InputBuffers(device, limits)
         self._logits = torch.empty((self.max_logit_rows, model.vocab_size), device=device.torch)
         self._recording = functools.lru_cache(_MAX_RECORDINGS)(self._record)
@@ -85,6 +86,7 @@ class ModelRunner:
         bucket = self.graphs.bucket_for(step)
         shape = bucket or exact
         self._inputs.load(step, shape)
+        self._output_adapters = step.output_adapters()
         if step.in_flight_at:
             if last_samples is not None:
                 self._inputs.fill_in_flight(step, last_samples)
@@ -100,7 +102,7 @@ class ModelRunner:
         """`logits` without telling the other ranks."""
         logits = self._logits[: stop - start]
         if stop > start:
-            self.model.compute_logits(logits, self.hidden[start:stop])
+            self.model.compute_logits(logits, self.hidden[start:stop], self._output_adapters[start:stop])
         return logits
 
     def _capture(self, shape: StepShape) -> Replay:

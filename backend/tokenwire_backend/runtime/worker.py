@@ -113,7 +113,7 @@ def step_limits(options: EngineOptions, model: CausalLM, device_kind: str) -> St
     return StepLimits(
         max_tokens=max_tokens,
         max_seqs=min(options.max_num_seqs, max_tokens),
-        max_len=options.max_model_len or model.max_positions,
+        max_len=options.max_model_len or model.default_positions,
         block_size=options.block_size,
         max_drafts=options.num_speculative_tokens,
     )

@@ -4,32 +4,35 @@ Experts come in two forms. With transformers 4 each had modules of its own. Sinc
 parameters, and peft stores one A of [experts * rank, in] and one B of [out, rank * experts] for each.
 """
 
+import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import accumulate
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from tokenwire._common.checkpoint import locate, read_json
 from tokenwire.errors import SetupError
+from tokenwire_backend.weights.adapter_targets import TARGET_KEYS, is_target_parameter, is_targeted
 from tokenwire_backend.weights.json_config import JsonConfig
 from tokenwire_backend.weights.safetensors_files import FLOATS, SafetensorsFiles, weight_files
-from tokenwire_backend.weights.specs import MatrixSpec, WeightMap, WeightSlice
-from tokenwire_kernels.ops import LoraStack
+from tokenwire_backend.weights.specs import VectorSpec, WeightMap, WeightSlice, unwrapped_name
 
-_FACTOR = re.compile(r"(.+)\.lora_[AB]\.weight")
+log = logging.getLogger(__name__)
+
+_FACTOR = re.compile(r"(.+)\.lora_(?:[AB]\.weight|embedding_[AB])")
+_PEFT_WRAPPER = re.compile(r"\.(base_layer|modules_to_save)(?=\.(weight|bias)$)")
 _STACK = re.compile(r"(.+\.experts)(\.base_layer)?")  # peft nests the second parameter's wrapper in the first's
 _MERGE = "Merge the adapter into its base model with peft's merge_and_unload, and serve that"
 
-# Notes, training settings, and the choice of modules, which the saved tensors already reflect.
+# Ways to initialise A and B that leave the base weights as they are. PiSSA, OLoRA, LoftQ and others change them.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# Notes, training settings, and lists of saved modules, which the tensors themselves show.
 _HARMLESS = (
     *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode"),
     *("lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("bias", "modules_to_save"),
     "fan_in_fan_out",  # describes the base weight; A and B are stored the same either way
 )
 
@@ -39,6 +42,7 @@ class LoraUpdate:
     source: str  # its tensors are {source}.lora_A.weight and {source}.lora_B.weight
     rank: int
     scale: float
+    is_embedding: bool = False  # peft then names and transposes the factors differently
     # Where they hold a stack of experts:
     expert: int = 0
     experts: int = 1
@@ -46,8 +50,11 @@ class LoraUpdate:
 
     def factors(self, read: Callable[[str], Tensor], wanted: WeightSlice) -> tuple[Tensor, Tensor]:
         """A [rank, columns] and the scaled B [rows, rank] for a slice of the module's weight."""
-        a = read(f"{self.source}.lora_A.weight")[self.expert * self.rank : (self.expert + 1) * self.rank]
-        b = read(f"{self.source}.lora_B.weight")[self.first_row :, self.expert :: self.experts]
+        if self.is_embedding:
+            a, b = read(f"{self.source}.lora_embedding_B").T, read(f"{self.source}.lora_embedding_A").T
+        else:
+            a = read(f"{self.source}.lora_A.weight")[self.expert * self.rank : (self.expert + 1) * self.rank]
+            b = read(f"{self.source}.lora_B.weight")[self.first_row :, self.expert :: self.experts]
         rows, columns = wanted.rows, wanted.columns
         return a[:, columns.start : columns.stop], b[rows.start : rows.stop].float() * self.scale
 
@@ -58,10 +65,11 @@ class LoraAdapter:
     folder: Path
     files: SafetensorsFiles
     updates: Mapping[str, LoraUpdate]  # by module
+    saved: Mapping[str, str]  # from the model's tensors that it replaces, such as a bias, to their names in `files`
 
     @property
     def rank(self) -> int:
-        return max(update.rank for update in self.updates.values())
+        return max((update.rank for update in self.updates.values()), default=0)
 
 
 def read_adapters(lora_modules: Sequence[str], weights: WeightMap) -> list[LoraAdapter]:
@@ -80,72 +88,73 @@ def read_adapters(lora_modules: Sequence[str], weights: WeightMap) -> list[LoraA
     return adapters
 
 
-def stack_updates(adapters: Sequence[LoraAdapter], spec: MatrixSpec) -> LoraStack | None:
-    """Every adapter's update to one matrix, by slot. A fused matrix stacks its parts' A, so its B is block-diagonal."""
-    experts = spec.experts or 1
-    updates = [
-        [adapter.updates.get(part.module.format(expert)) for part in spec.slices]
-        for adapter in adapters
-        for expert in range(experts)
-    ]
-    ranks = [{update.source: update.rank for update in each if update} for each in updates]
-    if not (widest := max((sum(each.values()) for each in ranks), default=0)):
-        return None
-    (rows, columns), heights = spec.shape[-2:], [len(part.rows) for part in spec.slices]
-    a, b = torch.zeros(len(updates), widest, columns), torch.zeros(len(updates), rows, widest)
-    for number, adapter in enumerate(adapters):
-        with adapter.files.reading() as read:
-            whole = cache(lambda name: read(name, ()))  # stacked experts share their tensors
-            for index in range(number * experts, (number + 1) * experts):
-                starts = dict(zip(ranks[index], accumulate(ranks[index].values(), initial=0), strict=False))
-                targets = torch.split(b[index], heights)
-                for part, update, target in zip(spec.slices, updates[index], targets, strict=True):
-                    if update:
-                        run = slice(starts[update.source], starts[update.source] + update.rank)
-                        a[index, run], target[:, run] = update.factors(whole, part)
-    return LoraStack(a, b)
-
-
 def _read_adapter(name: str, folder: Path, weights: WeightMap) -> LoraAdapter:
+    config = _read_config(folder)
+    files = SafetensorsFiles(weight_files(folder, "adapter_model"), weights.model_name)
+    shapes = _adaptable_modules(weights)
+    sources, saved = _sort_tensors(files, weights, shapes)
+    updates: dict[str, LoraUpdate] = {}
+    for source, target in sources.items():
+        if _STACK.fullmatch(source):
+            found = _read_stack(config, files, source, target, weights)
+        elif is_targeted(config, target):
+            found = {source: _read_update(config, files, source, target, shapes[source])}
+        else:
+            found = {}
+        if twice := found.keys() & updates.keys():
+            raise SetupError(f"it holds two updates to {min(twice)}: save the adapter again")
+        updates |= found
+    if not updates and not saved:
+        if sources:
+            raise SetupError(f"{config.source} targets none of the modules that it has weights for")
+        raise SetupError(f"the weights in {folder} are empty: save the adapter again")
+    if skipped := sorted(sources.keys() - {update.source for update in updates.values()}):
+        message = (
+            "The adapter %r has weights for %d modules, such as %s, that its config does not target: they are skipped"
+        )
+        log.warning(message, name, len(skipped), skipped[0])
+    return LoraAdapter(name, folder, files, updates, saved)
+
+
+def _read_config(folder: Path) -> JsonConfig:
     path = folder / "adapter_config.json"
     if not path.exists():
         raise SetupError(f"{folder} has no adapter_config.json: name a folder that peft's save_pretrained wrote")
     config = JsonConfig(read_json(path), str(path))
     config.choice("peft_type", {"LORA": None}, "LORA")
-    config.choice("bias", {"none": None}, "none")
-    if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+    if config.get("init_lora_weights", True) not in _PLAIN_INITS:
         config.refuse("init_lora_weights", f"that method changes the base weights too. {_MERGE}")
-    config.skip(*_HARMLESS, "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+    config.skip(*_HARMLESS, *TARGET_KEYS, "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
     for key in config.unread():
         config.refuse(key, f"only plain LoRA is supported. {_MERGE}")
+    return config
 
-    files = SafetensorsFiles(weight_files(folder, "adapter_model"), weights.model_name)
-    shapes = _adaptable_modules(weights)
-    sources = {}
-    for short, stored in files.tensors.items():
-        match = _FACTOR.fullmatch(short)
-        stack = match and _STACK.fullmatch(match[1])
-        if not match or not (_expert_slices(weights, stack[1]) if stack else match[1] in shapes):
-            raise SetupError(
-                f"it holds {stored.name}, but an adapter can update only the attention, MLP, router and expert "
-                f"matrices of this model's layers. Was it trained on this model? {_MERGE}"
-            )
+
+def _sort_tensors(
+    files: SafetensorsFiles, weights: WeightMap, modules: Container[str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the modules that have LoRA factors, each with peft's name for it, and `LoraAdapter.saved`."""
+    sources, saved, replaceable = {}, {}, _replaceable_tensors(weights)
+    for name, stored in files.tensors.items():
+        factor, replaced = _FACTOR.fullmatch(name), _PEFT_WRAPPER.sub("", name)
+        stack = factor and _STACK.fullmatch(factor[1])
         if stored.dtype not in FLOATS:
             raise SetupError(f"{stored.name} has the type {stored.dtype}: save the adapter unquantized")
-        sources[match[1]] = stored.name.removeprefix("base_model.model.").rsplit(".", 2)[0]
-
-    updates: dict[str, LoraUpdate] = {}
-    for source, path_in_model in sources.items():
-        if _STACK.fullmatch(source):
-            found = _read_stack(config, files, source, path_in_model, weights)
+        if factor and (_expert_slices(weights, stack[1]) if stack else factor[1] in modules):
+            sources[factor[1]] = unwrapped_name(stored.name).removeprefix("base_model.model.").rsplit(".lora_", 1)[0]
+        elif replaced not in replaceable:
+            raise SetupError(
+                f"it holds {stored.name}, but an adapter can update only this model's matrices, and replace only its "
+                f"embedding, head and biases. Was it trained on this model? {_MERGE}"
+            )
+        elif stored.shape != replaceable[replaced]:
+            raise SetupError(
+                f"{stored.name} has the shape {list(stored.shape)}, but this model's is {list(replaceable[replaced])}. "
+                f"Were tokens added to the vocabulary, or was it trained on another model? {_MERGE}"
+            )
         else:
-            found = {source: _read_update(config, files, source, path_in_model, shapes[source])}
-        if twice := found.keys() & updates.keys():
-            raise SetupError(f"it holds two updates to {min(twice)}: save the adapter again")
-        updates |= found
-    if not updates:
-        raise SetupError(f"the weights in {folder} are empty: save the adapter again")
-    return LoraAdapter(name, folder, files, updates)
+            saved[replaced] = name
+    return sources, saved
 
 
 def _read_update(
@@ -153,18 +162,24 @@ def _read_update(
 ) -> LoraUpdate:
     """`target` is peft's name for the module or parameter, and `shape` is [out, in]."""
     # A module that is targeted through its weight, as a router is, goes by that name in the patterns.
-    by_weight = any(f".{target}.weight".endswith(f".{each}") for each in config.items("target_parameters"))
-    key = f"{target}.weight" if by_weight else target
+    key = f"{target}.weight" if is_target_parameter(config, f"{target}.weight") else target
     rank = int(_for_module(config, "rank_pattern", key, config.count("r", 8)))
     alpha = _for_module(config, "alpha_pattern", key, config.number("lora_alpha", 8))
-    for factor, needed in (("A", (experts * rank, shape[1])), ("B", (shape[0], experts * rank))):
-        found = files.tensors.get(f"{source}.lora_{factor}.weight")
+    is_embedding = f"{source}.lora_embedding_A" in files.tensors
+    if is_embedding:
+        factors = {"lora_embedding_A": (rank, shape[0]), "lora_embedding_B": (shape[1], rank)}
+    else:
+        factors = {"lora_A.weight": (experts * rank, shape[1]), "lora_B.weight": (shape[0], experts * rank)}
+    for factor, needed in factors.items():
+        found = files.tensors.get(f"{source}.{factor}")
         if found is None or found.shape != needed:
+            problem = f"has the shape {list(found.shape)}" if found else "is missing"
             raise SetupError(
-                f"{target}.lora_{factor} {f'has the shape {list(found.shape)}' if found else 'is missing'}, "
-                f"but this model and rank {rank} need {list(needed)}: check that it was trained on this model"
+                f"{target}.{factor.removesuffix('.weight')} {problem}, but this model and rank {rank} need "
+                f"{list(needed)}: check that it was trained on this model"
             )
-    return LoraUpdate(source, rank, alpha / (rank**0.5 if config.flag("use_rslora") else rank), experts=experts)
+    scale = alpha / (rank**0.5 if config.flag("use_rslora") else rank)
+    return LoraUpdate(source, rank, scale, is_embedding, experts=experts)
 
 
 def _read_stack(
@@ -179,7 +194,10 @@ def _read_stack(
         parameter, shape, parts = "down_proj", down.shape, [down]
     else:
         parameter, shape, parts = "gate_up_proj", (2 * inner, hidden), [gate, up]
-    update = _read_update(config, files, source, f"{path.removesuffix('.base_layer')}.{parameter}", shape, experts)
+    target = f"{path.removesuffix('.base_layer')}.{parameter}"
+    update = _read_update(config, files, source, target, shape, experts)
+    if config.items("target_parameters") and not is_target_parameter(config, target):
+        return {}
     return {
         part.module.format(expert): replace(update, expert=expert, first_row=index * inner)
         for expert in range(experts)
@@ -196,11 +214,23 @@ def _expert_slices(weights: WeightMap, stack: str) -> list[tuple[int, WeightSlic
 def _adaptable_modules(weights: WeightMap) -> dict[str, tuple[int, int]]:
     return {
         part.module.format(expert): part.shape
-        for spec in weights.matrices()
-        if spec.adaptable
+        for spec in (*weights.tables, *(spec for spec in weights.matrices() if spec.adaptable))
         for part in spec.slices
         for expert in range(spec.experts or 1)
     }
+
+
+def _replaceable_tensors(weights: WeightMap) -> dict[str, tuple[int, ...]]:
+    """The shapes of the tensors that an adapter may hold its own copy of: the two tables, and every bias."""
+    shapes: dict[str, tuple[int, ...]] = {
+        f"{spec.slices[0].module}.weight": spec.slices[0].shape for spec in weights.tables
+    }
+    for spec in weights.specs:
+        if isinstance(spec, VectorSpec):
+            shapes |= {spec.name: (spec.size,)} if spec.name.endswith(".bias") else {}
+        elif spec.bias:
+            shapes |= {f"{part.module}.bias": part.shape[:1] for part in spec.slices}
+    return shapes
 
 
 def _for_module(config: JsonConfig, key: str, module: str, default: float) -> float:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from tokenwire_backend.weights.adapters import LoraAdapter, stack_updates
+from tokenwire_backend.weights.adapter_weights import adapted_bias, adapted_table, stack_updates
+from tokenwire_backend.weights.adapters import LoraAdapter
 from tokenwire_backend.weights.specs import MatrixSpec, VectorSpec
 from tokenwire_kernels.ops import Kernels, PackedWeight
 from tokenwire_kernels.weight import Quantization, Weight
@@ -49,18 +50,48 @@ class WeightLoader:
     on_progress: Callable[[int], None]  # gets the bytes of each matrix
 
     def matrix(self, spec: MatrixSpec) -> PackedWeight:
-        packed = self.kernels.pack(
-            self.source.matrix(spec),
-            bias=self.source.bias(spec) if spec.bias and spec.adds_bias else None,
-            gated=spec.gated,
-            lora=stack_updates(self.adapters, spec),
-            quantize=self.quantization if spec.quantizable else None,
-        )
+        packed = self._pack(spec, self.source.bias(spec) if spec.bias and spec.adds_bias else None)
         self.on_progress(spec.packed_bytes(self.dtype, self.quantization))
         return packed
 
     def vector(self, spec: VectorSpec) -> Tensor:
         return self.source.vector(spec).to(self.kernels.device)
+
+    def adapter_tables(self, spec: MatrixSpec, base: MatrixSpec) -> dict[int, PackedWeight]:
+        """By slot, the embedding or head of each adapter that changes it. `base` is where the model's own is stored."""
+        tables = (adapted_table(each, spec, lambda: self.source.matrix(base).dequantize()) for each in self.adapters)
+        return {
+            slot: self.kernels.pack(Weight(table.to(self.dtype)), quantize=self.quantization)
+            for slot, table in enumerate(tables)
+            if table is not None
+        }
+
+    def adapter_matrices(self, spec: MatrixSpec) -> dict[int, PackedWeight]:
+        """By slot, a copy of the matrix for each adapter that trained its bias."""
+        if not (spec.bias and spec.adds_bias):
+            return {}
+        parts = [(f"{part.module}.bias", part.rows) for part in spec.slices]
+        biases = self._adapter_biases(parts, self.source.bias(spec))
+        return {slot: self._pack(spec, bias) for slot, bias in biases.items()}
+
+    def adapter_vectors(self, spec: VectorSpec) -> dict[int, Tensor]:
+        """By slot, a norm's bias for each adapter that trained it."""
+        biases = self._adapter_biases([(spec.name, range(spec.size))], self.source.vector(spec))
+        return {slot: bias.to(self.kernels.device) for slot, bias in biases.items()}
+
+    def _adapter_biases(self, parts: Sequence[tuple[str, range]], base: Tensor) -> dict[int, Tensor]:
+        biases = (adapted_bias(adapter, parts, base) for adapter in self.adapters)
+        return {slot: bias for slot, bias in enumerate(biases) if bias is not None}
+
+    def _pack(self, spec: MatrixSpec, bias: Tensor | None) -> PackedWeight:
+        return self.kernels.pack(
+            self.source.matrix(spec),
+            bias=bias,
+            gated=spec.gated,
+            lora=stack_updates(self.adapters, spec) if spec.adaptable else None,
+            quantize=self.quantization if spec.quantizable else None,
+            dtype=self.dtype,
+        )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ A slice is a view of a mapped file, so only its own pages are read, and they lea
 with the view.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tokenwire._common.checkpoint import read_json
+from tokenwire._common.checkpoint import indexed_files
+from tokenwire._common.weight_names import choose_weight_files
 from tokenwire.errors import SetupError
 
 FLOATS = ("F32", "F16", "BF16", "F64")
@@ -97,24 +99,22 @@ class SafetensorsFiles:
 
 
 def weight_files(folder: Path, stem: str = "model") -> list[Path]:
-    """The files that transformers would load: the single one, or else those in the index."""
-    if (single := folder / f"{stem}.safetensors").exists():
-        return [single]
-    index = folder / f"{stem}.safetensors.index.json"
-    if index.exists():
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict) or not names:
-            raise SetupError(f"{index} has no weight_map: download the checkpoint again")
-        paths = [folder / name for name in sorted(set(map(str, names.values())))]
-        if missing := [path.name for path in paths if not path.exists()]:
-            raise SetupError(
-                f"{folder} lacks {_first_few(missing)}, listed in {index.name}: download the checkpoint again"
-            )
-        return paths
+    indexed = indexed_files(folder, stem)
+    present = {*os.listdir(folder), *(name for name in indexed if (folder / name).exists())}
+    if names := choose_weight_files(present, stem, indexed):
+        return [folder / name for name in names]
+    index = f"{stem}.safetensors.index.json"
+    if missing := [name for name in indexed if name not in present]:
+        raise SetupError(f"{folder} lacks {_first_few(missing)}, listed in {index}: download the checkpoint again")
+    if shards := sorted(path.name for path in folder.glob(f"{stem}*-of-*.safetensors")):
+        raise SetupError(
+            f"{folder} has no {index}, and {_first_few(shards)} are not one complete set of shards: "
+            "download what is missing, or remove what is left from an older checkpoint"
+        )
     others = sorted(path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth", ".gguf"))
     found = f", only {_first_few(others)}" if others else ""
     raise SetupError(
-        f"{folder} has no {single.name} or {index.name}{found}. Only safetensors are loaded: "
+        f"{folder} has no {stem}.safetensors or {index}{found}. Only safetensors are loaded: "
         "to convert a checkpoint, load it and call save_pretrained"
     )
 

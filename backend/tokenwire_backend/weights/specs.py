@@ -8,6 +8,8 @@ import torch
 
 from tokenwire_kernels.weight import Quantization, packed_bytes
 
+# torch.compile, DDP, FSDP and activation checkpointing each add a level to the names of the modules that they wrap.
+_TRAINING_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|module)\.")
 _WRAPPER_PREFIX = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
 
 
@@ -66,16 +68,21 @@ class WeightMap:
     specs: tuple[WeightSpec, ...]
     renames: Mapping[str, str]  # from a regular expression in a checkpoint's name to what the model calls that part
     unused: str  # a regular expression for tensors that a checkpoint may hold, though the model does not use them
+    tables: tuple[MatrixSpec, MatrixSpec]  # the embedding, and the head even where it is tied and so not in `specs`
 
     def matrices(self) -> Iterator[MatrixSpec]:
         return (spec for spec in self.specs if isinstance(spec, MatrixSpec))
 
     def model_name(self, stored_name: str) -> str:
         """What the model calls a checkpoint's tensor: its name without a prefix such as `model.`, and renamed."""
-        name = _WRAPPER_PREFIX.sub("", stored_name)
+        name = _WRAPPER_PREFIX.sub("", unwrapped_name(stored_name))
         for pattern, replacement in self.renames.items():
             name = re.sub(pattern, replacement, name)
         return name
+
+
+def unwrapped_name(stored_name: str) -> str:
+    return _TRAINING_WRAPPER.sub("", stored_name)
 
 
 def shard(size: int, rank: int, num_ranks: int) -> range:
