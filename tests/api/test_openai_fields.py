@@ -51,6 +51,7 @@ def sent(http, backend, path, fields):
         ("min_tokens", 2),
         ("ignore_eos", True),
         ("stop_token_ids", [5, 6]),
+        ("allowed_token_ids", [5]),
         ("prompt_logprobs", 1),
     ],
 )
@@ -101,7 +102,8 @@ def test_each_spelling_of_a_constraint_takes_effect(http, backend, path, fields,
 
 
 def test_every_sampling_field_of_the_protobuf_can_be_set_by_http():
-    body = {"prompt": "a", "stop": "a", "bad_words": ["a"], "stop_token_ids": [1], "logit_bias": {"1": 1}}
+    body = {"prompt": "a", "stop": "a", "bad_words": ["a"], "logit_bias": {"1": 1}}
+    body |= {name: [1] for name in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids")}
     body |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     body |= {"logits_processors": {"A": {}}, "structured_outputs": {"regex": "a"}}
     for field in pb.Sampling.DESCRIPTOR.fields:

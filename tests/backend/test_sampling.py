@@ -48,6 +48,20 @@ def generate(model, count, **settings):
     return ids[0, len(PROMPT) :].tolist()
 
 
+def test_allowed_tokens_and_chosen_logprobs_agree_with_transformers(engine, model):
+    allowed, chosen = (9, 40, 133, VOCAB_SIZE - 1), (200, 5)
+    ours, other = run(
+        engine,
+        request(0, PROMPT, 6, allowed_token_ids=allowed, logprobs=0, logprob_token_ids=chosen),
+        request(1, PROMPT, 6, logprobs=2),
+    )
+    assert ours.tokens == generate(model, 6, prefix_allowed_tokens_fn=lambda *_: list(allowed))
+    assert other.tokens == generate(model, 6)
+    expected = model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1)[list(chosen)].tolist()
+    assert ours.logprobs[0].top_token_ids == list(chosen)
+    assert ours.logprobs[0].top_logprobs == pytest.approx(expected, abs=1e-4)
+
+
 def test_processors_agree_with_transformers(engine, model):
     plain = generate(model, 40)
     words = [[plain[3]], plain[:2]]

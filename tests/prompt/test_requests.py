@@ -28,6 +28,8 @@ BAD = {
     "prompt_logprobs": [-1, 21],
     "stop": [[""], ["x"] * 65, ["x" * 1025]],
     "stop_token_ids": [[-1], [100257], [1] * 1025],
+    "allowed_token_ids": [[-1], [100257]],
+    "logprob_token_ids": [[100257], [1] * 129],
     "bad_words": [[""], ["x"] * 1025, ["x" * 257]],
     "logit_bias": [{100257: -100}, {-1: 1}, {1: math.nan}],
     "logits_processors": [{"Unknown": "{}"}, {"Known": "[1]"}, {"Known": "{"}],
@@ -87,6 +89,8 @@ def test_every_engine_setting_gets_the_requests_value(model):
         "logits_processors": {"Known": '{"a": 1}'},
         "logprobs": 0,
         "prompt_logprobs": 2,
+        "allowed_token_ids": [5],
+        "logprob_token_ids": [7, 6],
     }
     assert set(engine_pb2.Sampling.DESCRIPTOR.fields_by_name) - set(given) == {"bad_words", "grammar"}
     request = pb.GenerateRequest(model="lora", prompt="Hi", sampling=given, priority=-3, cache_salt="s")

@@ -163,3 +163,17 @@ def test_a_frontend_that_was_paused_does_not_blame_its_backend(start, fleet):
     server.signal(signal.SIGCONT)
     assert text_of([first, *stream]) == fake_text(200)
     assert server.metric("failovers_total") == 0
+
+
+def test_a_moved_request_prefers_a_backend_with_the_same_arithmetic(start, fleet):
+    backends = start(*(FakeBackend(fingerprint=name) for name in ("avx2", "amx", "amx", "avx2", "amx", "avx2")))
+    first, stream, backend = begin(stub(fleet(backends)), backends, ask(max_tokens=50))
+    visited, left = [backend.info.fingerprint], list(backends)
+    for position in (10, 15, 20):
+        left.remove(backend)
+        backend.evict()
+        backend = run_to(position, left)
+        visited.append(backend.info.fingerprint)
+    backend.hold_at = 50
+    assert visited[0] == visited[1] == visited[2] != visited[3]
+    assert text_of([first, *stream]) == fake_text(50)

@@ -5,10 +5,11 @@ In a test's own process:
     with FakeBackend(smol_files, script=lambda submit: [7042, 2]) as backend, frontend(backend) as server: ...
 
 As a process, for signals and benchmarks: `tests.support.processes.fake_backend("--step-seconds", "0.01")`.
-Its attributes may be changed while it runs.
+It is also a LinkEndpoint, for a frontend in the same process. Its attributes may be changed while it runs.
 """
 
 import argparse
+import asyncio
 import contextlib
 import itertools
 import os
@@ -18,7 +19,7 @@ import threading
 import time
 import zlib
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,7 @@ import grpc
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tokenwire._common import network
+from tokenwire._common.link import WriteResponse
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.backend.v1 import engine_pb2 as link
 from tokenwire.backend.v1 import engine_pb2_grpc
@@ -59,6 +61,10 @@ def letters(prompt: Sequence[int], seed: int, count: int) -> list[int]:
     return [_letter(start, position) for position in range(count)]
 
 
+def task_of(submit: link.Submit) -> str:
+    return "pool" if submit.embed else "generate"
+
+
 def _start(prompt: Sequence[int], seed: int) -> int:
     return zlib.crc32(array("q", [*prompt, seed]))
 
@@ -68,14 +74,14 @@ def _letter(start: int, position: int) -> int:
 
 
 @dataclass
-class _Stream:
-    news: link.ExchangeResponse = field(default_factory=link.ExchangeResponse)
+class _FakeStream:
+    pending: link.ExchangeResponse = field(default_factory=link.ExchangeResponse)
     outbox: queue.SimpleQueue[link.ExchangeResponse | None] = field(default_factory=queue.SimpleQueue)
 
 
 @dataclass
-class _Sequence:
-    stream: _Stream
+class _FakeSequence:
+    stream: _FakeStream
     submit: link.Submit
     script: Sequence[int] | None
     start: int
@@ -98,11 +104,14 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         tokens_per_step: int = 1,
         max_waiting: int = 4096,
         tls: network.Tls | None = None,
+        tasks: Collection[str] = ("generate", "pool"),
         **info: Any,
     ) -> None:
         self.files = files or byte_files()
         self.script, self.step_seconds = script, step_seconds
         self.tokens_per_step, self.max_waiting = tokens_per_step, max_waiting
+        self.tasks = tasks
+        """What its checkpoint can do. Like the real backend, it refuses any other task."""
         self.state = link.STATE_SERVING
         self.frozen = False
         """While true it admits sequences and sends heartbeats, but generates nothing."""
@@ -111,7 +120,7 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         self.poison: str | None = None
         """A cache_salt whose sequences kill the process once they run."""
         self.submits: list[link.Submit] = []
-        """The latest that it was sent."""
+        """The latest that it was sent to run."""
         defaults = {
             "model": "fake",
             "digest": "fake-digest",
@@ -126,8 +135,8 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
             "kernels": "fake",
         }
         self.info = link.EngineInfo(**(defaults | info))
-        self.sequences: dict[tuple[int, int], _Sequence] = {}
-        self._streams: list[_Stream] = []
+        self.sequences: dict[tuple[int, int], _FakeSequence] = {}
+        self._streams: list[_FakeStream] = []
         self._cached_blocks: set[int] = set()
         self._lock = threading.Condition()
         self._stopped = False
@@ -158,7 +167,7 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         with self._lock:
             self.state = link.STATE_DRAINING
             for sequence in self.sequences.values():
-                sequence.stream.news.outputs.add(id=sequence.submit.id).error.code = link.ERROR_CODE_UNAVAILABLE
+                sequence.stream.pending.outputs.add(id=sequence.submit.id).error.code = link.ERROR_CODE_UNAVAILABLE
             self.sequences.clear()
             self._flush(everyone=True)
 
@@ -168,10 +177,7 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
             yield link.FetchFilesResponse(chunk=data[offset : offset + (1 << 20)])
 
     def Exchange(self, requests: Any, context: Any) -> Iterator[link.ExchangeResponse]:
-        stream = _Stream()
-        with self._lock:
-            stream.outbox.put(link.ExchangeResponse(info=self.info, load=self._load()))
-            self._streams.append(stream)
+        stream = self._connect()
         threading.Thread(target=self._listen, args=(stream, requests), daemon=True).start()
         while response := stream.outbox.get():
             # Like the real one, it sends several steps together after a slow write.
@@ -183,37 +189,79 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
                 response.load.CopyFrom(more.load)
             yield response
 
-    def _listen(self, stream: _Stream, requests: Iterator[link.ExchangeRequest]) -> None:
+    def fetch_files(self, digest: str) -> bytes:
+        return self.files.to_bytes()
+
+    async def exchange(self, requests: AsyncIterator[link.ExchangeRequest], write: WriteResponse) -> None:
+        async def listen() -> None:
+            async for request in requests:
+                self._handle(stream, request)
+
+        stream = self._connect()
+        listening = asyncio.create_task(listen())
+        try:
+            while response := await asyncio.to_thread(stream.outbox.get):
+                await write(response)
+        finally:
+            listening.cancel()
+            self._disconnect(stream)
+
+    def _connect(self) -> _FakeStream:
+        stream = _FakeStream()
+        with self._lock:
+            stream.outbox.put(link.ExchangeResponse(info=self.info, load=self._load()))
+            self._streams.append(stream)
+        return stream
+
+    def _listen(self, stream: _FakeStream, requests: Iterator[link.ExchangeRequest]) -> None:
         with contextlib.suppress(grpc.RpcError):
             for request in requests:
-                with self._lock:
-                    self._admit(stream, request.submits)
-                    for cancelled in request.cancels:
-                        self.sequences.pop((id(stream), cancelled), None)
-                    self._flush()
-                    self._lock.notify()
+                self._handle(stream, request)
+        self._disconnect(stream)
+
+    def _handle(self, stream: _FakeStream, request: link.ExchangeRequest) -> None:
+        with self._lock:
+            self._admit(stream, request.submits)
+            for cancelled in request.cancels:
+                self.sequences.pop((id(stream), cancelled), None)
+            self._flush()
+            self._lock.notify()
+
+    def _disconnect(self, stream: _FakeStream) -> None:
         with self._lock:
             self._streams = [each for each in self._streams if each is not stream]
             self.sequences = {key: each for key, each in self.sequences.items() if each.stream is not stream}
         stream.outbox.put(None)
 
-    def _admit(self, stream: _Stream, submits: Sequence[link.Submit]) -> None:
-        self.submits.extend(submits)
+    def _admit(self, stream: _FakeStream, submits: Sequence[link.Submit]) -> None:
+        self.submits.extend(submit for submit in submits if not submit.check_only)
         del self.submits[:-10_000]
         full = len(self.sequences) + len(submits) > self.info.max_num_seqs + self.max_waiting
         for submit in submits:
-            script = self.script(submit) if self.script else None
+            script = self._wrong_task(submit) or (self.script(submit) if self.script else None)
             if self.state != link.STATE_SERVING or full:
                 script = link.Error(code=link.ERROR_CODE_OVERLOADED if full else link.ERROR_CODE_UNAVAILABLE)
             if isinstance(script, link.Error):
-                stream.news.outputs.add(id=submit.id, error=script)
+                stream.pending.outputs.add(id=submit.id, error=script)
+                continue
+            stream.pending.admitted.append(submit.id)
+            if submit.check_only:
+                stream.pending.outputs.add(id=submit.id, finish=link.FINISH_STOP)
                 continue
             prompt = submit.prompt_token_ids
             start, limit = _start(prompt, submit.sampling.seed), self.info.max_model_len - len(prompt)
-            self.sequences[id(stream), submit.id] = _Sequence(
+            self.sequences[id(stream), submit.id] = _FakeSequence(
                 stream, submit, script, start, len(submit.output_token_ids), min(limit, submit.sampling.max_tokens)
             )
-            stream.news.admitted.append(submit.id)
+
+    def _wrong_task(self, submit: link.Submit) -> link.Error | None:
+        """The real backend would ignore the other task's fields. This one refuses them, so that a test sees them."""
+        task = task_of(submit)
+        if task not in self.tasks:
+            return link.Error(code=link.ERROR_CODE_INVALID, message=f"this checkpoint cannot {task}", field="model")
+        if submit.HasField("sampling") != (task == "generate") or (submit.output_token_ids and task != "generate"):
+            return link.Error(code=link.ERROR_CODE_FAILED, message=f"a submit to {task} has another task's fields")
+        return None
 
     def _run(self) -> None:
         heartbeat = 0.0
@@ -229,13 +277,13 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
             heartbeat = began + 0.3 if began > heartbeat else heartbeat
             time.sleep(max(0.0, began + self.step_seconds - time.monotonic()))
 
-    def _runnable(self) -> list[tuple[tuple[int, int], _Sequence]]:
+    def _runnable(self) -> list[tuple[tuple[int, int], _FakeSequence]]:
         running = itertools.islice(self.sequences.items(), 0 if self.frozen else self.info.max_num_seqs)
         return [(key, sequence) for key, sequence in running if sequence.position < self.hold_at]
 
-    def _step(self, sequence: _Sequence) -> bool:
-        submit, sampling, eos = sequence.submit, sequence.submit.sampling, self.info.eos_token_ids
-        output = sequence.stream.news.outputs.add(id=submit.id)
+    def _step(self, sequence: _FakeSequence) -> bool:
+        submit, sampling = sequence.submit, sequence.submit.sampling
+        output = sequence.stream.pending.outputs.add(id=submit.id)
         if submit.cache_salt == self.poison:
             time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGKILL)
@@ -244,10 +292,15 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
             if sampling.HasField("prompt_logprobs"):
                 for token in submit.prompt_token_ids[1:]:
                     output.prompt_logprobs.append(self._logprobs(token, sampling.prompt_logprobs))
-        if submit.embed:
-            output.embedding.extend(_letter(sequence.start, at) / 128 for at in range(self.info.embedding_size))
-            output.finish = link.FINISH_STOP
-            return True
+        return {"generate": self._generate, "pool": self._pool}[task_of(submit)](sequence, output)
+
+    def _pool(self, sequence: _FakeSequence, output: link.Output) -> bool:
+        output.embedding.extend(_letter(sequence.start, at) / 128 for at in range(self.info.embedding_size))
+        output.finish = link.FINISH_STOP
+        return True
+
+    def _generate(self, sequence: _FakeSequence, output: link.Output) -> bool:
+        sampling, eos = sequence.submit.sampling, self.info.eos_token_ids
         for _ in range(min(self.tokens_per_step, sequence.limit - sequence.position)):
             if sequence.script is None:
                 token = _letter(sequence.start, sequence.position)
@@ -283,10 +336,10 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
 
     def _flush(self, everyone: bool = False) -> None:
         for stream in self._streams:
-            if everyone or stream.news.outputs or stream.news.admitted:
-                stream.news.load.CopyFrom(self._load())
-                stream.outbox.put(stream.news)
-                stream.news = link.ExchangeResponse()
+            if everyone or stream.pending.outputs or stream.pending.admitted:
+                stream.pending.load.CopyFrom(self._load())
+                stream.outbox.put(stream.pending)
+                stream.pending = link.ExchangeResponse()
 
 
 def main() -> None:

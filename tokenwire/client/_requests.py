@@ -55,10 +55,12 @@ class Options(ChatOptions, total=False):
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    allowed_token_ids: Sequence[int] | None
     bad_words: str | Sequence[str] | None
     structured_outputs: Json | None
     logits_processors: Mapping[str, Json] | None
     logprobs: int | None
+    logprob_token_ids: Sequence[int] | None
     prompt_logprobs: int | None
     echo: bool | None
     return_token_ids: bool | None

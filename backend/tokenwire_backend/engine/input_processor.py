@@ -63,7 +63,7 @@ class InputProcessor:
         sequence = Sequence(request, max_len=max_len, stop_ids=eos.union(params.stop_token_ids), adapter_slot=slot)
         if params.prompt_logprobs is not None:
             sequence.hidden_positions = range(prompt_len - 1)
-        self.sampling.apply(sequence, self.eos_token_ids)
+        self.sampling.apply(sequence, self.eos_token_ids, self.vocab_size)
         return sequence
 
     def _check(self, request: EngineRequest) -> None:
@@ -91,6 +91,8 @@ class InputProcessor:
             if value is not None and not low <= value <= high:
                 raise RequestError(f"{name} must be from {low:g} to {high:g}, not {value}", field=name)
         self._check_ids("stop_token_ids", params.stop_token_ids)
+        self._check_ids("allowed_token_ids", params.allowed_token_ids)
+        self._check_ids("logprob_token_ids", params.logprob_token_ids)
         self._check_ids("logit_bias", params.logit_bias)
         if not all(-100 <= bias <= 100 for bias in params.logit_bias.values()):
             raise RequestError("logit_bias values must be from -100 to 100", field="logit_bias")

@@ -80,6 +80,17 @@ class LogitBias(HistoryProcessor):
         edits.biases.append(LogitAdjustment(row, self._ids, 1.0, self._offsets))
 
 
+class AllowedTokens(HistoryProcessor):
+    def __init__(self, ids: Collection[int], vocab_size: int) -> None:
+        super().__init__()
+        allowed = np.zeros((vocab_size + 31) // 32 * 32, dtype=np.bool_)
+        allowed[list(ids)] = True
+        self._mask = np.packbits(allowed, bitorder="little").tobytes()
+
+    def emit(self, edits: LogitEdits, row: int) -> None:
+        edits.masks.append((row, self._mask))
+
+
 class MinTokens(HistoryProcessor):
     def __init__(self, count: int, stop_ids: Collection[int]) -> None:
         super().__init__()

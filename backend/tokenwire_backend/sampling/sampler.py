@@ -21,8 +21,8 @@ from tokenwire_backend.sampling.tensors import SamplingTensorBuilder
 from tokenwire_kernels.ops import Kernels
 
 _NO_TOKEN = (
-    "no token can be chosen: the logits hold NaN or infinity, or the grammar, bad_words, min_tokens "
-    "and logits processors together ban every token"
+    "no token can be chosen: the logits hold NaN or infinity, or the grammar, bad_words, min_tokens, "
+    "allowed_token_ids and logits processors together ban every token"
 )
 
 
@@ -65,20 +65,21 @@ class Sampler:
             none = torch.empty(0, dtype=torch.int32, device=logits.device)
             return SampledTokens(none, self._device.download(none), [], {})
         edits = LogitEdits()
-        logprob_rows: defaultdict[int, list[int]] = defaultdict(
-            list
-        )  # rows by their top-k, which decides how ties fall
+        # Rows are grouped by the ids that they ask for, or else by their top-k, which decides how ties fall.
+        logprob_rows: defaultdict[int | tuple[int, ...], list[int]] = defaultdict(list)
         row = 0
         for chunk in chunks:
             sequence = chunk.sequence
             if sequence.params.logprobs is not None:
-                logprob_rows[sequence.params.logprobs] += range(row, row + 1 + len(chunk.drafts))
+                wanted = sequence.params.logprob_token_ids or sequence.params.logprobs
+                logprob_rows[wanted] += range(row, row + 1 + len(chunk.drafts))
             if sequence.processors and not sequence.ended:
                 _gather_edits(edits, chunk, row)
             row += 1 + len(chunk.drafts)
 
         logprobs = []
-        for top, rows in logprob_rows.items():
+        for wanted, rows in logprob_rows.items():
+            top = wanted if isinstance(wanted, int) else self._device.upload(np.array(wanted, dtype=np.int32))
             index = self._device.upload(np.array(rows, dtype=np.int32))
             logprobs.append(
                 (rows, index, RowLogprobs(self._kernels, logits.index_select(0, index), top, self._vocab_size))
@@ -104,8 +105,9 @@ class Sampler:
             penalty = np.ones(len(rows), dtype=np.float32)
             self._kernels.adjust(logits, upload(rows), upload(ids), upload(penalty), upload(penalty * -np.inf))
         if edits.masks:
-            rows = np.array([row for row, _ in edits.masks], dtype=np.int32)
-            words = np.frombuffer(bytearray().join(mask for _, mask in edits.masks), dtype=np.int32)
+            masks = _one_mask_per_row(edits.masks)
+            rows = np.array(list(masks), dtype=np.int32)
+            words = np.frombuffer(bytearray().join(masks.values()), dtype=np.int32)
             self._kernels.mask(logits, upload(rows), upload(words.reshape(len(rows), -1)))
 
     def _adjust(self, logits: Tensor, adjustments: list[LogitAdjustment]) -> None:
@@ -120,6 +122,16 @@ class Sampler:
             np.concatenate(offsets),
         )
         self._kernels.adjust(logits, *map(self._device.upload, columns))
+
+
+def _one_mask_per_row(masks: list[tuple[int, bytes]]) -> dict[int, bytes]:
+    """A row with both a grammar and allowed_token_ids keeps the ids that both allow."""
+    merged: dict[int, bytes] = {}
+    for row, mask in masks:
+        if row in merged:
+            mask = (np.frombuffer(mask, dtype=np.uint8) & np.frombuffer(merged[row], dtype=np.uint8)).tobytes()
+        merged[row] = mask
+    return merged
 
 
 def _gather_edits(edits: LogitEdits, chunk: ScheduledChunk, first_row: int) -> None:

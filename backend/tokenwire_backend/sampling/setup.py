@@ -7,7 +7,7 @@ from tokenwire_backend.engine.sequence import Sequence
 from tokenwire_backend.logits_processor import LogitsProcessor
 from tokenwire_backend.sampling.custom import CustomProcessor
 from tokenwire_backend.sampling.grammar import GrammarCompiler
-from tokenwire_backend.sampling.processors import BadWords, LogitBias, MinTokens, Penalties, SequenceProcessor
+from tokenwire_backend.sampling.processors import AllowedTokens, BadWords, LogitBias, MinTokens, Penalties, SequenceProcessor
 from tokenwire_backend.sampling.tensors import pack_sampling
 
 
@@ -16,14 +16,14 @@ class SamplingSetup:
     grammars: GrammarCompiler
     custom_processors: Mapping[str, type[LogitsProcessor]] = field(default_factory=dict)
 
-    def apply(self, sequence: Sequence, eos_token_ids: frozenset[int]) -> None:
+    def apply(self, sequence: Sequence, eos_token_ids: frozenset[int], vocab_size: int) -> None:
         sequence.packed_sampling = pack_sampling(sequence.params)
-        sequence.processors = list(self._processors(sequence, eos_token_ids))
+        sequence.processors = list(self._processors(sequence, eos_token_ids, vocab_size))
         for processor in sequence.processors:
             for token in sequence.request.output:  # a resumed request starts where it left off
                 processor.advance(token)
 
-    def _processors(self, sequence: Sequence, eos_token_ids: frozenset[int]) -> Iterator[SequenceProcessor]:
+    def _processors(self, sequence: Sequence, eos_token_ids: frozenset[int], vocab_size: int) -> Iterator[SequenceProcessor]:
         params, prompt = sequence.params, sequence.request.prompt
         if params.logit_bias:
             yield LogitBias(params.logit_bias)
@@ -34,6 +34,8 @@ class SamplingSetup:
                 yield CustomProcessor(processor_class, params.logits_processors[name], prompt)
         if params.bad_words:
             yield BadWords(params.bad_words)
+        if params.allowed_token_ids:
+            yield AllowedTokens(params.allowed_token_ids, vocab_size)
         if params.min_tokens:
             # A grammar holds EOS back itself, because it must allow EOS when its text is complete.
             banned = sequence.stop_ids - eos_token_ids if params.grammar else sequence.stop_ids

@@ -32,6 +32,7 @@ class _OpenRequest:
     frontend_id: int
     request_id: str
     span: tracing.Span
+    check_only: bool
 
 
 class Dispatcher:
@@ -121,7 +122,7 @@ class Dispatcher:
         engine_id = connection.engine_ids[submit.id] = next(self._engine_ids)
         sizes = {"prompt_tokens": len(submit.prompt_token_ids), "resumed_tokens": len(submit.output_token_ids)}
         span = tracing.Span("sequence", submit.traceparent, {"request_id": submit.request_id, **sizes})
-        self._open_requests[engine_id] = _OpenRequest(connection, submit.id, submit.request_id, span)
+        self._open_requests[engine_id] = _OpenRequest(connection, submit.id, submit.request_id, span, submit.check_only)
         return engine_id
 
     def _close(self, engine_id: int, outcome: str, error: RequestError | None = None) -> None:
@@ -152,7 +153,10 @@ class Dispatcher:
                 self._deliver([EngineOutput(request.id, [], error=result)])
             elif result is not None and (entry := self._open_requests.get(request.id)):
                 entry.connection.admit(entry.frontend_id)
-                sequences.append(result)
+                if entry.check_only:
+                    self._deliver([EngineOutput(request.id, [], finish="stop")])
+                else:
+                    sequences.append(result)
         self.thread.add(sequences)
 
     def _deliver(self, outputs: list[EngineOutput]) -> None:

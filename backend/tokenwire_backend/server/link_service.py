@@ -1,8 +1,9 @@
 """The backend's side of the link, on any transport."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 
+from tokenwire._common.link import LinkEndpoint, WriteResponse
 from tokenwire.backend.v1 import engine_pb2 as pb
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_backend.server.connection import FrontendConnection
@@ -10,10 +11,9 @@ from tokenwire_backend.server.dispatcher import Dispatcher
 
 _HEARTBEAT_SECONDS = 0.8
 
-WriteResponse = Callable[[pb.ExchangeResponse], Awaitable[None]]
 
 
-class LinkService:
+class LinkService(LinkEndpoint):
     def __init__(self, dispatcher: Dispatcher, info: pb.EngineInfo, files: bytes) -> None:
         self._dispatcher = dispatcher
         self._info = info

@@ -134,9 +134,11 @@ def _read_sampling(sampling: pb.Sampling) -> SamplingParams:
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         bad_words=tuple(tuple(word.token_ids) for word in sampling.bad_words),
+        allowed_token_ids=tuple(sampling.allowed_token_ids),
         grammar=_read_grammar(sampling.grammar) if sampling.HasField("grammar") else None,
         logits_processors=dict(sampling.logits_processors),
         logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+        logprob_token_ids=tuple(sampling.logprob_token_ids),
         prompt_logprobs=sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
     )
 

@@ -27,7 +27,7 @@ _logged_note_kinds: set[str] = set()
 class RequestContext:
     """`api` is the name of an ApiProtocol. The client's `request_id` is kept if it is safe in a log and a header.
 
-    `deadline` is by time.monotonic. gRPC enforces it; here it tells a timeout from a cancellation.
+    `deadline` is a time.monotonic value. gRPC enforces it; here it only tells a timeout from a cancellation.
     """
 
     def __init__(self, api: str, request_id: str = "", deadline: float | None = None, traceparent: str = "") -> None:
@@ -39,7 +39,7 @@ class RequestContext:
         self.arrived = time.monotonic()
         self.span = Span("request", traceparent, {"tokenwire.api": api, "tokenwire.request_id": self.request_id})
         self.error: RequestError | None = None
-        """Set this where an error is answered and not raised."""
+        """Set this when an error is sent to the client without being raised."""
         self.notes = Notes()
         self.aborted = False
         self.prompt_tokens = 0
@@ -64,7 +64,7 @@ class RequestContext:
             self.request_id, self._has_clients_id = request_id, True
 
     def explain(self, raised: Exception) -> RequestError:
-        """What to tell the client. Anything but a RequestError is our own bug, and is logged once."""
+        """Returns the error to send to the client. Anything but a RequestError is our own bug, and is logged once."""
         if isinstance(raised, RequestError):
             self.error = raised
         elif self.error is None or self.error.__cause__ is not raised:

@@ -1,7 +1,7 @@
 """Where CPU-bound work runs, by the size of its input.
 
-Small work runs at once on the event loop, since a trip to a thread would cost more than the work. Larger
-work has a thread for each size, so a huge prompt holds up neither the streams nor a moderate prompt.
+Small inputs are handled on the event loop, since a trip to a thread would cost more than the work. Moderate and large
+inputs have one thread each, so a huge prompt delays neither the streams nor a moderate prompt.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ class SizeTieredExecutor:
             raise RequestError("too many large requests are waiting: try again shortly", code=ErrorCode.OVERLOADED)
         self._waiting_bytes += size
         try:
-            lane = self._moderate if size <= _MODERATE else self._large
-            return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+            executor = self._moderate if size <= _MODERATE else self._large
+            return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
         finally:
             self._waiting_bytes -= size

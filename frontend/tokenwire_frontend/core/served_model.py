@@ -37,9 +37,9 @@ class PreparedRequest:
     sampling: pb.Sampling
     """With every default filled in."""
     notes: Notes
+    submit: engine_pb2.Submit
     _text: str | None
     _template: pb.Template | None
-    _submit: engine_pb2.Submit
     _output: OutputSettings
 
     @property
@@ -62,7 +62,7 @@ class PreparedRequest:
             first.prompt_token_ids.extend(self.token_ids)
         if sampling.return_prompt_text:
             first.prompt_text = self.prompt
-        return ReplyBuilder(self._submit, self._output, first, self.prompt if sampling.echo else "")
+        return ReplyBuilder(self.submit, self._output, first, self.prompt if sampling.echo else "")
 
 
 class ServedModel:
@@ -177,7 +177,7 @@ class ServedModel:
         match_text = kind == "chat" and sampling.HasField("logprobs") and not sampling.return_token_ids
         output = OutputSettings(self.detokenizer, token_ids, sampling, reply_format, hidden_ids, match_text)
         model = submit.adapter or self.names[0]
-        return PreparedRequest(model, token_ids, sampling, notes, text, template, submit, output)
+        return PreparedRequest(model, token_ids, sampling, notes, submit, text, template, output)
 
     def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         """Goes past the context length, since clients use it to find out whether a text fits."""

@@ -1,7 +1,7 @@
 """What every API calls: `tokenwire.v1` requests in, `tokenwire.v1` replies or a RequestError out.
 
 A request is accepted, prepared for one model, and run as a RoutedRequest on the pool. Its outputs are fed to its
-ReplyBuilder as they arrive, whether or not the client reads; the client takes whatever is new, merged.
+ReplyBuilder as they arrive, whether or not the client reads; each read returns everything new as one message.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import random
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 from google.protobuf import text_format
@@ -24,10 +25,10 @@ from tokenwire_frontend.core.served_model import PreparedRequest
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.output.reply import ReplyBuilder
 from tokenwire_frontend.routing.balancer import affinity_key
-from tokenwire_frontend.routing.catalog import Model
+from tokenwire_frontend.routing.catalog import CatalogEntry
 from tokenwire_frontend.routing.pacer import StreamPacer
 from tokenwire_frontend.routing.pool import BackendPool
-from tokenwire_frontend.routing.routed_request import RoutedRequest, RoutingPlan, W
+from tokenwire_frontend.routing.routed_request import G, RoutedRequest, RoutingPlan
 
 log = logging.getLogger(__name__)
 
@@ -58,14 +59,14 @@ class ResponseStream:
             if not routed.ended:
                 await routed.readable.wait()
                 routed.readable.clear()
-            # Before the first output the job may still change models, and with them its ReplyBuilder.
-            response = routed.plan.work.take() if routed.has_output else None
+            # Before its first output the request may still change models, and with them its ReplyBuilder.
+            response = routed.plan.group.take() if routed.has_output else None
             if response is None:
                 routed.caught_up()
                 if routed.ended:
                     raise routed.error or StopAsyncIteration
-        # What did not fit goes out next. What arrives from now on waits for the pacer.
-        self._ahead = routed.plan.work.take()
+        # Whatever did not fit in this message goes out next. Output that arrives later waits for the pacer.
+        self._ahead = routed.plan.group.take()
         if self._ahead is None:
             routed.caught_up()
         response.id, response.digest = self._ctx.request_id, routed.plan.model.engine.digest
@@ -73,7 +74,7 @@ class ResponseStream:
 
 
 class _EmbeddingGroup:
-    """The work of an embedding request."""
+    """The sequences of an embedding request."""
 
     def __init__(self, submits: list[engine_pb2.Submit]) -> None:
         self.submits = submits
@@ -85,6 +86,21 @@ class _EmbeddingGroup:
     def feed(self, index: int, output: engine_pb2.Output) -> bool:
         self.vectors[index] = output.embedding
         return bool(output.finish)
+
+
+class _CheckGroup:
+    """Asks a backend whether it would admit a request, without running it."""
+
+    def __init__(self, prepared: PreparedRequest) -> None:
+        self.prepared = prepared
+
+    def submit(self, index: int) -> engine_pb2.Submit:
+        submit = engine_pb2.Submit(check_only=True)
+        submit.MergeFrom(self.prepared.submit)
+        return submit
+
+    def feed(self, index: int, output: engine_pb2.Output) -> bool:
+        return True
 
 
 class Service:
@@ -112,7 +128,7 @@ class Service:
         return self._pool.newest is not None and not self._pool.ready and not self.draining
 
     def accept(self, ctx: RequestContext) -> None:
-        """Counts a call as in flight until it ends, or refuses it. The first step of every request."""
+        """The first step of every request: counts it as in flight until it ends, or refuses it."""
         if self.draining:
             raise RequestError("this server is shutting down: try again", code=ErrorCode.UNAVAILABLE)
         if len(self._in_flight) >= self._options.max_concurrent_requests:
@@ -125,7 +141,7 @@ class Service:
         await self._idle.wait()
 
     def halt(self, why: str) -> None:
-        """Ends all work, present and future, in an error."""
+        """Fails every request in flight, and every later one."""
         self.draining = True
         self._halted = RequestError(f"{why}: send the request again", code=ErrorCode.UNAVAILABLE)
         for routed in list(self._routed):
@@ -140,37 +156,42 @@ class Service:
     async def generate(self, request: pb.GenerateRequest, ctx: RequestContext) -> ResponseStream:
         """Returns once a backend has admitted the request, so that any refusal comes before a stream begins."""
         seed = self._seeds.getrandbits(_SEED_BITS)
-
-        async def plan(model: Model) -> RoutingPlan[ReplyBuilder]:
-            return await self.offload(request.ByteSize(), self._plan, model, request, seed, ctx)
-
+        plan = partial(self.offload, request.ByteSize(), self._plan, request, seed, ctx)
         return ResponseStream(await self._start(ctx, request.model, plan), ctx, self._pool.pacer)
 
     async def embed(self, request: pb.EmbedRequest, ctx: RequestContext) -> pb.EmbedResponse:
-        async def plan(model: Model) -> RoutingPlan[_EmbeddingGroup]:
+        async def plan(model: CatalogEntry) -> RoutingPlan[_EmbeddingGroup]:
             submits = await self.offload(request.ByteSize(), model.served.prepare_embed, request)
             ctx.notes.extend(request.notes)
             lengths = [len(submit.prompt_token_ids) for submit in submits]
             return RoutingPlan(model, _EmbeddingGroup(submits), len(submits), sum(lengths), max(lengths))
 
         routed = await self._start(ctx, request.model, plan)
-        try:
-            while not routed.ended:
-                routed.readable.clear()
-                await routed.readable.wait()
-        finally:
-            routed.stop()
-        if routed.error:
-            raise routed.error
-        model, work = routed.plan.model, routed.plan.work
-        size = 4 * len(work.vectors) * model.engine.embedding_size
-        response = await self.offload(size, model.served.finish_embed, request, work.submits, work.vectors)
+        await routed.completion()
+        model, group = routed.plan.model, routed.plan.group
+        size = 4 * len(group.vectors) * model.engine.embedding_size
+        response = await self.offload(size, model.served.finish_embed, request, group.submits, group.vectors)
         response.digest = model.engine.digest
         return response
 
     async def render(self, request: pb.GenerateRequest, ctx: RequestContext) -> pb.RenderResponse:
-        model, seed = self._model(request.model), self._seeds.getrandbits(_SEED_BITS)
-        return await self.offload(request.ByteSize(), lambda: self._prepare(model, request, seed, ctx).render())
+        """Refuses what `generate` would. Only a backend can compile a grammar, so one is asked if there is one."""
+        seed = self._seeds.getrandbits(_SEED_BITS)
+
+        async def plan(model: CatalogEntry) -> RoutingPlan[_CheckGroup]:
+            prepared = await self.offload(request.ByteSize(), self._prepare, model, request, seed, ctx)
+            return RoutingPlan(model, _CheckGroup(prepared), 1, prompt_tokens=0, context=len(prepared.token_ids))
+
+        try:
+            routed = await self._start(ctx, request.model, plan)
+            await routed.completion()
+            check = routed.plan.group
+        except RequestError as error:
+            if error.code not in (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED):
+                raise
+            ctx.error = None
+            check = (await plan(self._model(request.model))).group
+        return await self.offload(request.ByteSize(), check.prepared.render)
 
     async def tokenize(self, request: pb.TokenizeRequest, ctx: RequestContext) -> pb.TokenizeResponse:
         response = await self.offload(request.ByteSize(), self._model(request.model).served.tokenize, request)
@@ -187,7 +208,7 @@ class Service:
         if not self._in_flight:
             self._idle.set()
 
-    def _model(self, name: str) -> Model:
+    def _model(self, name: str) -> CatalogEntry:
         newest = self._pool.newest
         if newest is None:
             raise RequestError("no backend is ready: try again shortly", code=ErrorCode.UNAVAILABLE)
@@ -195,8 +216,8 @@ class Service:
         return next((model for model in models if model and model.answers_to(name)), newest)
 
     async def _start(
-        self, ctx: RequestContext, name: str, plan: Callable[[Model], Awaitable[RoutingPlan[W]]]
-    ) -> RoutedRequest[W]:
+        self, ctx: RequestContext, name: str, plan: Callable[[CatalogEntry], Awaitable[RoutingPlan[G]]]
+    ) -> RoutedRequest[G]:
         if self._halted:
             raise RequestError(self._halted.message, code=ErrorCode.UNAVAILABLE)
         routed = RoutedRequest(self._pool, ctx, name, plan)
@@ -209,7 +230,9 @@ class Service:
             raise
         return routed
 
-    def _prepare(self, model: Model, request: pb.GenerateRequest, seed: int, ctx: RequestContext) -> PreparedRequest:
+    def _prepare(
+        self, model: CatalogEntry, request: pb.GenerateRequest, seed: int, ctx: RequestContext
+    ) -> PreparedRequest:
         began = time.perf_counter()
         prepared = model.served.prepare(request, seed)
         ctx.notes.extend(prepared.notes)
@@ -220,7 +243,7 @@ class Service:
         return prepared
 
     def _plan(
-        self, model: Model, request: pb.GenerateRequest, seed: int, ctx: RequestContext
+        self, request: pb.GenerateRequest, seed: int, ctx: RequestContext, model: CatalogEntry
     ) -> RoutingPlan[ReplyBuilder]:
         prepared = self._prepare(model, request, seed, ctx)
         ids, sampling = prepared.token_ids, prepared.sampling
@@ -231,5 +254,5 @@ class Service:
             prompt_tokens=len(ids),
             context=min(len(ids) + sampling.max_tokens, model.engine.max_model_len),
             key=affinity_key(request, ids, model.engine.block_size),
-            token_weight=1 + sampling.HasField("logprobs") + sampling.logprobs,
+            token_weight=1 + sampling.HasField("logprobs") + (len(sampling.logprob_token_ids) or sampling.logprobs),
         )

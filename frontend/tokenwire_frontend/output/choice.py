@@ -140,6 +140,8 @@ class ChoiceState:
         for entry in delta.logprobs:
             written = out.logprobs.add()
             write_logprobs(written, entry.token_id, entry.logprobs, self._settings.detokenizer)
+            if self._settings.sampling.logprob_token_ids:
+                _rank_with_own_token(written)
             if entry.text is not None:
                 written.token.text, written.token.raw = entry.text, entry.text.encode()
         if last and self.finish:
@@ -230,6 +232,12 @@ class ChoiceState:
         digest = hashlib.sha256(array("q", [self.seed, self._calls, *self._settings.prompt_ids])).hexdigest()
         assert self._settings.reply_format.tools is not None
         return self._settings.reply_format.tools.call_id(digest, name, self._calls)
+
+
+def _rank_with_own_token(entry: pb.TokenLogprobs) -> None:
+    if all(other.token_id != entry.token.token_id for other in entry.top):
+        entry.top.append(entry.token)
+    entry.top.sort(key=lambda other: -other.logprob)
 
 
 def write_logprobs(

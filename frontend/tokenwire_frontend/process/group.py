@@ -1,7 +1,7 @@
-"""The processes behind one pair of ports, and how any one of them answers for all.
+"""The worker processes that share one pair of ports.
 
-With --workers N the kernel deals connections out to N processes, so a probe or a scrape reaches just one.
-That one asks the others, and under `serve` the backend, over Unix sockets in a private folder.
+With --workers N the kernel spreads connections over N processes, so a probe or a scrape reaches only one of them. That
+worker queries the others, and under `serve` the backend too, over Unix sockets in a private folder.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from tokenwire._common import network
 from tokenwire_frontend.core import metrics
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class WorkerGroup:
 
 
 async def _get(socket: Path, path: str) -> bytes | None:
-    """The body of a 200 reply, or None. The peer is our own, and HTTP/1.0 ends a reply by closing."""
+    """The body of a 200 reply, or None. With HTTP/1.0 the reply ends when the peer closes, so no client is needed."""
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             reader, writer = await asyncio.open_unix_connection(str(socket))
             try:
                 writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())

@@ -52,7 +52,7 @@ def run(
         for name in ("core.context", "api.http_gate"):
             logging.getLogger(f"tokenwire_frontend.{name}").setLevel(logging.WARNING)
     if group.worker:
-        # The first worker tells of models and backends. The others would say the same.
+        # Only the first worker logs about models and backends, since the others would repeat it.
         for name in ("catalog", "pool", "link"):
             logging.getLogger(f"tokenwire_frontend.routing.{name}").setLevel(logging.ERROR)
     for protocol in PROTOCOLS:
@@ -111,7 +111,7 @@ class _Worker:
         servers = [network.HttpServer(app, listener, self._tls)]
         if shared:
             servers.append(self._group.answer_others(lambda: self._service.ready))
-        await self._show_health(names)
+        await self._update_health(names)
         await asyncio.gather(rpc.start(), *(server.start() for server in servers))
 
         self._pool.listeners.append(self._changed.set)
@@ -119,7 +119,7 @@ class _Worker:
         routing.add_done_callback(lambda _: self._halt("this server cannot go on"))
         tasks = [routing, asyncio.create_task(self._follow_readiness(names))]
         if self._group.worker == 0:
-            tasks.append(asyncio.create_task(self._tell_addresses(listener, grpc_port)))
+            tasks.append(asyncio.create_task(self._log_addresses(listener, grpc_port)))
         try:
             self._start_other_workers()
             await self._stopping.wait()
@@ -159,7 +159,7 @@ class _Worker:
             self._other_workers[worker] = ended
             worker.on_exit(partial(self._from_thread, self._on_worker_end, ended))
 
-    async def _tell_addresses(self, listener: socket.socket, grpc_port: int) -> None:
+    async def _log_addresses(self, listener: socket.socket, grpc_port: int) -> None:
         host, port = listener.getsockname()[:2]
         http, rpc = network.host_port(host, port), network.host_port(host, grpc_port)
         features = (
@@ -178,9 +178,9 @@ class _Worker:
     async def _follow_readiness(self, names: Sequence[str]) -> None:
         while await self._changed.wait():
             self._changed.clear()
-            await self._show_health(names)
+            await self._update_health(names)
 
-    async def _show_health(self, names: Sequence[str]) -> None:
+    async def _update_health(self, names: Sequence[str]) -> None:
         statuses = health_pb2.HealthCheckResponse
         for name in ("", *names):
             await self._health.set(name, statuses.SERVING if self._service.ready else statuses.NOT_SERVING)
@@ -229,7 +229,7 @@ class _Worker:
         # A service manager may signal the whole group, and then the backend drains and leaves by itself.
         if self._halted.is_set() or (self._stopping.is_set() and code in (0, -signal.SIGTERM)):
             return
-        # With code 2 it has said what is wrong with the flags or the model.
+        # A process that exits with code 2 has already printed what is wrong with the flags or the model.
         if code != 2:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
             hint = ", which often means too little memory" if code == -signal.SIGKILL else ""

@@ -26,12 +26,12 @@ class RenderLimitError(RenderError):
     pass
 
 
-class _Clock(threading.local):
+class _CpuClock(threading.local):
     deadline = float("inf")
     steps = 0
 
 
-_clock = _Clock()
+_clock = _CpuClock()
 
 
 @contextmanager

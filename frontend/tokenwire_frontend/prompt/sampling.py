@@ -78,6 +78,8 @@ class SamplingResolver:
         sampling.top_k = max(sampling.top_k, 0)
         self._check_counts(sampling)
         self._check_lists(sampling)
+        if sampling.logprob_token_ids and not sampling.HasField("logprobs"):
+            sampling.logprobs = 0
         if sampling.echo and sampling.HasField("logprobs") and not sampling.HasField("prompt_logprobs"):
             sampling.prompt_logprobs = sampling.logprobs
         return sampling
@@ -114,6 +116,8 @@ class SamplingResolver:
         if sampling.HasField("prompt_logprobs"):
             out.prompt_logprobs = sampling.prompt_logprobs
         out.stop_token_ids.extend(sampling.stop_token_ids)
+        out.allowed_token_ids.extend(set(sampling.allowed_token_ids))
+        out.logprob_token_ids.extend(dict.fromkeys(sampling.logprob_token_ids))
         out.logit_bias.update(sampling.logit_bias)
         out.logits_processors.update(sampling.logits_processors)
         if sampling.bad_words:
@@ -185,7 +189,10 @@ class SamplingResolver:
                     raise RequestError(f"{field} has an empty string: remove it", field=field)
                 at_most(len(text), longest, "characters in one string", field)
         at_most(len(sampling.stop_token_ids), limits.MAX_STOP_TOKEN_IDS, "ids", "stop_token_ids")
-        check_token_ids(sampling.stop_token_ids, self._info.vocab_size, "stop_token_ids")
+        at_most(len(sampling.allowed_token_ids), self._info.vocab_size, "ids", "allowed_token_ids")
+        at_most(len(sampling.logprob_token_ids), limits.MAX_LOGPROB_TOKEN_IDS, "ids", "logprob_token_ids")
+        for field in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
+            check_token_ids(getattr(sampling, field), self._info.vocab_size, field)
         check_token_ids(list(sampling.logit_bias), self._info.vocab_size, "logit_bias")
         for token_id, bias in sampling.logit_bias.items():
             if math.isnan(bias):

@@ -18,13 +18,13 @@ _SLACK = 4
 
 
 def affinity_key(request: pb.GenerateRequest, token_ids: Sequence[int], block_size: int) -> bytes:
-    """The same for every turn of a conversation. Empty where the cache could save next to nothing."""
+    """The same for every turn of a conversation. Empty where the cache could save very little."""
     if len(token_ids) <= 2 * block_size:
         return b""
     key = blake2b(request.cache_salt.encode(), digest_size=16)
     if not request.HasField("chat"):
         key.update(array("i", token_ids[:_KEY_TOKENS]))
-    # The first tokens would not do for chats: one long system prompt would give them all the same key.
+    # A chat's key runs to its first user message. Its first tokens are often a system prompt that all chats share.
     for message in request.chat.messages:
         key.update(message.SerializeToString())
         if message.role == "user":
@@ -40,8 +40,8 @@ def choose(links: Sequence[BackendLink], key: bytes) -> BackendLink:
         return min(links, key=lambda link: (link.load, random.random()))
     ranked = sorted(links, key=lambda link: blake2b(link.address.encode(), key=key, digest_size=8).digest())
     mean = sum(link.load for link in links) / len(links)
-    # A conversation sends one request at a time, so it keeps its place unless that is clearly overfull.
-    # Several at once mean a hot prefix, which is worth caching on more than one backend.
+    # A conversation has one request in flight at a time, so it stays on its backend unless that is clearly overloaded.
+    # Several in flight with one key mean a popular prefix. That spills over sooner, to be cached on more backends.
     return next(
         link
         for link in ranked

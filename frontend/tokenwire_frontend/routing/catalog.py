@@ -13,7 +13,9 @@ from tokenwire_frontend.prompt.options import PromptOptions
 log = logging.getLogger(__name__)
 
 
-class Model:
+class CatalogEntry:
+    """A served model, with what the backend that first served it said of itself."""
+
     def __init__(self, served: ServedModel, engine: engine_pb2.EngineInfo) -> None:
         self.served = served
         self.engine = engine
@@ -29,27 +31,27 @@ class ModelCatalog:
 
     def __init__(self, options: PromptOptions) -> None:
         self._options = options
-        self._models: weakref.WeakValueDictionary[object, Model] = weakref.WeakValueDictionary()
+        self._models: weakref.WeakValueDictionary[object, CatalogEntry] = weakref.WeakValueDictionary()
         self._loading: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    async def load(self, engine: engine_pb2.EngineInfo, fetch: Callable[[], Awaitable[bytes]]) -> Model:
-        # Beside the digest, all that a request is checked against.
+    async def load(self, engine: engine_pb2.EngineInfo, fetch: Callable[[str], Awaitable[bytes]]) -> CatalogEntry:
+        # The digest, and everything else that requests are checked against.
         key = (engine.digest, engine.model, engine.max_model_len, tuple(engine.adapters), *engine.logits_processors)
         async with self._loading.setdefault(key, asyncio.Lock()):
             model = self._models.get(key)
             if model is None:
-                model = self._models[key] = await asyncio.to_thread(self._build, await fetch(), engine)
+                model = self._models[key] = await asyncio.to_thread(self._build, await fetch(engine.digest), engine)
                 log.info(
                     "Model %s: context of %d tokens, digest %.12s",
                     model.info.model,
                     engine.max_model_len,
                     engine.digest,
                 )
-                for note in model.served.summary:
-                    log.info("%s", note)
+                for line in model.served.summary:
+                    log.info("%s", line)
                 for warning in model.served.warnings:
                     log.warning("%s", warning)
             return model
 
-    def _build(self, files: bytes, engine: engine_pb2.EngineInfo) -> Model:
-        return Model(ServedModel(ModelFiles.from_bytes(files), engine, self._options), engine)
+    def _build(self, files: bytes, engine: engine_pb2.EngineInfo) -> CatalogEntry:
+        return CatalogEntry(ServedModel(ModelFiles.from_bytes(files), engine, self._options), engine)

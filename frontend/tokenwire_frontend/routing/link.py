@@ -1,8 +1,8 @@
-"""The one stream to one backend, opened again whenever it breaks.
+"""The one stream to one backend, reopened whenever it breaks.
 
-Everything that a backend says is handed to its riders at once, with no queue between, so nothing that
-one client does can hold up the stream. A sequence's id is forgotten when it ends or is cancelled, and
-later outputs for it are dropped: a request that has moved never hears from the backend that it left.
+Each output is handed to its request at once, with no queue between, so a slow client cannot hold up the stream. A
+sequence's id is forgotten when it ends or is cancelled, and later outputs for it are dropped. A request that has moved
+to another backend therefore never gets a stale token from this one.
 """
 
 import asyncio
@@ -10,22 +10,18 @@ import itertools
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
-import grpc
-
-from tokenwire._common import network
-from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
+from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import SetupError
-from tokenwire_frontend.routing.catalog import Model, ModelCatalog
+from tokenwire_frontend.routing.catalog import CatalogEntry, ModelCatalog
+from tokenwire_frontend.routing.transport import LinkBroken, LinkStream, LinkTransport
 
 log = logging.getLogger(__name__)
 
-Stream = grpc.aio.StreamStreamCall[engine_pb2.ExchangeRequest, engine_pb2.ExchangeResponse]
-
 _TICK = 0.5
-# Backends speak at least once a second.
+# A backend sends a message at least once a second.
 _QUIET_TICKS = 5
 _SUBMITS_IN_A_MESSAGE = 64
 
@@ -33,45 +29,40 @@ _SUBMITS_IN_A_MESSAGE = 64
 class SequenceOwner(Protocol):
     """A request with sequences on a link."""
 
-    def admitted(self) -> None: ...
-    def received(self, index: int, output: engine_pb2.Output) -> None: ...
-    def stranded(self, reason: str) -> None: ...
+    def on_admitted(self) -> None: ...
+    def on_output(self, index: int, output: engine_pb2.Output) -> None: ...
+    def on_backend_failed(self, reason: str) -> None: ...
 
 
 class LinkObserver(Protocol):
     catalog: ModelCatalog
 
-    def changed(self) -> None: ...
-    def delivered(self) -> None: ...
-    def rejected(self, link: "BackendLink", error: SetupError) -> None: ...
-
-
-class _Broken(Exception):
-    """The stream is of no more use. The message says why."""
+    def on_link_changed(self) -> None: ...
+    def on_delivered(self) -> None: ...
+    def on_unusable_model(self, link: "BackendLink", error: SetupError) -> None: ...
 
 
 class BackendLink:
-    def __init__(self, address: str, name: str, owner: LinkObserver, tls: network.Tls | None, timeout: float) -> None:
-        """`name` is the host that the backend's certificate must be for."""
+    def __init__(self, address: str, transport: LinkTransport, observer: LinkObserver, timeout: float) -> None:
+        """The backend counts as lost after `timeout` seconds of silence."""
         self.address = address
-        self.model: Model | None = None
+        self.model: CatalogEntry | None = None
         self.engine = engine_pb2.EngineInfo()
         self.keys: Counter[bytes] = Counter()
         """This process's requests here, by affinity key."""
         self.ready_since = 0.0
         self._problem = ""
-        self._name, self._owner, self._timeout = name, owner, timeout
-        self._credentials = tls.channel_credentials() if tls else None
+        self._transport, self._observer, self._timeout = transport, observer, timeout
         self._state = engine_pb2.STATE_UNSPECIFIED
         self._ids = itertools.count(1)
         self._sequences: dict[int, tuple[SequenceOwner, int]] = {}
         self._unadmitted: set[int] = set()
-        self._others = 0
+        self._other_frontends_load = 0
         self._silent_ticks = 0
-        self._listening = False
+        self._reading = False
         self._outbox: deque[engine_pb2.ExchangeRequest] = deque()
         self._room_in_message = 0
-        self._has_mail = asyncio.Event()
+        self._outbox_filled = asyncio.Event()
         self._task = asyncio.create_task(self._keep_open())
 
     @property
@@ -84,7 +75,7 @@ class BackendLink:
 
     @property
     def quiet(self) -> bool:
-        """It has missed heartbeats, but is not given up yet."""
+        """It has missed heartbeats, but does not count as lost yet."""
         return self._silent_ticks >= _QUIET_TICKS
 
     @property
@@ -93,25 +84,25 @@ class BackendLink:
 
     @property
     def load(self) -> int:
-        """Sequences there. Ours are counted here, since a burst is routed before any report can show it."""
-        return self._others + len(self._sequences)
+        """The backend's sequences. Ours are counted locally, because its reports lag behind a burst."""
+        return self._other_frontends_load + len(self._sequences)
 
-    def submit(self, rider: SequenceOwner, submits: dict[int, engine_pb2.Submit], *, alone: bool) -> dict[int, int]:
-        """Takes submits by the rider's own index, and returns their ids by the same.
+    def submit(self, owner: SequenceOwner, submits: dict[int, engine_pb2.Submit], *, alone: bool) -> dict[int, int]:
+        """Takes submits by the owner's own index, and returns their ids by the same.
 
-        In a burst, requests share messages. A backend admits a message whole or not at all, so only a request
-        that was sent `alone` knows from a refusal that there is no room for it.
+        In a burst, requests share a message, which the backend admits or refuses as a whole. A refusal therefore
+        proves that a request does not fit only if it was sent `alone`.
         """
         for index, submit in submits.items():
             submit.id = next(self._ids)
-            self._sequences[submit.id] = rider, index
+            self._sequences[submit.id] = owner, index
             self._unadmitted.add(submit.id)
         if alone or not self._outbox or len(submits) > self._room_in_message:
             self._outbox.append(engine_pb2.ExchangeRequest())
             self._room_in_message = 0 if alone else _SUBMITS_IN_A_MESSAGE
         self._outbox[-1].submits.extend(submits.values())
         self._room_in_message -= len(submits)
-        self._has_mail.set()
+        self._outbox_filled.set()
         return {index: submit.id for index, submit in submits.items()}
 
     def cancel(self, ids: Iterable[int]) -> None:
@@ -121,7 +112,7 @@ class BackendLink:
             if not self._outbox:
                 self._outbox.append(engine_pb2.ExchangeRequest())
             self._outbox[-1].cancels.extend(live)
-            self._has_mail.set()
+            self._outbox_filled.set()
 
     async def close(self) -> None:
         self._task.cancel()
@@ -130,95 +121,58 @@ class BackendLink:
     async def _keep_open(self) -> None:
         while True:
             pause = 0.5
-            async with self._channel() as channel:
-                try:
-                    await self._wait_for(channel)
-                    await self._exchange(engine_pb2_grpc.EngineServiceStub(channel))
-                except* grpc.aio.AioRpcError as errors:
-                    self._report(_first(errors, lambda error: error.details() or error.code().name))
-                except* _Broken as errors:
-                    self._report(_first(errors, str))
-                except* SetupError as errors:
-                    self._owner.rejected(self, SetupError(_first(errors, str)))
-                    pause = 10.0
-                except* Exception as errors:
-                    log.error("Internal error on the link to %s", self.address, exc_info=errors)
-                    pause = 10.0
-                finally:
-                    self.model = None
-                    self._enter(engine_pb2.STATE_UNSPECIFIED)
-                    self._strand("lost")
-                    self._outbox.clear()
+            try:
+                async with self._transport.open() as stream:
+                    await self._exchange(stream)
+            except* LinkBroken as errors:
+                self._report(str(errors.exceptions[0]))
+            except* SetupError as errors:
+                self._observer.on_unusable_model(self, SetupError(str(errors.exceptions[0])))
+                pause = 10.0
+            except* Exception as errors:
+                log.error("Internal error on the link to %s", self.address, exc_info=errors)
+                pause = 10.0
+            finally:
+                self.model = None
+                self._enter(engine_pb2.STATE_UNSPECIFIED)
+                self._fail_over("lost")
+                self._outbox.clear()
             await asyncio.sleep(pause)
 
-    def _channel(self) -> grpc.aio.Channel:
-        options = [
-            *network.channel_options(),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 100 if self.address.startswith("unix:") else 500),
-            # A read takes a turn of the event loop however small it is. With this small a window, a backend
-            # that gets ahead must wait, and then sends its steps together; otherwise they would queue up here.
-            ("grpc.http2.bdp_probe", 0),
-            ("grpc.http2.lookahead_bytes", 8192),
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.enable_retries", 0),
-            # Otherwise a new channel would be given the old one's dead connection.
-            ("grpc.use_local_subchannel_pool", 1),
-        ]
-        if self._credentials is None:
-            return grpc.aio.insecure_channel(self.address, options)
-        options.append(("grpc.ssl_target_name_override", self._name))
-        return grpc.aio.secure_channel(self.address, self._credentials, options)
-
-    async def _wait_for(self, channel: grpc.aio.Channel) -> None:
-        """Returns once connected, or after some seconds, so that the call that follows gives the reason."""
-        try:
-            async with asyncio.timeout(None if self.address.startswith("unix:") else 3):
-                await channel.channel_ready()
-        except TimeoutError:
-            pass
-
-    async def _exchange(self, stub: "engine_pb2_grpc.EngineServiceAsyncStub") -> None:
-        stream = stub.Exchange()
+    async def _exchange(self, stream: LinkStream) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch())
             first = await self._read(stream)
             self.engine = first.info
-            self.model = await self._owner.catalog.load(first.info, lambda: self._fetch(stub))
+            self.model = await self._observer.catalog.load(first.info, stream.fetch_files)
             self._problem = ""
             tasks.create_task(self._write(stream))
             self._deliver(first)
             while True:
                 self._deliver(await self._read(stream))
 
-    async def _fetch(self, stub: "engine_pb2_grpc.EngineServiceAsyncStub") -> bytes:
-        parts = stub.FetchFiles(engine_pb2.FetchFilesRequest(digest=self.engine.digest), timeout=6 * self._timeout)
-        return b"".join([part.chunk async for part in parts])
-
-    async def _read(self, stream: Stream) -> engine_pb2.ExchangeResponse:
-        self._silent_ticks, self._listening = 0, True
+    async def _read(self, stream: LinkStream) -> engine_pb2.ExchangeResponse:
+        self._silent_ticks, self._reading = 0, True
         response = await stream.read()
-        self._listening = False
-        if not isinstance(response, engine_pb2.ExchangeResponse):
-            raise _Broken("it closed the stream")
+        self._reading = False
         return response
 
-    async def _write(self, stream: Stream) -> None:
+    async def _write(self, stream: LinkStream) -> None:
         while True:
-            await self._has_mail.wait()
-            self._has_mail.clear()
+            await self._outbox_filled.wait()
+            self._outbox_filled.clear()
             while self._outbox:
                 try:
                     await stream.write(self._outbox.popleft())
-                except (asyncio.InvalidStateError, grpc.RpcError):
-                    return  # The stream has ended. The reader delivers what came before that, and reports it.
+                except LinkBroken:
+                    return  # The reader first delivers what is still on its way, and then reports the break.
 
     async def _watch(self) -> None:
-        # Ticks are counted, not seconds: time in which this process could not run is not the backend's silence.
+        # Counts ticks, not elapsed time, so that a pause of this process is not blamed on the backend.
         while self._silent_ticks * _TICK <= self._timeout:
             await asyncio.sleep(_TICK)
-            self._silent_ticks += self._listening
-        raise _Broken(f"it has been silent for {self._timeout:g} s")
+            self._silent_ticks += self._reading
+        raise LinkBroken(f"it has been silent for {self._timeout:g} s")
 
     def _deliver(self, response: engine_pb2.ExchangeResponse) -> None:
         sequences, load = self._sequences, response.load
@@ -227,17 +181,17 @@ class BackendLink:
         for admitted in response.admitted:
             if admitted in self._unadmitted:
                 self._unadmitted.remove(admitted)
-                sequences[admitted][0].admitted()
+                sequences[admitted][0].on_admitted()
         for output in response.outputs:
             if entry := sequences.get(output.id):
                 if output.finish or output.HasField("error"):
                     del sequences[output.id]
                     self._unadmitted.discard(output.id)
-                entry[0].received(entry[1], output)
-        self._others = max(0, load.running + load.waiting - len(sequences) + len(self._unadmitted))
+                entry[0].on_output(entry[1], output)
+        self._other_frontends_load = max(0, load.running + load.waiting - len(sequences) + len(self._unadmitted))
         if load.state == engine_pb2.STATE_STALLED:
-            self._strand("stalled")
-        self._owner.delivered()
+            self._fail_over("stalled")
+        self._observer.on_delivered()
 
     def _enter(self, state: engine_pb2.State.ValueType) -> None:
         self._state = state
@@ -248,11 +202,11 @@ class BackendLink:
             log.info("Backend %s is shutting down", self._label)
         elif state == engine_pb2.STATE_STALLED:
             log.warning("Backend %s has stalled", self._label)
-        self._owner.changed()
+        self._observer.on_link_changed()
 
-    def _strand(self, reason: str) -> None:
-        for rider in dict.fromkeys(rider for rider, _ in self._sequences.values()):
-            rider.stranded(reason)
+    def _fail_over(self, reason: str) -> None:
+        for owner in dict.fromkeys(owner for owner, _ in self._sequences.values()):
+            owner.on_backend_failed(reason)
 
     def _report(self, problem: str) -> None:
         if self.draining and self.idle:
@@ -265,8 +219,4 @@ class BackendLink:
 
     @property
     def _label(self) -> str:
-        return "process" if self.address.startswith("unix:") else self.address
-
-
-def _first(errors: ExceptionGroup[Exception], describe: Callable[..., str]) -> str:
-    return describe(errors.exceptions[0])
+        return "process" if self.address.startswith(("unix:", "memory:")) else self.address

@@ -1,9 +1,9 @@
 """Wakes the readers of streams no faster than this process can afford.
 
-A public message costs far more than a token. If every step of a large batch woke every reader, writing
-would take all the time, and the backends' messages would queue up unread. So a round of writes is
-followed by a pause as long as itself, and tokens that come meanwhile go out merged. With few streams
-the pause is shorter than a step, and each token goes out alone.
+Writing a message to a client costs far more than receiving a token. If every step of a large batch woke every reader,
+writing would take all the time, and the backends' messages would queue up unread. So each round of writes is followed
+by a pause of the same length, and the tokens that arrive meanwhile are merged into one message. With few streams the
+pause is shorter than a step, so each token is still sent alone.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ class StreamPacer:
         self._timer: asyncio.TimerHandle | None = None
 
     def wrote(self) -> None:
-        """A reader has passed on what it had."""
+        """A reader has sent its message, and is back for the next."""
         if self._writing:
             self._writing -= 1
             self._ended = time.monotonic()

@@ -5,19 +5,22 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from tokenwire._common.link import LinkEndpoint
 from tokenwire._common.network import read_tls
 from tokenwire.errors import SetupError
 from tokenwire_frontend.options import FrontendOptions
-from tokenwire_frontend.routing.catalog import Model, ModelCatalog
+from tokenwire_frontend.routing.catalog import CatalogEntry, ModelCatalog
 from tokenwire_frontend.routing.discovery import BackendTarget, read_targets
 from tokenwire_frontend.routing.link import BackendLink
 from tokenwire_frontend.routing.pacer import StreamPacer
+from tokenwire_frontend.routing.transport import GrpcTransport, MemoryTransport
 
 log = logging.getLogger(__name__)
 
 
 class BackendPool:
-    def __init__(self, options: FrontendOptions) -> None:
+    def __init__(self, options: FrontendOptions, local: LinkEndpoint | None = None) -> None:
+        """`local` is a backend on this event loop, to use in place of --backend."""
         self.options = options
         self.catalog = ModelCatalog(options)
         self.pacer = StreamPacer()
@@ -25,11 +28,15 @@ class BackendPool:
         """Held by the one request at a time that is retried under suspicion of killing backends."""
         self.links: dict[str, BackendLink] = {}
         self.ready: list[BackendLink] = []
-        self.newest: Model | None = None
-        """The model last seen for the first time. It stays when its backends go, for requests that need none."""
+        self.newest: CatalogEntry | None = None
+        """The model that appeared most recently. It outlives its backends, so that rendering and tokenizing go on."""
         self.listeners: list[Callable[[], None]] = []
         self._tls = read_tls("--link", options.link_certfile, options.link_keyfile, options.link_ca_certs)
-        self._addresses: dict[BackendTarget, set[str]] = {target: set() for target in read_targets(options)}
+        self._addresses: dict[BackendTarget, set[str]] = {}
+        if local is None:
+            self._addresses = {target: set() for target in read_targets(options)}
+        else:
+            self.links["memory:"] = BackendLink("memory:", MemoryTransport(local), self, options.backend_timeout)
         self._unlisted: set[BackendLink] = set()
         self._change = asyncio.Event()
         self._unusable: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -49,7 +56,7 @@ class BackendPool:
             async with asyncio.timeout(seconds):
                 await self._change.wait()
 
-    def changed(self) -> None:
+    def on_link_changed(self) -> None:
         before = {link.model for link in self.ready}
         self.ready = [link for link in self.links.values() if link.ready]
         models = [link.model for link in self.ready]
@@ -61,10 +68,10 @@ class BackendPool:
         for listener in self.listeners:
             listener()
 
-    def delivered(self) -> None:
+    def on_delivered(self) -> None:
         self.pacer.release()
 
-    def rejected(self, link: BackendLink, error: SetupError) -> None:
+    def on_unusable_model(self, link: BackendLink, error: SetupError) -> None:
         if self.newest is not None:
             log.error("Backend %s gets no requests, since its model cannot be served: %s", link.address, error)
         elif not self._unusable.done():
@@ -77,7 +84,7 @@ class BackendPool:
                 self._addresses[target] = await target.resolve()
                 failing = False
             except OSError as error:
-                # The last answer stands: a DNS outage must not take away backends that work.
+                # Keep the last answer, so that a DNS outage does not take away backends that work.
                 if not failing:
                     log.warning("Waiting for %s to resolve: %s", target, error.strerror)
                 failing = True
@@ -88,12 +95,14 @@ class BackendPool:
     async def _reconcile(self) -> None:
         names = {address: target.host for target, addresses in self._addresses.items() for address in addresses}
         for address in names.keys() - self.links.keys():
-            self.links[address] = BackendLink(address, names[address], self, self._tls, self.options.backend_timeout)
-        # Kubernetes takes a pod out of DNS as it starts to drain, so what runs there may finish.
+            timeout = self.options.backend_timeout
+            transport = GrpcTransport(address, names[address], self._tls, fetch_timeout=6 * timeout)
+            self.links[address] = BackendLink(address, transport, self, timeout)
+        # Kubernetes takes a pod out of DNS as it starts to drain, so its link stays open until it is idle.
         for address in self.links.keys() - names.keys():
             log.info("Backend %s is no longer listed, and gets no new requests", address)
             self._unlisted.add(self.links.pop(address))
-        self.changed()
+        self.on_link_changed()
         finished = {link for link in self._unlisted if link.idle}
         self._unlisted -= finished
         for link in finished:

@@ -1,13 +1,13 @@
 """One request's sequences, on whichever backend has them now.
 
-They travel together, since they share a prompt. Leaving a backend, for any reason, is one operation:
-cancel there, and submit again with the tokens received so far. That serves failover, drains, full
-queues and clients that stop reading. Until the first output a job may also change models; after it,
-it runs only on its digest.
+They move together, because they share a prompt. Every move is the same operation: cancel on the old backend, and submit
+to a new one with the tokens received so far. Failover, drains, full queues and clients that stop reading all use it.
+Before its first output a request may move to another model. After that it needs the same digest, and it prefers the
+same fingerprint, which gives the same tokens.
 
-A request that kills backends is stopped by two bounds: --max-failovers in all, and three losses with no
-output between them. After two such losses it is a suspect. Suspects are retried one at a time, so that
-those which only shared the culprit's backends don't share its end, and never on the last survivor.
+Two limits stop a request that crashes backends: --max-failovers in all, and three losses with no output between them.
+After two such losses the request is a suspect. Suspects are retried one at a time, so that an innocent one does not die
+with the culprit again, and never on the only backend that has survived so far.
 """
 
 import asyncio
@@ -22,14 +22,14 @@ from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_frontend.core import metrics
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.routing.balancer import choose
-from tokenwire_frontend.routing.catalog import Model
+from tokenwire_frontend.routing.catalog import CatalogEntry
 from tokenwire_frontend.routing.link import BackendLink
 from tokenwire_frontend.routing.pool import BackendPool
 
 log = logging.getLogger(__name__)
 
 MAX_UNREAD = 1 << 16
-"""Tokens and logprobs that may wait for a client before its job is paused."""
+"""Tokens and logprobs that may wait for a client before its request is paused."""
 
 _LOSSES_IN_A_ROW = 3
 _RETRY_PAUSE = 0.25
@@ -37,24 +37,27 @@ _SETTLING_TIME = 0.1
 
 
 class SequenceGroup(Protocol):
+    """A request's task: what to submit for each sequence, and what to do with its outputs."""
+
     def submit(self, index: int, /) -> engine_pb2.Submit: ...
     def feed(self, index: int, output: engine_pb2.Output, /) -> bool: ...
 
 
-W = TypeVar("W", bound=SequenceGroup)
+G = TypeVar("G", bound=SequenceGroup)
 
 
 @dataclass(frozen=True)
-class RoutingPlan(Generic[W]):
+class RoutingPlan(Generic[G]):
     """A request as prepared for one model."""
 
-    model: Model
-    work: W
+    model: CatalogEntry
+    group: G
     sequences: int
     prompt_tokens: int
     context: int
     """The most tokens that one of its sequences can reach."""
     key: bytes = b""
+    """For the balancer: requests with one key share a prefix."""
     token_weight: int = 1
     """What one token adds to the unread count: itself and its logprobs."""
 
@@ -68,11 +71,15 @@ class RoutingPlan(Generic[W]):
         )
 
 
-class RoutedRequest(Generic[W]):
-    plan: RoutingPlan[W]
+class RoutedRequest(Generic[G]):
+    plan: RoutingPlan[G]
 
     def __init__(
-        self, pool: BackendPool, ctx: RequestContext, name: str, prepare: Callable[[Model], Awaitable[RoutingPlan[W]]]
+        self,
+        pool: BackendPool,
+        ctx: RequestContext,
+        name: str,
+        prepare: Callable[[CatalogEntry], Awaitable[RoutingPlan[G]]],
     ) -> None:
         """`name` is the model that the request asks for."""
         self.readable = asyncio.Event()
@@ -88,6 +95,8 @@ class RoutedRequest(Generic[W]):
         self._alone = False
         self._was_admitted = False
         self.has_output = False
+        self._fingerprint = ""
+        """Of the backend that gave the first output."""
         self._last_token: dict[int, float] = {}
         self._left = asyncio.Event()
         self._reason = ""
@@ -108,13 +117,24 @@ class RoutedRequest(Generic[W]):
         if self.error and not self.has_output:
             raise self.error
 
+    async def completion(self) -> None:
+        """Returns once every sequence has ended, or raises why the request failed."""
+        try:
+            while not self.ended:
+                self.readable.clear()
+                await self.readable.wait()
+        finally:
+            self.stop()
+        if self.error:
+            raise self.error
+
     def caught_up(self) -> None:
         self.unread = 0
         if self._reason == "paused":
             self._caught_up.set()
 
     def stop(self, error: RequestError | None = None) -> None:
-        """Ends the job now. With no error, the client has given it up."""
+        """Ends the request now. No error means that the client has gone."""
         if not self.ended:
             if error is None:
                 self._ctx.aborted = True
@@ -122,24 +142,25 @@ class RoutedRequest(Generic[W]):
                 self.error = self._ctx.error = error
             self._end()
 
-    def admitted(self) -> None:
+    def on_admitted(self) -> None:
         self._unadmitted -= 1
         if not self._unadmitted and not self._was_admitted:
             self._was_admitted = True
             self._ctx.prompt_tokens += self.plan.prompt_tokens
             self.readable.set()
 
-    def received(self, index: int, output: engine_pb2.Output) -> None:
-        """The path of every token."""
+    def on_output(self, index: int, output: engine_pb2.Output) -> None:
+        """Runs for every token, so it must stay cheap."""
         if output.HasField("error"):
             self._refused(output.error)
             return
         try:
-            ended = self.plan.work.feed(index, output)
+            ended = self.plan.group.feed(index, output)
         except Exception as raised:
             self.stop(self._ctx.explain(raised))
             return
-        self.has_output = True
+        if not self.has_output and self._link is not None:
+            self.has_output, self._fingerprint = True, self._link.engine.fingerprint
         urgent = ended
         if count := len(output.token_ids):
             now = time.monotonic()
@@ -168,7 +189,7 @@ class RoutedRequest(Generic[W]):
         elif self._was_admitted:
             self._pool.pacer.due.add(self.readable)
 
-    def stranded(self, reason: str) -> None:
+    def on_backend_failed(self, reason: str) -> None:
         self._leave(reason)
 
     def _refused(self, error: engine_pb2.Error) -> None:
@@ -235,7 +256,8 @@ class RoutedRequest(Generic[W]):
             if self._suspect and len(self._pool.ready) == 1:
                 links = [link for link in links if link.ready_since > self._first_of_row]
             if self._open and (fitting := [link for link in links if self.plan.fits(link)]):
-                return choose(fitting, self.plan.key)
+                same = [link for link in fitting if link.engine.fingerprint == self._fingerprint and not link.quiet]
+                return choose((same if self.has_output else None) or fitting, self.plan.key)
             if not self.has_output and (model := self._model_among(links)):
                 self.plan = await self._prepare(model)
                 self._open = set(range(self.plan.sequences))
@@ -253,15 +275,15 @@ class RoutedRequest(Generic[W]):
             await self._pool.wait_for_change(min(left, _RETRY_PAUSE) if refused else left)
             refused.clear()
 
-    def _model_among(self, links: list[BackendLink]) -> Model | None:
-        """By load, so that during a rollout both models' backends stay in use."""
+    def _model_among(self, links: list[BackendLink]) -> CatalogEntry | None:
+        """Chooses by load, so that both models' backends stay in use during a rollout."""
         named = [link for link in links if link.model and link.model.answers_to(self._name)]
-        # A name that no model has is refused by preparing the request.
+        # If no model has the name, any will do: preparing the request for it raises the right error.
         candidates = named if named or self._open else links
         return choose(candidates, b"").model if candidates else None
 
     def _submit(self, link: BackendLink) -> None:
-        submits = {index: self.plan.work.submit(index) for index in sorted(self._open)}
+        submits = {index: self.plan.group.submit(index) for index in sorted(self._open)}
         for submit in submits.values():
             submit.request_id, submit.traceparent = self._ctx.request_id, self._ctx.span.traceparent
         self._left.clear()
@@ -287,5 +309,5 @@ class RoutedRequest(Generic[W]):
                     f"{self._losses} backend(s) failed while running this request, so it is not tried again",
                     code=ErrorCode.FAILED,
                 )
-            # Backends often die together. Trying one that is dead but not yet missed would count against the request.
+            # Backends often die together. Trying a dead one before its loss is noticed would count as another loss.
             await asyncio.sleep(_SETTLING_TIME)

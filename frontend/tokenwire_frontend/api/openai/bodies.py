@@ -122,6 +122,7 @@ class GenerationFields(PromptFields):
         dict[str, float | bool | None] | list[tuple[Int32, float | bool]],
         Meta(description='an object from token ids to numbers, such as {"42": -100}'),
     ] = {}
+    allowed_token_ids: TokenIds = []
     bad_words: str | list[str] = []
     logits_processors: Annotated[
         dict[str, dict[str, Any] | None] | tuple[()],
@@ -146,6 +147,7 @@ class GenerationFields(PromptFields):
     echo: bool | None = None
     logprobs: Annotated[bool | Int32 | None, Meta(description="true, false or a whole number")] = None
     top_logprobs: Int32 | None = None
+    logprob_token_ids: TokenIds = []
     prompt_logprobs: Int32 | None = None
     skip_special_tokens: bool | None = None
     include_reasoning: bool | None = None

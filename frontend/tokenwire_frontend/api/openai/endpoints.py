@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import Request
@@ -19,18 +20,19 @@ from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
 
 T = TypeVar("T")
+_ReadCompletion = Callable[[bytes], CompletionRequest]
 
 
 def routes(service: Service) -> list[Route]:
     api = _OpenAIRoutes(service)
     table: list[tuple[str, str, Callable[..., Any]]] = [
-        ("POST", "/v1/chat/completions", api.chat_completions),
-        ("POST", "/v1/completions", api.completions),
+        ("POST", "/v1/chat/completions", partial(api.complete, requests.read_chat_completion)),
+        ("POST", "/v1/completions", partial(api.complete, requests.read_completion)),
         ("POST", "/v1/embeddings", api.embeddings),
         ("POST", "/v1/render", api.render),
-        ("POST", "/v1/chat/completions/render", api.render_chat_completion),
-        ("POST", "/v1/completions/render", api.render_completion),
-        ("POST", "/invocations", api.invocations),
+        ("POST", "/v1/chat/completions/render", partial(api.render_as_vllm, requests.read_chat_completion)),
+        ("POST", "/v1/completions/render", partial(api.render_as_vllm, requests.read_completion)),
+        ("POST", "/invocations", partial(api.complete, requests.read_chat_or_completion)),  # SageMaker's route
         ("GET", "/v1/models", api.models),
         ("GET", "/v1/models/{name:path}", api.model),
         ("POST", "/tokenize", api.tokenize),
@@ -46,15 +48,15 @@ class _OpenAIRoutes:
         self._service = service
         self._started = int(time.time())
 
-    async def chat_completions(self, request: Request) -> Response:
-        return await self._complete(await self._read(request, requests.read_chat_completion), context_of(request))
-
-    async def completions(self, request: Request) -> Response:
-        return await self._complete(await self._read(request, requests.read_completion), context_of(request))
-
-    async def invocations(self, request: Request) -> Response:
-        """SageMaker's one route, where the body says what is wanted."""
-        return await self._complete(await self._read(request, requests.read_chat_or_completion), context_of(request))
+    async def complete(self, read: _ReadCompletion, request: Request) -> Response:
+        completion, ctx = await self._read(request, read), context_of(request)
+        ctx.offer_id(completion.body.request_id)
+        stream = await prompts.start(self._service, completion, ctx)
+        if completion.stream:
+            return event_stream(self._events(completion, stream, ctx))
+        responses = await prompts.joined(stream)
+        size = sum(response.ByteSize() for response in responses)
+        return await self._write(size, lambda: completions.completion_reply(completion, responses))
 
     async def embeddings(self, request: Request) -> Response:
         embeddings, ctx = await self._read(request, requests.read_embeddings), context_of(request)
@@ -66,11 +68,11 @@ class _OpenAIRoutes:
         (response,) = await self._render(await self._read(request, requests.read_render), context_of(request))
         return await self._write(response.ByteSize(), lambda: replies.render_reply(response))
 
-    async def render_chat_completion(self, request: Request) -> Response:
-        return await self._render_as_vllm(await self._read(request, requests.read_chat_completion), context_of(request))
-
-    async def render_completion(self, request: Request) -> Response:
-        return await self._render_as_vllm(await self._read(request, requests.read_completion), context_of(request))
+    async def render_as_vllm(self, read: _ReadCompletion, request: Request) -> Response:
+        completion, ctx = await self._read(request, read), context_of(request)
+        responses = await self._render(completion, ctx)
+        size = sum(response.ByteSize() for response in responses)
+        return await self._write(size, lambda: replies.vllm_render_reply(completion, responses, ctx.request_id))
 
     async def tokenize(self, request: Request) -> Response:
         response = await self._service.tokenize(await self._read(request, requests.read_tokenize), context_of(request))
@@ -108,20 +110,6 @@ class _OpenAIRoutes:
         with requests.named_as_sent(completion.names):
             return [await self._service.render(request, ctx) for request in completion.requests]
 
-    async def _render_as_vllm(self, completion: CompletionRequest, ctx: RequestContext) -> Response:
-        responses = await self._render(completion, ctx)
-        size = sum(response.ByteSize() for response in responses)
-        return await self._write(size, lambda: replies.vllm_render_reply(completion, responses, ctx.request_id))
-
-    async def _complete(self, completion: CompletionRequest, ctx: RequestContext) -> Response:
-        ctx.offer_id(completion.body.request_id)
-        stream = await prompts.start(self._service, completion, ctx)
-        if completion.stream:
-            return event_stream(self._events(completion, stream, ctx))
-        responses = await prompts.joined(stream)
-        size = sum(response.ByteSize() for response in responses)
-        return await self._write(size, lambda: completions.completion_reply(completion, responses))
-
     async def _events(
         self, completion: CompletionRequest, stream: AsyncIterator[prompts.IndexedResponse], ctx: RequestContext
     ) -> AsyncIterator[bytes]:
@@ -129,7 +117,9 @@ class _OpenAIRoutes:
         # Only logprobs make a chunk slow enough to need a thread. The encoder holds a prompt's logprobs until the
         # first choice arrives, so their size counts towards that chunk.
         sampling, held = completion.requests[0].sampling, 0
-        may_be_large = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
+        may_be_large = (
+            sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs") or sampling.logprob_token_ids
+        )
         try:
             async for index, response in stream:
                 if may_be_large:

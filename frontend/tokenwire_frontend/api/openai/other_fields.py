@@ -49,8 +49,6 @@ ON_GENERATION: dict[str, FieldRule] = {
     "vllm_xargs": LeftOut("give a processor's arguments in logits_processors"),
     **_all(LeftOut("this server does not use vLLM's connectors"), "kv_transfer_params ec_transfer_params"),
     **_all(LeftOut(_NO_OUTPUT), "return_weight_versions return_token_offsets routed_experts_prompt_start"),
-    **_all(LeftOut("this server cannot do that yet"), "logprob_token_ids"),
-    "allowed_token_ids": Refused("is not supported: use logit_bias"),
     # llama.cpp, and the front ends that were written for it.
     **_all(LeftOut(_NO_SAMPLER), "mirostat mirostat_mode dynatemp_range dry_multiplier xtc_probability top_a"),
     **_all(LeftOut(_NO_SAMPLER), "samplers min_keep n_indent smoothing_factor no_repeat_ngram_size"),
