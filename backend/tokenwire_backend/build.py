@@ -108,6 +108,8 @@ def build_backend(options: EngineOptions, device: Device | None = None) -> Backe
     identity = [weights_hash.result(), str(worker.dtype), options.quantization, model.rope_variant, vars(pooling)]
     if options.hf_overrides:
         identity.append(json.dumps(options.hf_overrides, sort_keys=True))
+    if options.kv_cache_dtype != "auto":
+        identity.append("fp8 cache")
     digest = hashlib.sha256(json.dumps(identity).encode() + files.to_bytes()).hexdigest()
     return Backend(assemble_engine(options, worker, input_processor), worker, files, digest)
 

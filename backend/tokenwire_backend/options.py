@@ -25,6 +25,9 @@ class EngineOptions:
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = flag(
         "auto", "The type of the weights and the cache; auto follows the checkpoint"
     )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag(
+        "auto", "The type of the cache; auto follows --dtype, and fp8 takes one byte a number"
+    )
     quantization: Literal["int8"] | None = flag(None, "Quantize the weights as they load")
     lora_modules: tuple[str, ...] = flag((), "PEFT adapters, chosen by a request's model", metavar="NAME=PATH")
     max_lora_rank: int | None = flag(None, "Refuse an adapter of a higher rank", low=1)

@@ -18,6 +18,7 @@ VARIANTS = {
     "int8": {"quantization": "int8"},
     "two_ranks_lora_int8": {"tensor_parallel_size": 2, "lora": True, "quantization": "int8"},
     **{family: {"family": family} for family in FAMILIES if family != "llama"},
+    "fp8_cache": {"kv_cache_dtype": "fp8"},
     "experts_lora_int8": {"family": "qwen3_moe", "lora": True, "quantization": "int8"},
 }
 QUICK = {"base"}

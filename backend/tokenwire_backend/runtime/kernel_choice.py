@@ -10,7 +10,7 @@ from tokenwire_backend.layers import MLP, MixtureOfExperts, PagedAttention
 from tokenwire_backend.models import CausalLM
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.runtime.device import Device
-from tokenwire_kernels.ops import Kernels
+from tokenwire_kernels.ops import Kernels, PackedWeight
 from tokenwire_kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,9 @@ class KernelChoice:
         mode = "batch-invariant" if self.kernels.batch_invariant else "fast"
         return " ".join([self.kernels.name, mode, self._hardware, *sorted(self.fallbacks)])
 
-    def check_ops(self, model: CausalLM, dtype: torch.dtype, lora_rank: int) -> None:
+    def check_ops(
+        self, model: CausalLM, dtype: torch.dtype, lora_rank: int, cache_dtype: torch.dtype | None = None
+    ) -> None:
         """Compares each Triton op with the reference on this device, at the model's shapes."""
         if self.kernels.name != "triton" or not self._device.asynchronous:
             return  # on Triton's interpreter the check would take minutes
@@ -55,6 +57,10 @@ class KernelChoice:
             experts_per_token=mixtures[0].top_k if mixtures else 0,
             int8=self._options.quantization == "int8",
             lora_rank=lora_rank,
+            matrices=[
+                each for layer in model.walk() for each in vars(layer).values() if isinstance(each, PackedWeight)
+            ],
+            cache_dtype=cache_dtype,
         )
         for op, reason in failures.items():
             problem = f"the Triton op {op} failed its self-check on {self._device.name}: {reason}"

@@ -88,6 +88,6 @@ def fit_context(options: EngineOptions, context: int, num_blocks: int, block_byt
             f"--max-model-len {context} needs a cache of {format_bytes(needed)}, but it has "
             f"{format_bytes(num_blocks * block_bytes)}, which holds {tokens} tokens. Lower --max-model-len, or make "
             "room with --gpu-memory-utilization, --kv-cache-memory-bytes, --num-gpu-blocks-override, "
-            "--quantization int8 or --tensor-parallel-size"
+            "--kv-cache-dtype fp8, --quantization int8 or --tensor-parallel-size"
         )
     return min(context, tokens)

@@ -48,6 +48,7 @@ def start_worker(
     """Every rank calls this with the same flags. With no `folder`, the weights are random."""
     model = build_model(config, group.rank, group.size)
     dtype = choose_dtype(options, config, device)
+    cache_dtype = dtype if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn
     limits = step_limits(options, model, device.kind)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
     threads = options.threads or max(1, usable_cores() // local_ranks)
@@ -72,17 +73,17 @@ def start_worker(
     )
     if kernels.name == "triton":
         torch.set_num_threads(1)
-    choice.check_ops(model, dtype, lora_rank=max((adapter.rank for adapter in adapters), default=0))
+    choice.check_ops(model, dtype, max((adapter.rank for adapter in adapters), default=0), cache_dtype)
     runner = ModelRunner(model, kernels, device, group, limits, eager=options.enforce_eager)
     group.before_close = runner.graphs.clear
     sampler = Sampler(kernels, device, model.vocab_size)
 
-    block_bytes = options.block_size * model.cache_bytes_per_token(dtype)
-    runner.allocate_cache(1, dtype)  # enough to profile a step
+    block_bytes = options.block_size * model.cache_bytes_per_token(cache_dtype)
+    runner.allocate_cache(1, cache_dtype)  # enough to profile a step
     fitting = budget.cache_blocks(block_bytes, limits.max_len, lambda: warmup.largest_step(runner, sampler))
     num_blocks = group.all_reduce_min(fitting)
     max_model_len = fit_context(options, limits.max_len, num_blocks, block_bytes)
-    runner.allocate_cache(num_blocks, dtype)
+    runner.allocate_cache(num_blocks, cache_dtype)
     if device.asynchronous:
         if group.rank == 0:
             log.info("Warming up: compiling kernels%s", "" if options.enforce_eager else " and capturing CUDA graphs")
@@ -140,6 +141,8 @@ def _log_setup(worker: ModelWorker, options: EngineOptions, choice: KernelChoice
     weights, details = str(worker.dtype).removeprefix("torch."), choice.description
     if options.quantization:
         weights += f" with {options.quantization} weights"
+    if options.kv_cache_dtype != "auto":
+        details += ", an fp8 cache"
     if runner.group.size > 1:
         details += f", {runner.group.size} ranks"
     if runner.device.asynchronous:
