@@ -12,6 +12,7 @@ from tokenwire_backend.engine.loop import Engine
 from tokenwire_backend.engine.request import EngineRequest, SamplingParams
 from tokenwire_kernels.ops import AttentionParams, NormParams
 from tokenwire_kernels.selfcheck import check_ops
+from tokenwire_kernels.weight import Weight
 
 _LLAMA: dict[str, Any] = {
     "hidden_size": 4096,
@@ -30,6 +31,8 @@ KERNELS: dict[str, dict[str, Any]] = {
     | {"dtype": torch.float16, "lora_rank": 8, "heads": [(14, 2, 64), (8, 8, 80), (8, 4, 96), (8, 4, 256, 300, 20.0)]},
     "deterministic int8 and experts, head sizes 64 and 256, window and soft cap": _ODD
     | {"deterministic": True, "int8": True, "heads": [(14, 2, 64), (8, 4, 256, 300, 20.0)]},
+    "deterministic quantized weights and an fp8 cache": _ODD
+    | {"deterministic": True, "quantized": True, "cache_dtype": torch.float8_e4m3fn, "heads": [(32, 8, 128)]},
 }
 _TINY = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 100, "heads": [(1, 1, 16, 30, 5.0)], "norms": True}
 SMOKE_KERNELS: dict[str, dict[str, Any]] = {"tiny": _TINY}
@@ -40,6 +43,18 @@ FAMILIES = {
     "gemma2": config("gemma2", 2, 256, 512, (4, 2, 128), 1000) | {"sliding_window": 50, "tie_word_embeddings": False},
     "mixtral": config("mixtral", 2, 256, 256, (8, 2, 64), 1000),
 }
+
+
+def quantized_layouts() -> list[Weight]:
+    """Block FP8, GPTQ with activation order, Q5_K, and a stack of MXFP4 experts. Only their tables' values are used."""
+    codes, small = torch.zeros(64, 256, dtype=torch.uint8), torch.randint(16, (64, 8), dtype=torch.uint8)
+    scales, order = (torch.rand(64, 8) / 256).half(), torch.arange(256, dtype=torch.int32) % 8
+    return [
+        Weight(codes.view(torch.float8_e4m3fn), "fp8", scales[:, :2].float() / 16, group_size=128),
+        Weight(codes, "uint4", scales, small, 32, group_index=order),
+        Weight(codes, "uint5", small, None, 32, small, scales[:, :1] / 16, -scales[:, 1:2], super_group_size=256),
+        Weight(codes.view(8, 8, 256), "fp4", scales.view(8, 8, 8).to(torch.float8_e8m0fnu), group_size=32),
+    ]
 
 
 def check_kernels(name: str, smoke: bool) -> None:
@@ -57,6 +72,8 @@ def check_kernels(name: str, smoke: bool) -> None:
 
     kernels = TritonKernels(device, settings.pop("deterministic", False))
     settings["heads"] = [heads(*shape) for shape in settings["heads"]]
+    if settings.pop("quantized", False):
+        settings["matrices"] = [kernels.pack(weight) for weight in quantized_layouts()]
     if failures := check_ops(kernels, **settings):
         raise SystemExit("\n".join(f"        {name}: {op}: {why}" for op, why in failures.items()))
 
