@@ -31,6 +31,8 @@ class Grammar:
     any_of: tuple[Constraint, ...]
     reasoning: ReasoningBlock | None = None
     field: str = "structured_outputs"
+    frame: str = ""
+    """In place of `reasoning`: a Lark grammar for the whole output, whose rule `answer` stands for `any_of`."""
 
 
 @dataclass(frozen=True)

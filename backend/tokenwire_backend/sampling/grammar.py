@@ -114,10 +114,12 @@ def _combine(grammar: Grammar, *, forcing: bool) -> str:
     parts = [_translate(each) for each in grammar.any_of if each.kind != "literal"]
     if literals:
         parts.append({"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(literals)}"})
-    if len(parts) == 1 and grammar.reasoning is None and forcing:
+    if len(parts) == 1 and grammar.reasoning is None and not grammar.frame and forcing:
         return json.dumps({"grammars": parts})
     answer = " | ".join(f"@answer{index}" for index in range(len(parts)))
     rules = f"start: reasoning ({answer})\n{_reasoning(grammar.reasoning)}" if grammar.reasoning else f"start: {answer}"
+    if grammar.frame:
+        rules = f"{grammar.frame}\nanswer: {answer}"
     if not forcing:
         rules = f'%llguidance {{"no_forcing": true}}\n{rules}'
     named = [{**part, "name": f"answer{index}"} for index, part in enumerate(parts)]

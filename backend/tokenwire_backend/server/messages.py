@@ -156,4 +156,4 @@ def _read_grammar(grammar: pb.Grammar) -> Grammar:
             for marker in (marks.open, marks.close)
         )
         reasoning = ReasoningBlock(opening, closing, marks.opened)
-    return Grammar(tuple(any_of), reasoning, grammar.field or "structured_outputs")
+    return Grammar(tuple(any_of), reasoning, grammar.field or "structured_outputs", grammar.frame)

@@ -1,13 +1,21 @@
 """Building blocks for a tool format's grammar, in llguidance's Lark dialect."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+ANY_TEXT = "/(?s:.*)/"
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark's lexer takes no bare DEL
+
+
+def text_without(*markers: str) -> str:
+    """A terminal's expression for any text in which none of `markers` is spelt out."""
+    return f"{ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(literal, markers))}) {ANY_TEXT})"
 
 
 @dataclass(frozen=True)
@@ -21,31 +29,65 @@ class CallGrammarBuilder:
     """The reply may be plain text, or have text before its calls."""
     added_ids: Mapping[str, int]
     """The tokenizer's added tokens."""
+    after_reasoning: bool = False
+    """Reasoning may come first. Its grammar has the newlines that follow it."""
+    _symbols: dict[str, list[str]] = field(default_factory=dict)
 
     def marker(self, text: str) -> str:
-        """Markup, as its added token if the tokenizer has one."""
-        return f"<[{self.added_ids[text]}]>" if text in self.added_ids else literal(text)
+        """Markup, with each added token in it as that token. Never for the request's own text."""
+        return " ".join(self._symbols_of(text))
+
+    def text_then(self, text: str, marker: str) -> tuple[str, str]:
+        """Text that runs up to a marker, as the expression of one terminal and the symbols that follow it.
+
+        The lexer never backtracks, so the plain text that a marker starts with must be part of the same terminal.
+        """
+        first, *others = symbols = self._symbols_of(marker)
+        return (f"({text}) {first}", " ".join(others)) if first.startswith('"') else (text, " ".join(symbols))
 
     def repeated(self, one: str, separator: str) -> str:
         """`one`, as often as the request allows calls."""
         return one if self.one_call else f"{one} ({separator} {one})*"
 
-    def json_arguments(self) -> tuple[dict[str, str], list[str]]:
-        """For each function, the name of a rule that matches its arguments as JSON. Then those rules."""
-        names = {function: f"arguments_{index}" for index, function in enumerate(self.schemas)}
-        return names, [f"{names[function]}: %json {json.dumps(schema)}" for function, schema in self.schemas.items()]
+    def json_calls(self, heads: Mapping[str, str], tail: str = "") -> list[str]:
+        """Defines `call` as a function's head, its arguments as JSON, and `tail`."""
+        rules = [f"arguments_{at}: %json {json.dumps(schema)}" for at, schema in enumerate(self.schemas.values())]
+        calls = " | ".join(f"{heads[function]} arguments_{at}" for at, function in enumerate(self.schemas))
+        return [*rules, f"call: ({calls}) {tail}"]
 
-    def json_call_rules(self, arguments_key: str) -> list[str]:
+    def json_call_objects(self, arguments_key: str) -> list[str]:
         """Defines `call` as {"name": ..., ARGUMENTS_KEY: {...}}."""
-        names, rules = self.json_arguments()
-        heads = {function: literal(f'{{"name": "{function}", "{arguments_key}": ') for function in names}
-        return [*rules, "call: " + " | ".join(f'{heads[function]} {rule} "}}"' for function, rule in names.items())]
+        heads = {function: literal(f'{{"name": "{function}", "{arguments_key}": ') for function in self.schemas}
+        return self.json_calls(heads, '"}"')
 
-    def after_marker(self, opening: str, calls: str, rules: Iterable[str]) -> str:
-        """The whole grammar of a format whose first call starts with `opening`. `calls` is all that follows it."""
+    def after_marker(
+        self, opening: str, calls: str, rules: Iterable[str], *, lead: str = "", not_in_text: Iterable[str] = ()
+    ) -> str:
+        """The whole grammar of a format whose first call starts with `opening`. `calls` is all that follows it.
+
+        `lead` is the whitespace that templates put before `opening`.
+        """
         if not self.or_text:
-            return "\n".join([f"start: {self.marker(opening)} calls", f"calls: {calls}", *rules])
-        # The model may write the marker as its added token, or spell it with ordinary tokens.
-        as_token = f" | TEXT? {self.marker(opening)} calls" if opening in self.added_ids else ""
-        text_rules = [f"lead[lazy]: TEXT {literal(opening)}", "TEXT: /(?s:.*)/"]
-        return "\n".join([f"start: TEXT | lead calls{as_token}", f"calls: {calls}", *rules, *text_rules])
+            space = f"{literal(lead)}? " if lead and not self.after_reasoning else ""
+            start = [f"start: {space}{self.marker(opening)} calls"]
+        else:
+            # The model may write the marker with its added tokens, or spell it with ordinary ones.
+            before_token, tokens = self.text_then("TEXT", opening)
+            start = [
+                f"start: TEXT | SPELT calls{f' | BEFORE_TOKEN {tokens} calls' if tokens else ''}",
+                f"TEXT: {text_without(opening, *not_in_text)}",
+                f"SPELT: TEXT {literal(opening)}",
+                f"BEFORE_TOKEN: {before_token}",
+            ]
+        return "\n".join([*start, f"calls: {calls}", *rules])
+
+    def _symbols_of(self, markup: str) -> list[str]:
+        if markup not in self._symbols:
+            # Some tokenizers have added tokens for whitespace or ordinary words, which are not markup.
+            tokens = [each for each in self.added_ids if each in markup and each[1:].strip() and not each.isalnum()]
+            pattern = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+            pieces = re.split(f"({pattern})", markup) if tokens else [markup]
+            self._symbols[markup] = [
+                f"<[{self.added_ids[piece]}]>" if piece in tokens else literal(piece) for piece in pieces if piece
+            ]
+        return self._symbols[markup]

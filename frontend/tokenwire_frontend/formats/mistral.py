@@ -4,12 +4,12 @@
 [TOOL_CALLS]name[ARGS]{...}
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-from tokenwire_frontend.formats.base import ReasoningFormat, ReplyListener, ToolFormat
+from tokenwire_frontend.formats.base import Functions, ReasoningFormat, ReplyListener, ToolFormat
+from tokenwire_frontend.formats.blocks import FUNCTION_NAME, parse_blocks
 from tokenwire_frontend.formats.cursor import Parsing, TextCursor
-from tokenwire_frontend.formats.json_calls import JsonCallParser
+from tokenwire_frontend.formats.json_calls import parse_arguments, parse_call_object
 from tokenwire_frontend.formats.lark import CallGrammarBuilder, literal
 
 MISTRAL_THINK = ReasoningFormat(("mistral",), "[THINK]", "[/THINK]")
@@ -22,11 +22,24 @@ class _MistralFormat(ToolFormat):
 
     names = ("mistral",)
     markers = (_CALLS, _ARGS, _CALL_ID)
+    opening = _CALLS
 
-    def parse(self, cursor: TextCursor, listener: ReplyListener, functions: Mapping[str, Any]) -> Parsing[None]:
-        return JsonCallParser(cursor, listener).calls_after(_CALLS, _parse_calls)
+    def parse(self, cursor: TextCursor, listener: ReplyListener, functions: Functions) -> Parsing[None]:
+        in_list = False
 
-    def call_id(self, digest: str, name: str, index: int) -> str:
+        def parse_call(opening: str) -> Parsing[bool]:
+            nonlocal in_list
+            if opening:
+                in_list = yield from cursor.follows("[")
+            if opening and not in_list:
+                return (yield from _parse_named_call(cursor, listener))
+            if not in_list or not (opening or (yield from cursor.follows(","))):
+                return False
+            return (yield from parse_call_object(cursor, listener))
+
+        return parse_blocks(cursor, listener, (_CALLS,), "]", parse_call)
+
+    def call_id(self, digest: str) -> str:
         return digest[:9]  # Mistral's templates accept only ids of nine letters and digits
 
 
@@ -38,7 +51,7 @@ class MistralListFormat(_MistralFormat):
 
     def grammar(self, builder: CallGrammarBuilder) -> str:
         calls = builder.repeated("call", '", "')
-        return builder.after_marker(_CALLS, f'"[" {calls} "]"', builder.json_call_rules("arguments"))
+        return builder.after_marker(_CALLS, f'"[" {calls} "]"', builder.json_call_objects("arguments"))
 
 
 class MistralNamedFormat(_MistralFormat):
@@ -48,29 +61,14 @@ class MistralNamedFormat(_MistralFormat):
         return has_token(_ARGS)
 
     def grammar(self, builder: CallGrammarBuilder) -> str:
-        names, rules = builder.json_arguments()
-        call = " | ".join(f"{literal(function)} {builder.marker(_ARGS)} {rule}" for function, rule in names.items())
-        return builder.after_marker(_CALLS, builder.repeated("call", builder.marker(_CALLS)), [*rules, f"call: {call}"])
+        rules = builder.json_calls({name: f"{literal(name)} {builder.marker(_ARGS)}" for name in builder.schemas})
+        return builder.after_marker(_CALLS, builder.repeated("call", builder.marker(_CALLS)), rules)
 
 
-def _parse_calls(parser: JsonCallParser) -> Parsing[bool]:
-    if not (yield from parser.accept("[")):
-        return (yield from _parse_named_call(parser))
-    while (yield from parser.json_call()):
-        parser.consumed = []
-        if not (yield from parser.accept(",")):
-            yield from parser.accept("]")
-            return True
-    return False
-
-
-def _parse_named_call(parser: JsonCallParser) -> Parsing[bool]:
-    name = yield from parser.word()
-    if (yield from parser.accept(_CALL_ID)):
-        yield from parser.word()
-    yield from parser.accept(_ARGS)
-    if not name or not (yield from parser.accept("{")):
-        return False
-    yield from parser.stream_arguments(name)
-    parser.listener.on_call_end()
-    return True
+def _parse_named_call(cursor: TextCursor, listener: ReplyListener) -> Parsing[bool]:
+    yield from cursor.skip()
+    name = yield from cursor.span(FUNCTION_NAME)
+    if (yield from cursor.follows(_CALL_ID)):
+        yield from cursor.span(FUNCTION_NAME)
+    yield from cursor.follows(_ARGS)
+    return bool(name) and (yield from parse_arguments(cursor, listener, name))

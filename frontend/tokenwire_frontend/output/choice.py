@@ -167,12 +167,14 @@ class ChoiceState:
             self._delta.reasoning += text
             self._delta.weight += _CHAR_WEIGHT * len(text)
 
-    def on_call(self, name: str) -> None:
+    def on_call(self, name: str, id: str | None = None) -> None:
+        # A parser may settle its calls only once the reply has ended, too late for `on_call_end` to stop it.
+        self._closed = self._closed or (self._settings.reply_format.one_call and self._calls > 0)
         if self._closed:
             return
         if self._stops:
             self._add_text(self._stops.release())
-        self._delta.calls.append(pb.ToolCall(index=self._calls, id=self._call_id(name), name=name))
+        self._delta.calls.append(pb.ToolCall(index=self._calls, id=id or self._call_id(), name=name))
         self._delta.weight += 64 + _CHAR_WEIGHT * len(name)
         self._calls += 1
 
@@ -217,7 +219,7 @@ class ChoiceState:
         self.finish = reason
         self._push(self._undecoded.decode(errors="replace"))
         if self._parser:
-            self._parser.end()
+            self._parser.end(cut_off=reason == pb.FINISH_REASON_LENGTH)
             self._parser = None
         if self._stops:
             self._add_text(self._stops.release())
@@ -227,11 +229,11 @@ class ChoiceState:
             self.finish = pb.FINISH_REASON_TOOL_CALLS if self._calls else pb.FINISH_REASON_STOP
         self._delta.weight += 32
 
-    def _call_id(self, name: str) -> str:
+    def _call_id(self) -> str:
         """The same request and seed give the same ids. The prompt makes them differ between a conversation's turns."""
         digest = hashlib.sha256(array("q", [self.seed, self._calls, *self._settings.prompt_ids])).hexdigest()
         assert self._settings.reply_format.tools is not None
-        return self._settings.reply_format.tools.call_id(digest, name, self._calls)
+        return self._settings.reply_format.tools.call_id(digest)
 
 
 def _rank_with_own_token(entry: pb.TokenLogprobs) -> None:

@@ -12,21 +12,21 @@ class ReplyParser:
     @property
     def unparsed(self) -> int:
         """How many of the pushed characters are not consumed yet."""
-        return len(self._cursor.text)
+        return self._cursor.unread
 
     def push(self, text: str) -> None:
-        self._cursor.text += text
+        self._cursor.push(text)
         next(self._parsing, None)
 
-    def end(self) -> None:
-        self._cursor.ended = True
+    def end(self, *, cut_off: bool) -> None:
+        """`cut_off` says that a limit ended the reply before the model did."""
+        self._cursor.ended, self._cursor.cut_off = True, cut_off
         next(self._parsing, None)
 
 
 def _parse(reply_format: ReplyFormat, cursor: TextCursor, listener: ReplyListener) -> Parsing[None]:
     if reply_format.reasoning:
-        yield from reply_format.reasoning.parse(cursor, listener, opened=reply_format.reasoning_opened)
+        yield from reply_format.reasoning.parse(cursor, listener, reply_format)
     if reply_format.tools:
         yield from reply_format.tools.parse(cursor, listener, reply_format.functions)
-    while (yield from cursor.peek()):
-        listener.on_text(cursor.take(len(cursor.text)))
+    yield from cursor.rest(listener.on_text)

@@ -62,7 +62,8 @@ class DropDetector:
         return Turn(turn.index, turn.role, parts, name, calls, turn.call_id, reasoning)
 
     def _call(self, call: PastToolCall, where: str) -> PastToolCall:
-        name = self._tag(call.name, where) if self._functions else call.name
+        # Kimi's template prints only a call's id, which holds the name.
+        name = self._tag(call.name, where) if self._functions and f".{call.name}:" not in call.id else call.name
         if not call.arguments:
             return PastToolCall(call.id, name, call.text, call.arguments)
         arguments = call.arguments | {"tag": self._tag("tag", f"{where}.arguments")}

@@ -21,6 +21,7 @@ _SYSTEM: TemplateMessage = {"role": "system", "content": "probesystem"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "An x."}}, "required": ["x"]}
 _TOOL = {"type": "function", "function": {"name": "probecall", "description": "A tool.", "parameters": _PARAMETERS}}
 _ARGUMENTS, _ARGUMENTS_TEXT = {"probekey": "probevalue"}, '{"probekey":"probevalue"}'
+_CONSTANTS: dict[str, Any] = {"probeflag": True, "probenothing": None}
 _NULLS: tuple[TemplateMessage, ...] = ({}, {"content": None}, {"content": ""})
 
 
@@ -181,7 +182,7 @@ def probe(program: SandboxedTemplate, special_tokens: Mapping[str, Any]) -> Temp
         short_ids=bool(shown) and not prober.calls(arguments, null, ("call_0123456789abcdef",)),
         parallel_calls=not shown or prober.calls(arguments, null, ("abcdef123", "abcdef456")).count("probevalue") > 1,
         # A template that renders no calls may still tell the model how to write them.
-        tool_format=detect_tool_format(shown or with_tools),
+        tool_format=detect_tool_format(shown or with_tools, prober.calls(_ARGUMENTS | _CONSTANTS, null)),
         reasoning=detect_reasoning_format(literals),
         generation_prompt=prober.generation_prompt(),
         turn_end=prober.turn_end(),

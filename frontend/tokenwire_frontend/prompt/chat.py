@@ -193,4 +193,4 @@ def _reasoning_at_start(markers: ReasoningFormat | None, conversation: Conversat
     end = prompt[-256:].rstrip()
     if end.endswith(markers.close):
         return ReplyFormat()
-    return ReplyFormat(markers, reasoning_opened=end.endswith(markers.open))
+    return ReplyFormat(markers, reasoning_opened=markers.is_opened_by(end))

@@ -1,6 +1,7 @@
 """Turns structured outputs and tool_choice into the grammar that the backend enforces."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tokenwire.backend.v1 import engine_pb2
@@ -52,19 +53,25 @@ def build_grammar(
     Required calls replace the answer's forms. Optional calls are constrained if the answer is, if a tool is strict,
     or if only some of the tools are allowed.
     """
-    grammar = engine_pb2.Grammar(any_of=answers, field=_FIELD)
+    reasoning, calls = reply_format.reasoning, None
+    builder = CallGrammarBuilder({}, False, False, added_ids, after_reasoning=reasoning is not None)
     strict = tools is not None and any(function.get("strict") for function in tools.functions)
     if tools and reply_format.tools and (tools.required or tools.narrowed or answers or strict):
         schemas = {function["name"]: _arguments_schema(function) for function in tools.functions}
-        builder = CallGrammarBuilder(schemas, tools.one_call, not (tools.required or answers), added_ids)
-        calls = engine_pb2.Constraint(grammar=reply_format.tools.grammar(builder))
-        if answers and not tools.required:
-            grammar = engine_pb2.Grammar(any_of=[*answers, calls], field=f"{_FIELD} or tools")
-        else:
-            grammar = engine_pb2.Grammar(any_of=[calls], field="tools")
-    if not grammar.any_of:
+        builder = replace(builder, schemas=schemas, one_call=tools.one_call, or_text=not (tools.required or answers))
+        calls = reply_format.tools.grammar(builder)
+        answers = [] if tools.required else answers
+        if reply_format.tools.includes_reasoning and not answers:
+            reasoning = None
+    if not (answers or calls):
         return None
-    if markers := reply_format.reasoning:
+    field = f"{_FIELD} or tools" if answers and calls else "tools" if calls else _FIELD
+    if reasoning and answers and (frame := reasoning.frame(builder, calls)):
+        return engine_pb2.Grammar(any_of=answers, field=field, frame=frame)
+    grammar = engine_pb2.Grammar(any_of=answers, field=field)
+    if calls:
+        grammar.any_of.add(grammar=calls)
+    if markers := reasoning:
         grammar.reasoning.opened = reply_format.reasoning_opened
         grammar.reasoning.open.CopyFrom(engine_pb2.Marker(text=markers.open, token_id=added_ids.get(markers.open)))
         grammar.reasoning.close.CopyFrom(engine_pb2.Marker(text=markers.close, token_id=added_ids.get(markers.close)))

@@ -99,6 +99,21 @@ def _system_into_user(conversation: Conversation, able: TemplateCapabilities, te
     return replace(conversation, turns=turns)
 
 
+def _names_into_ids(conversation: Conversation, able: TemplateCapabilities, tell: Tell) -> Conversation:
+    """For a format whose ids name the function, where a client or another model made up the ids."""
+    turns, new_ids, count = [], dict[str | None, str](), 0
+    for turn in conversation.turns:
+        calls = []
+        for call in turn.calls:
+            id = able.tool_format.id_with_name(call.id, call.name, count) if able.tool_format else call.id
+            if id != call.id:
+                tell(turn, "had a call's id replaced: the chat template shows a function's name only in the id")
+            calls.append(replace(call, id=id))
+            new_ids[call.id], count = id, count + 1
+        turns.append(replace(turn, calls=calls or turn.calls, call_id=new_ids.get(turn.call_id, turn.call_id)))
+    return replace(conversation, turns=turns)
+
+
 def _one_call_per_message(conversation: Conversation, able: TemplateCapabilities, tell: Tell) -> Conversation:
     """Each call gets a message of its own, followed by its result."""
     if able.parallel_calls:
@@ -182,6 +197,7 @@ REPAIRS: tuple[Repair, ...] = (
     _join_leading_instructions,
     _later_instructions_as_user,
     _system_into_user,
+    _names_into_ids,
     _one_call_per_message,
     _text_before_calls,
     _tool_use_as_text,

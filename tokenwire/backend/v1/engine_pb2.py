@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tokenwire/backend/v1/engine.proto\x12\x14tokenwire.backend.v1\"Q\n\x0f\x45xchangeRequest\x12-\n\x07submits\x18\x01 \x03(\x0b\x32\x1c.tokenwire.backend.v1.Submit\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xfd\x01\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12\x18\n\x10output_token_ids\x18\x03 \x03(\x05\x12\x30\n\x08sampling\x18\x04 \x01(\x0b\x32\x1e.tokenwire.backend.v1.Sampling\x12\r\n\x05\x65mbed\x18\x05 \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\x13\n\x0btraceparent\x18\n \x01(\t\x12\x12\n\ncheck_only\x18\x0b \x01(\x08\"\xed\x05\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x12\n\nmin_tokens\x18\x02 \x01(\x05\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05top_k\x18\x05 \x01(\x05\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x0c\n\x04seed\x18\x07 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\x05\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x41\n\nlogit_bias\x18\n \x03(\x0b\x32-.tokenwire.backend.v1.Sampling.LogitBiasEntry\x12\x1a\n\x12repetition_penalty\x18\x0b \x01(\x01\x12\x18\n\x10presence_penalty\x18\x0c \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\r \x01(\x01\x12\x31\n\tbad_words\x18\x0e \x03(\x0b\x32\x1e.tokenwire.backend.v1.TokenRun\x12.\n\x07grammar\x18\x0f \x01(\x0b\x32\x1d.tokenwire.backend.v1.Grammar\x12O\n\x11logits_processors\x18\x10 \x03(\x0b\x32\x34.tokenwire.backend.v1.Sampling.LogitsProcessorsEntry\x12\x15\n\x08logprobs\x18\x11 \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\x05H\x01\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\x13 \x03(\x05\x12\x19\n\x11logprob_token_ids\x18\x14 \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x37\n\x15LogitsProcessorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"~\n\x07Grammar\x12\x30\n\x06\x61ny_of\x18\x01 \x03(\x0b\x32 .tokenwire.backend.v1.Constraint\x12\x32\n\treasoning\x18\x02 \x01(\x0b\x32\x1f.tokenwire.backend.v1.Reasoning\x12\r\n\x05\x66ield\x18\x03 \x01(\t\"b\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x03 \x01(\tH\x00\x12\x11\n\x07literal\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"t\n\tReasoning\x12*\n\x04open\x18\x01 \x01(\x0b\x32\x1c.tokenwire.backend.v1.Marker\x12+\n\x05\x63lose\x18\x02 \x01(\x0b\x32\x1c.tokenwire.backend.v1.Marker\x12\x0e\n\x06opened\x18\x03 \x01(\x08\":\n\x06Marker\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\x08token_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x0b\n\t_token_id\"\xad\x01\n\x10\x45xchangeResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .tokenwire.backend.v1.EngineInfo\x12(\n\x04load\x18\x02 \x01(\x0b\x32\x1a.tokenwire.backend.v1.Load\x12\x10\n\x08\x61\x64mitted\x18\x03 \x03(\x04\x12-\n\x07outputs\x18\x04 \x03(\x0b\x32\x1c.tokenwire.backend.v1.Output\"\xb7\x02\n\nEngineInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x10\n\x08\x61\x64\x61pters\x18\x06 \x03(\t\x12\x12\n\nblock_size\x18\x07 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x08 \x01(\x05\x12\x16\n\x0e\x65mbedding_size\x18\t \x01(\x05\x12\r\n\x05\x64type\x18\n \x01(\t\x12\x14\n\x0cquantization\x18\x0b \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x0c \x01(\t\x12\x0f\n\x07kernels\x18\r \x01(\t\x12\x19\n\x11logits_processors\x18\x0e \x03(\t\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t\"l\n\x04Load\x12*\n\x05state\x18\x01 \x01(\x0e\x32\x1b.tokenwire.backend.v1.State\x12\x0f\n\x07running\x18\x02 \x01(\x05\x12\x0f\n\x07waiting\x18\x03 \x01(\x05\x12\x16\n\x0ekv_cache_usage\x18\x04 \x01(\x02\"\xad\x02\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x30\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1e.tokenwire.backend.v1.Logprobs\x12\x37\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x1e.tokenwire.backend.v1.Logprobs\x12,\n\x06\x66inish\x18\x05 \x01(\x0e\x32\x1c.tokenwire.backend.v1.Finish\x12\x1a\n\rcached_tokens\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12*\n\x05\x65rror\x18\x07 \x01(\x0b\x32\x1b.tokenwire.backend.v1.Error\x12\x11\n\tembedding\x18\x08 \x03(\x02\x42\x10\n\x0e_cached_tokens\"H\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"V\n\x05\x45rror\x12-\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x1f.tokenwire.backend.v1.ErrorCode\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\"#\n\x11\x46\x65tchFilesRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"#\n\x12\x46\x65tchFilesResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c*X\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_SERVING\x10\x01\x12\x12\n\x0eSTATE_DRAINING\x10\x02\x12\x11\n\rSTATE_STALLED\x10\x03*D\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02*\x8d\x01\n\tErrorCode\x12\x1a\n\x16\x45RROR_CODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45RROR_CODE_INVALID\x10\x01\x12\x19\n\x15\x45RROR_CODE_OVERLOADED\x10\x02\x12\x1a\n\x16\x45RROR_CODE_UNAVAILABLE\x10\x03\x12\x15\n\x11\x45RROR_CODE_FAILED\x10\x04\x32\xd1\x01\n\rEngineService\x12]\n\x08\x45xchange\x12%.tokenwire.backend.v1.ExchangeRequest\x1a&.tokenwire.backend.v1.ExchangeResponse(\x01\x30\x01\x12\x61\n\nFetchFiles\x12\'.tokenwire.backend.v1.FetchFilesRequest\x1a(.tokenwire.backend.v1.FetchFilesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tokenwire/backend/v1/engine.proto\x12\x14tokenwire.backend.v1\"Q\n\x0f\x45xchangeRequest\x12-\n\x07submits\x18\x01 \x03(\x0b\x32\x1c.tokenwire.backend.v1.Submit\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xfd\x01\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12\x18\n\x10output_token_ids\x18\x03 \x03(\x05\x12\x30\n\x08sampling\x18\x04 \x01(\x0b\x32\x1e.tokenwire.backend.v1.Sampling\x12\r\n\x05\x65mbed\x18\x05 \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\x13\n\x0btraceparent\x18\n \x01(\t\x12\x12\n\ncheck_only\x18\x0b \x01(\x08\"\xed\x05\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x12\n\nmin_tokens\x18\x02 \x01(\x05\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05top_k\x18\x05 \x01(\x05\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x0c\n\x04seed\x18\x07 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\x05\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x41\n\nlogit_bias\x18\n \x03(\x0b\x32-.tokenwire.backend.v1.Sampling.LogitBiasEntry\x12\x1a\n\x12repetition_penalty\x18\x0b \x01(\x01\x12\x18\n\x10presence_penalty\x18\x0c \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\r \x01(\x01\x12\x31\n\tbad_words\x18\x0e \x03(\x0b\x32\x1e.tokenwire.backend.v1.TokenRun\x12.\n\x07grammar\x18\x0f \x01(\x0b\x32\x1d.tokenwire.backend.v1.Grammar\x12O\n\x11logits_processors\x18\x10 \x03(\x0b\x32\x34.tokenwire.backend.v1.Sampling.LogitsProcessorsEntry\x12\x15\n\x08logprobs\x18\x11 \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\x05H\x01\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\x13 \x03(\x05\x12\x19\n\x11logprob_token_ids\x18\x14 \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x37\n\x15LogitsProcessorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x8d\x01\n\x07Grammar\x12\x30\n\x06\x61ny_of\x18\x01 \x03(\x0b\x32 .tokenwire.backend.v1.Constraint\x12\x32\n\treasoning\x18\x02 \x01(\x0b\x32\x1f.tokenwire.backend.v1.Reasoning\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\r\n\x05\x66rame\x18\x04 \x01(\t\"b\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x03 \x01(\tH\x00\x12\x11\n\x07literal\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"t\n\tReasoning\x12*\n\x04open\x18\x01 \x01(\x0b\x32\x1c.tokenwire.backend.v1.Marker\x12+\n\x05\x63lose\x18\x02 \x01(\x0b\x32\x1c.tokenwire.backend.v1.Marker\x12\x0e\n\x06opened\x18\x03 \x01(\x08\":\n\x06Marker\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\x08token_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x0b\n\t_token_id\"\xad\x01\n\x10\x45xchangeResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .tokenwire.backend.v1.EngineInfo\x12(\n\x04load\x18\x02 \x01(\x0b\x32\x1a.tokenwire.backend.v1.Load\x12\x10\n\x08\x61\x64mitted\x18\x03 \x03(\x04\x12-\n\x07outputs\x18\x04 \x03(\x0b\x32\x1c.tokenwire.backend.v1.Output\"\xb7\x02\n\nEngineInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x10\n\x08\x61\x64\x61pters\x18\x06 \x03(\t\x12\x12\n\nblock_size\x18\x07 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x08 \x01(\x05\x12\x16\n\x0e\x65mbedding_size\x18\t \x01(\x05\x12\r\n\x05\x64type\x18\n \x01(\t\x12\x14\n\x0cquantization\x18\x0b \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x0c \x01(\t\x12\x0f\n\x07kernels\x18\r \x01(\t\x12\x19\n\x11logits_processors\x18\x0e \x03(\t\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t\"l\n\x04Load\x12*\n\x05state\x18\x01 \x01(\x0e\x32\x1b.tokenwire.backend.v1.State\x12\x0f\n\x07running\x18\x02 \x01(\x05\x12\x0f\n\x07waiting\x18\x03 \x01(\x05\x12\x16\n\x0ekv_cache_usage\x18\x04 \x01(\x02\"\xad\x02\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x30\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1e.tokenwire.backend.v1.Logprobs\x12\x37\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x1e.tokenwire.backend.v1.Logprobs\x12,\n\x06\x66inish\x18\x05 \x01(\x0e\x32\x1c.tokenwire.backend.v1.Finish\x12\x1a\n\rcached_tokens\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12*\n\x05\x65rror\x18\x07 \x01(\x0b\x32\x1b.tokenwire.backend.v1.Error\x12\x11\n\tembedding\x18\x08 \x03(\x02\x42\x10\n\x0e_cached_tokens\"H\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"V\n\x05\x45rror\x12-\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x1f.tokenwire.backend.v1.ErrorCode\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\"#\n\x11\x46\x65tchFilesRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"#\n\x12\x46\x65tchFilesResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c*X\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_SERVING\x10\x01\x12\x12\n\x0eSTATE_DRAINING\x10\x02\x12\x11\n\rSTATE_STALLED\x10\x03*D\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02*\x8d\x01\n\tErrorCode\x12\x1a\n\x16\x45RROR_CODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45RROR_CODE_INVALID\x10\x01\x12\x19\n\x15\x45RROR_CODE_OVERLOADED\x10\x02\x12\x1a\n\x16\x45RROR_CODE_UNAVAILABLE\x10\x03\x12\x15\n\x11\x45RROR_CODE_FAILED\x10\x04\x32\xd1\x01\n\rEngineService\x12]\n\x08\x45xchange\x12%.tokenwire.backend.v1.ExchangeRequest\x1a&.tokenwire.backend.v1.ExchangeResponse(\x01\x30\x01\x12\x61\n\nFetchFiles\x12\'.tokenwire.backend.v1.FetchFilesRequest\x1a(.tokenwire.backend.v1.FetchFilesResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING_LOGITSPROCESSORSENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITSPROCESSORSENTRY']._serialized_options = b'8\001'
-  _globals['_STATE']._serialized_start=2727
-  _globals['_STATE']._serialized_end=2815
-  _globals['_FINISH']._serialized_start=2817
-  _globals['_FINISH']._serialized_end=2885
-  _globals['_ERRORCODE']._serialized_start=2888
-  _globals['_ERRORCODE']._serialized_end=3029
+  _globals['_STATE']._serialized_start=2743
+  _globals['_STATE']._serialized_end=2831
+  _globals['_FINISH']._serialized_start=2833
+  _globals['_FINISH']._serialized_end=2901
+  _globals['_ERRORCODE']._serialized_start=2904
+  _globals['_ERRORCODE']._serialized_end=3045
   _globals['_EXCHANGEREQUEST']._serialized_start=59
   _globals['_EXCHANGEREQUEST']._serialized_end=140
   _globals['_SUBMIT']._serialized_start=143
@@ -53,30 +53,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITSPROCESSORSENTRY']._serialized_end=1115
   _globals['_TOKENRUN']._serialized_start=1150
   _globals['_TOKENRUN']._serialized_end=1179
-  _globals['_GRAMMAR']._serialized_start=1181
-  _globals['_GRAMMAR']._serialized_end=1307
-  _globals['_CONSTRAINT']._serialized_start=1309
-  _globals['_CONSTRAINT']._serialized_end=1407
-  _globals['_REASONING']._serialized_start=1409
-  _globals['_REASONING']._serialized_end=1525
-  _globals['_MARKER']._serialized_start=1527
-  _globals['_MARKER']._serialized_end=1585
-  _globals['_EXCHANGERESPONSE']._serialized_start=1588
-  _globals['_EXCHANGERESPONSE']._serialized_end=1761
-  _globals['_ENGINEINFO']._serialized_start=1764
-  _globals['_ENGINEINFO']._serialized_end=2075
-  _globals['_LOAD']._serialized_start=2077
-  _globals['_LOAD']._serialized_end=2185
-  _globals['_OUTPUT']._serialized_start=2188
-  _globals['_OUTPUT']._serialized_end=2489
-  _globals['_LOGPROBS']._serialized_start=2491
-  _globals['_LOGPROBS']._serialized_end=2563
-  _globals['_ERROR']._serialized_start=2565
-  _globals['_ERROR']._serialized_end=2651
-  _globals['_FETCHFILESREQUEST']._serialized_start=2653
-  _globals['_FETCHFILESREQUEST']._serialized_end=2688
-  _globals['_FETCHFILESRESPONSE']._serialized_start=2690
-  _globals['_FETCHFILESRESPONSE']._serialized_end=2725
-  _globals['_ENGINESERVICE']._serialized_start=3032
-  _globals['_ENGINESERVICE']._serialized_end=3241
+  _globals['_GRAMMAR']._serialized_start=1182
+  _globals['_GRAMMAR']._serialized_end=1323
+  _globals['_CONSTRAINT']._serialized_start=1325
+  _globals['_CONSTRAINT']._serialized_end=1423
+  _globals['_REASONING']._serialized_start=1425
+  _globals['_REASONING']._serialized_end=1541
+  _globals['_MARKER']._serialized_start=1543
+  _globals['_MARKER']._serialized_end=1601
+  _globals['_EXCHANGERESPONSE']._serialized_start=1604
+  _globals['_EXCHANGERESPONSE']._serialized_end=1777
+  _globals['_ENGINEINFO']._serialized_start=1780
+  _globals['_ENGINEINFO']._serialized_end=2091
+  _globals['_LOAD']._serialized_start=2093
+  _globals['_LOAD']._serialized_end=2201
+  _globals['_OUTPUT']._serialized_start=2204
+  _globals['_OUTPUT']._serialized_end=2505
+  _globals['_LOGPROBS']._serialized_start=2507
+  _globals['_LOGPROBS']._serialized_end=2579
+  _globals['_ERROR']._serialized_start=2581
+  _globals['_ERROR']._serialized_end=2667
+  _globals['_FETCHFILESREQUEST']._serialized_start=2669
+  _globals['_FETCHFILESREQUEST']._serialized_end=2704
+  _globals['_FETCHFILESRESPONSE']._serialized_start=2706
+  _globals['_FETCHFILESRESPONSE']._serialized_end=2741
+  _globals['_ENGINESERVICE']._serialized_start=3048
+  _globals['_ENGINESERVICE']._serialized_end=3257
 # @@protoc_insertion_point(module_scope)

@@ -373,8 +373,13 @@ class Grammar(_message.Message):
     ANY_OF_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int
+    FRAME_FIELD_NUMBER: _builtins.int
     field: _builtins.str
     """The request's field to name in an error, such as "structured_outputs"."""
+    frame: _builtins.str
+    """Set in place of `reasoning` where other markup surrounds the answer: a Lark grammar for the whole output,
+    in which the undefined rule `answer` stands for `any_of`.
+    """
     @_builtins.property
     def any_of(self) -> _containers.RepeatedCompositeFieldContainer[Global___Constraint]:
         """The answer matches at least one of these."""
@@ -389,10 +394,11 @@ class Grammar(_message.Message):
         any_of: _abc.Iterable[Global___Constraint] | None = ...,
         reasoning: Global___Reasoning | None = ...,
         field: _builtins.str = ...,
+        frame: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reasoning", b"reasoning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_of", b"any_of", "field", b"field", "reasoning", b"reasoning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_of", b"any_of", "field", b"field", "frame", b"frame", "reasoning", b"reasoning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
