@@ -179,6 +179,34 @@ def test_no_mutation_of_a_message_is_an_internal_error(stub, backend):
     assert set(codes) == {"OK", "INVALID_ARGUMENT", "NOT_FOUND"}
 
 
+def test_numbers_as_strings_and_a_timeout_as_tritons_sample_client_sends_them(stub, http, backend):
+    settings = {"temperature": "0.25", "top_p": "0.5", "max_tokens": "3"}
+    message = request("a", stream=False, sampling_parameters=settings)
+    for name, value in settings.items():
+        message.parameters[name].string_param = value
+    message.parameters["timeout"].int64_param = 60
+    stub.ModelInfer(message)
+    reply = http.post(f"{PATH}/generate", json={"text_input": "a", "parameters": settings | {"timeout": 60}})
+    assert (reply.status_code, reply.headers["x-tokenwire-notes"]) == (200, "ignored_field")
+    sent = [(each.sampling.temperature, each.sampling.top_p, each.sampling.max_tokens) for each in backend.submits]
+    assert sent == [(0.25, 0.5, 3)] * 2
+
+
+def test_the_v1_protocol_predicts_and_tells_its_health(http, say):
+    def predict(model=MODEL, **body):
+        return http.post(f"/v1/models/{model}:predict", json=body)
+
+    say(" wörld")
+    assert predict(instances=["a", "b"]).json() == {"predictions": [" wörld"] * 2}
+    assert predict(instances=["a"], parameters={"n": 2, "max_tokens": 2}).json() == {"predictions": [[" w", " w"]]}
+    for wrong in ({}, {"instances": []}, {"instances": [[1.5]]}, {"instances": ["a"] * 10_000}):
+        reply = predict(**wrong)
+        assert reply.status_code == 400 and "instances" in reply.json()["error"], reply.text
+    assert predict("other", instances=["a"]).status_code == 404
+    assert http.get("/").json() == {"status": "alive"}
+    assert http.get(f"/v1/models/{MODEL}").json().items() >= {"name": MODEL, "ready": True}.items()
+
+
 @pytest.mark.parametrize("path", [PATH, f"{PATH}/versions/1"])
 def test_rest_generates_whole_and_streamed(http, say, path):
     say(" é.")
@@ -192,7 +220,8 @@ def test_rest_generates_whole_and_streamed(http, say, path):
 
     pieces = events(body)
     assert ("".join(piece["text_output"] for piece in pieces), pieces[-1]["finish_reason"]) == (" é", "length")
-    assert events(body | {"stream": False}) == [whole]
+    assert [piece["done"] for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+    assert events(body | {"stream": False}) == [whole | {"done": True}]
     tensor = {"name": "text_input", "datatype": "BYTES", "shape": [1, 1], "data": [["a"]]}
     reply = http.post(f"{path}/infer", json={"inputs": [tensor]}).json()
     assert reply["outputs"][0] == {"name": "text_output", "datatype": "BYTES", "shape": [1], "data": ["a é."]}

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from tests.support import ROOT
@@ -114,6 +114,14 @@ def test_reflection_describes_every_service(pair):
     questions = (ServerReflectionRequest(file_containing_symbol=f"tokenwire.v1.{symbol}") for symbol in symbols)
     answers = ServerReflectionStub(grpc.insecure_channel(pair[1].address)).ServerReflectionInfo(questions)
     assert [answer.HasField("file_descriptor_response") for answer in answers] == [True, True, False]
+
+
+def test_reflection_answers_in_version_1_too(pair):
+    with grpc.insecure_channel(pair[1].address) as channel:
+        ask = channel.stream_stream("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
+        [answer] = ask(iter([ServerReflectionRequest(list_services="").SerializeToString()]))
+    services = ServerReflectionResponse.FromString(answer).list_services_response.service
+    assert "tokenwire.v1.InferenceService" in [service.name for service in services]
 
 
 def test_request_ids_and_no_text_in_logs_by_default(pair):

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import grpc
 import httpx
@@ -16,6 +17,8 @@ from tests.support import ROOT
 from tests.support.calls import ask, failure, fake_text, stub, text_of
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import free_port, frontend, serve, wait_until
+from tokenwire.kserve.inference_pb2 import ServerLiveRequest
+from tokenwire.kserve.inference_pb2_grpc import GRPCInferenceServiceStub
 from tokenwire.v1 import inference_pb2 as pb
 
 BACKEND = ["--backend", "127.0.0.1:1"]
@@ -163,6 +166,32 @@ def test_workers_share_the_ports_sum_their_metrics_and_drain_together(start, fle
     wait_for_end(workers)
 
 
+def test_counters_do_not_fall_as_workers_end(start, fleet, tmp_path_factory):
+    def first_workers_own_page():
+        transport = httpx.HTTPTransport(uds=str(next(folder.glob("*/worker-0.sock"))))
+        with httpx.Client(transport=transport) as http:
+            return http.get("http://worker/metrics").text
+
+    backend, folder = start(FakeBackend()), tmp_path_factory.mktemp("w")
+    server = fleet([backend], "--workers", 2, env={"TMPDIR": str(folder)})
+    (other,) = family(server, 1)
+    for _ in range(30):
+        stub(server).Generate(ask(max_tokens=1))
+    # One open request keeps the first worker draining after the other has ended.
+    backend.frozen = True
+    while True:
+        stream = stub(server).GenerateStream(ask(max_tokens=1))
+        wait_until(lambda: backend.sequences)
+        if "tokenwire_num_requests_in_flight 1.0" in first_workers_own_page():
+            break
+        stream.cancel()
+        wait_until(lambda: not backend.sequences)
+    server.signal(signal.SIGTERM)
+    wait_for_end([other])
+    assert server.metric("requests_total", outcome="success") == 30
+    backend.frozen = False
+
+
 @pytest.mark.parametrize("victim", ["first", "other"])
 def test_when_one_worker_dies_all_end(start, victim, tmp_path):
     server = start(frontend(start(FakeBackend()), "--workers", 2, env={"TMPDIR": str(tmp_path)}))
@@ -211,9 +240,12 @@ def test_serve_is_not_live_while_its_backend_hangs_and_ctrl_c_is_clean(start, ti
     (backend,) = family(server, 1)
     backend.suspend()
     wait_until(lambda: server.status("/live") == 503)
-    backend.resume()
-    server.wait_ready()
-    assert server.status("/live") == 200
+    with grpc.insecure_channel(server.address) as channel:
+        is_live = partial(GRPCInferenceServiceStub(channel).ServerLive, ServerLiveRequest())
+        assert (server.status("/v2/health/live"), server.status("/"), is_live().live) == (503, 503, False)
+        backend.resume()
+        server.wait_ready()
+        assert (server.status("/live"), server.status("/v2/health/live"), is_live().live) == (200, 200, True)
     server.signal(signal.SIGINT)
     assert server.wait() == 0
     assert not backend.is_running()

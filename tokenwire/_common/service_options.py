@@ -13,3 +13,5 @@ class ServiceOptions:
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", "The least severe messages to log")
     log_format: Literal["text", "json"] = flag("text", "The form of log lines")
     otlp_traces_endpoint: str | None = flag(None, "Send OpenTelemetry traces to this collector", metavar="URL")
+    vllm_metrics: bool = flag(False, "Repeat the series that vLLM also has, under its names and labels")
+    metrics_model_name: str | None = flag(None, "Their model_name label; it implies --vllm-metrics", metavar="NAME")

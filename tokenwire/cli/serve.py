@@ -67,6 +67,8 @@ def _serve(frontend: FrontendOptions, backend: BackendOptions, announce: Callabl
     with socket_folder() as folder:
         frontend = dataclasses.replace(frontend, backend=(f"unix:{folder}/grpc.sock",), predictor_host=None, **_NO_TLS)
         backend = dataclasses.replace(backend, socket_dir=folder, **_NO_TLS)
+        # The frontend adds vLLM's series for both sides, since it knows the served name.
+        backend = dataclasses.replace(backend, vllm_metrics=False, metrics_model_name=None)
         child = children.Child("tokenwire.cli.backend", dataclasses.asdict(backend))
         try:
             from tokenwire_frontend.process import worker

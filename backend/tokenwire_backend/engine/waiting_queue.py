@@ -22,6 +22,10 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._by_priority)
 
+    def snapshot(self) -> list[Sequence]:
+        """A copy, which another thread may take."""
+        return self._by_priority.copy()
+
     def add(self, sequence: Sequence) -> None:
         insort(self._by_priority, sequence, key=queue_order)
         insort(self._by_arrival, sequence, key=_arrival)

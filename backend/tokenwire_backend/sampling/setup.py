@@ -7,7 +7,14 @@ from tokenwire_backend.engine.sequence import Sequence
 from tokenwire_backend.logits_processor import LogitsProcessor
 from tokenwire_backend.sampling.custom import CustomProcessor
 from tokenwire_backend.sampling.grammar import GrammarCompiler
-from tokenwire_backend.sampling.processors import AllowedTokens, BadWords, LogitBias, MinTokens, Penalties, SequenceProcessor
+from tokenwire_backend.sampling.processors import (
+    AllowedTokens,
+    BadWords,
+    LogitBias,
+    MinTokens,
+    Penalties,
+    SequenceProcessor,
+)
 from tokenwire_backend.sampling.tensors import pack_sampling
 
 
@@ -23,7 +30,9 @@ class SamplingSetup:
             for token in sequence.request.output:  # a resumed request starts where it left off
                 processor.advance(token)
 
-    def _processors(self, sequence: Sequence, eos_token_ids: frozenset[int], vocab_size: int) -> Iterator[SequenceProcessor]:
+    def _processors(
+        self, sequence: Sequence, eos_token_ids: frozenset[int], vocab_size: int
+    ) -> Iterator[SequenceProcessor]:
         params, prompt = sequence.params, sequence.request.prompt
         if params.logit_bias:
             yield LogitBias(params.logit_bias)

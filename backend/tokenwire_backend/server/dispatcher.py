@@ -7,6 +7,7 @@ refusal, or by a cancel. Outputs for a closed request are dropped.
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Sequence as Items
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class _OpenRequest:
     request_id: str
     span: tracing.Span
     check_only: bool
+    prefill_since: float | None = None  # until the first token
 
 
 class Dispatcher:
@@ -156,6 +158,7 @@ class Dispatcher:
                 if entry.check_only:
                     self._deliver([EngineOutput(request.id, [], finish="stop")])
                 else:
+                    entry.prefill_since = result.created
                     sequences.append(result)
         self.thread.add(sequences)
 
@@ -169,6 +172,11 @@ class Dispatcher:
                 entry.span.event(
                     "first_output", {"queue_seconds": output.queue_seconds, "cached": output.cached_tokens}
                 )
+            if entry.prefill_since is not None:
+                entry.prefill_since += output.queue_seconds  # waiting is not prefill
+                if output.token_ids or output.finish:
+                    self._metrics.prefill_time.observe(time.monotonic() - entry.prefill_since)
+                    entry.prefill_since = None
             entry.connection.send(entry.frontend_id, output)
             if output.finish or output.error:
                 self._close(output.id, output.finish or "error", output.error)
@@ -177,7 +185,7 @@ class Dispatcher:
             self.disconnect(connection)
 
     def _on_step(self, outputs: list[EngineOutput], seconds: float) -> None:
-        self._metrics.step_time.observe(seconds)
+        self._metrics.observe_step(seconds)
         if outputs:
             self._loop.call_soon_threadsafe(self._deliver, outputs)
 

@@ -12,7 +12,6 @@ from tokenwire_backend.server.dispatcher import Dispatcher
 _HEARTBEAT_SECONDS = 0.8
 
 
-
 class LinkService(LinkEndpoint):
     def __init__(self, dispatcher: Dispatcher, info: pb.EngineInfo, files: bytes) -> None:
         self._dispatcher = dispatcher

@@ -12,7 +12,6 @@ from pathlib import Path
 import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -20,6 +19,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from tokenwire._common import network
+from tokenwire._common.reflection import add_reflection
+from tokenwire._common.vllm_metrics import with_vllm_series
 from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
 from tokenwire.errors import RequestError
 from tokenwire_backend.build import Backend, build_backend, freeze_heap
@@ -64,9 +65,9 @@ async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | N
     service = LinkService(dispatcher, messages.engine_info(backend, options), backend.files.to_bytes())
     engine_pb2_grpc.add_EngineServiceServicer_to_server(EngineServicer(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    add_reflection(server, [_SERVICE, health.SERVICE_NAME])
     listener, addresses = _bind(server, options, tls)
-    http = network.HttpServer(_app(dispatcher, metrics), listener)
+    http = network.HttpServer(_app(dispatcher, metrics, options), listener)
 
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -107,7 +108,7 @@ def _bind(server: grpc.aio.Server, options: BackendOptions, tls: network.Tls | N
     return listener, f"gRPC on {grpc_at}{' with mutual TLS' * bool(tls)}, HTTP on {http_at}"
 
 
-def _app(dispatcher: Dispatcher, metrics: BackendMetrics) -> Starlette:
+def _app(dispatcher: Dispatcher, metrics: BackendMetrics, options: BackendOptions) -> Starlette:
     def probe(*, ready: bool) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
             if not dispatcher.live:
@@ -119,7 +120,8 @@ def _app(dispatcher: Dispatcher, metrics: BackendMetrics) -> Starlette:
         return answer
 
     async def scrape(request: Request) -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        page = with_vllm_series(generate_latest(metrics.registry), options, options.model)
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     return Starlette(
         routes=[Route("/health", probe(ready=True)), Route("/live", probe(ready=False)), Route("/metrics", scrape)]

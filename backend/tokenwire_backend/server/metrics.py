@@ -1,14 +1,17 @@
 """The backend's Prometheus series. Gauges and counters are read from the engine at scrape time."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tokenwire_backend.build import Backend
+from tokenwire_backend.engine.sequence import Sequence
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
+_TOKENS = tuple(2**power for power in range(15))
 
 
 class BackendMetrics(Collector):
@@ -16,8 +19,16 @@ class BackendMetrics(Collector):
         self._backend = backend
         self.registry = CollectorRegistry()
         self.queue_time = self._histogram("request_queue_time_seconds", "From a sequence's arrival to its first step")
-        self.step_time = self._histogram("step_time_seconds", "The time of one engine step")
+        self.prefill_time = self._histogram("request_prefill_time_seconds", "From its first step to its first token")
+        self._step_time = self._histogram("step_time_seconds", "The time of one engine step")
+        self._step_tokens = self._histogram("iteration_tokens_total", "Prompt and generated tokens of a step", _TOKENS)
+        self._tokens_so_far = self._tokens()
         self.registry.register(self)
+
+    def observe_step(self, seconds: float) -> None:
+        self._step_time.observe(seconds)
+        before, self._tokens_so_far = self._tokens_so_far, self._tokens()
+        self._step_tokens.observe(self._tokens_so_far - before)
 
     def collect(self) -> Iterator[Metric]:
         engine = self._backend.engine
@@ -49,9 +60,31 @@ class BackendMetrics(Collector):
             "Parts that fell back to a slower way at start-up; the log names them",
             len(self._backend.worker.fallbacks),
         )
-        info = GaugeMetricFamily("tokenwire_backend_info", "What the backend runs on", labels=["device", "kernels"])
-        info.add_metric([runner.device.kind, runner.kernels.name], 1)
-        yield info
+        yield _info("backend_info", "What it runs on", 1, device=runner.device.kind, kernels=runner.kernels.name)
+        sizes = {"block_size": scheduler.cache.block_size, "num_gpu_blocks": scheduler.cache.num_blocks}
+        yield _info("cache_config_info", "The cache's blocks", 1, **sizes)
+        yield _info(
+            "lora_requests_info",
+            "The adapters in use. The value is the time, since routers take the newest sample",
+            time.time(),
+            max_lora=len(engine.input_processor.adapters),
+            running_lora_adapters=_adapters_of(list(scheduler.running.values())),
+            waiting_lora_adapters=_adapters_of(scheduler.waiting.snapshot()),
+        )
 
-    def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(f"tokenwire_{name}", text, buckets=_SECONDS, registry=self.registry)
+    def _tokens(self) -> int:
+        stats = self._backend.engine.stats
+        return stats.prompt_tokens + stats.generation_tokens
+
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+        return Histogram(f"tokenwire_{name}", text, buckets=buckets, registry=self.registry)
+
+
+def _info(name: str, text: str, value: float, **labels: object) -> Metric:
+    family = GaugeMetricFamily(f"tokenwire_{name}", text, labels=list(labels))
+    family.add_metric([str(each) for each in labels.values()], value)
+    return family
+
+
+def _adapters_of(sequences: Iterable[Sequence]) -> str:
+    return ",".join(sorted({sequence.request.adapter for sequence in sequences} - {""}))

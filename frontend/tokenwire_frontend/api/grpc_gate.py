@@ -11,7 +11,6 @@ from google.protobuf.message import DecodeError
 
 from tokenwire._common import network
 from tokenwire.errors import RequestError
-from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.keys import ApiKeys
 from tokenwire_frontend.api.protocol import ApiProtocol
 from tokenwire_frontend.core.context import RequestContext
@@ -19,7 +18,6 @@ from tokenwire_frontend.core.service import Service
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_POOL: Any = pb.DESCRIPTOR.pool
 _NOT_PROTOBUF = "the request is not this method's protobuf message, or has a string that is not UTF-8"
 _OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
@@ -45,19 +43,6 @@ async def answering(service: Service, context: Context, api: str) -> AsyncIterat
         except Exception as raised:
             error = ctx.explain(raised)
     await network.abort(context, error)
-
-
-class ReflectionPool:
-    """The default descriptor pool, extended to look up methods and fields by name, which grpcurl does."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(_POOL, name)
-
-    def FindFileContainingSymbol(self, symbol: str) -> Any:
-        try:
-            return _POOL.FindFileContainingSymbol(symbol)
-        except KeyError:
-            return _POOL.FindFileContainingSymbol(symbol.rpartition(".")[0])
 
 
 class GrpcGate(grpc.aio.ServerInterceptor):

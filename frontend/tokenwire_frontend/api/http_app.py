@@ -9,22 +9,23 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tokenwire import __version__
+from tokenwire._common.vllm_metrics import with_vllm_series
 from tokenwire_frontend.api.http_gate import HttpGate, no_route
 from tokenwire_frontend.api.keys import ApiKeys
 from tokenwire_frontend.api.registry import PROTOCOLS
 from tokenwire_frontend.core.service import Service
+from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.process.group import WorkerGroup
 
 
-def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, max_body_bytes: int) -> Starlette:
+def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, options: FrontendOptions) -> Starlette:
     async def health(request: Request) -> Response:
         if service.ready and await group.others_are_ready():
             return JSONResponse({"status": "ready"})
         return JSONResponse({"status": "shutting down" if service.draining else "no backend is ready"}, 503)
 
     async def live(request: Request) -> Response:
-        # Under `serve`, only a restart can replace a backend that hangs, so this asks for one.
-        if group.has_backend and service.has_lost_backends:
+        if not service.live:
             return JSONResponse({"status": "the backend does not respond"}, 503)
         return JSONResponse({"status": "live"})
 
@@ -32,7 +33,8 @@ def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, max_body_byte
         return JSONResponse({"version": __version__})
 
     async def scrape(request: Request) -> Response:
-        return Response(await group.metrics_page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        page = with_vllm_series(await group.metrics_page(), options, service.model_name)
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     app = Starlette(
         routes=[
@@ -42,7 +44,7 @@ def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, max_body_byte
             Route("/version", version),
             Route("/metrics", scrape),
         ],
-        middleware=[Middleware(HttpGate, service, PROTOCOLS, keys, max_body_bytes)],
+        middleware=[Middleware(HttpGate, service, PROTOCOLS, keys, options.max_request_bytes)],
         exception_handlers={HTTPException: no_route},
     )
     app.router.redirect_slashes = False

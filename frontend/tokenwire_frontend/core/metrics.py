@@ -10,6 +10,7 @@ from tokenwire._common.notes import REQUEST_NOTE_KINDS
 from tokenwire.errors import ErrorCode
 
 OUTCOMES = ("success", "aborted", *(code.value for code in ErrorCode))
+FINISHED_REASONS = ("stop", "length", "abort", "error")
 FAILOVER_REASONS = ("lost", "stalled", "drained")
 
 _FINE = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20)
@@ -31,22 +32,28 @@ def _gauge(name: str, meaning: str) -> Gauge:
 requests = Counter("tokenwire_requests", "Requests that have ended.", ("api", "outcome"), registry=_registry)
 notes = Counter("tokenwire_request_notes", "Parts of requests adapted or left out.", ("kind",), registry=_registry)
 failovers = Counter("tokenwire_failovers", "Requests that had to leave a backend.", ("reason",), registry=_registry)
+finished = Counter("tokenwire_request_success", "Choices that have ended.", ("finished_reason",), registry=_registry)
 pauses = Counter("tokenwire_slow_reader_pauses", "Pauses for a client that was not reading.", registry=_registry)
 in_flight = _gauge("num_requests_in_flight", "Requests that have begun and not ended.")
 ready_backends = _gauge("ready_backends", "Backends that take requests.")
 known_backends = _gauge("known_backends", "Backend addresses, ready or not.")
 first_token = _histogram("time_to_first_token_seconds", "From arrival to the first token.", (*_FINE, 40, 80, 160, 640))
 inter_token = _histogram("inter_token_latency_seconds", "Between one choice's outputs from its backend.", _FINE)
+time_per_token = _histogram("request_time_per_output_token_seconds", "A choice's mean, after its first.", _FINE)
+decode_time = _histogram("request_decode_time_seconds", "From a choice's first token to its last.", _COARSE)
 latency = _histogram("e2e_request_latency_seconds", "From arrival to the end, aborted or not.", _COARSE)
 render_time = _histogram("render_time_seconds", "Checking, rendering and tokenizing.", (1e-4, 2.5e-4, 5e-4, *_FINE))
 prompt_tokens = _histogram("request_prompt_tokens", "Prompt tokens of a request.", _TOKENS)
 generation_tokens = _histogram("request_generation_tokens", "Tokens generated for a request.", _TOKENS)
+longest_choice = _histogram("request_max_num_generation_tokens", "Tokens in a request's longest choice.", _TOKENS)
 
 # A series that first appears at 1 shows no increase, so all start at 0.
 for _kind in REQUEST_NOTE_KINDS:
     notes.labels(_kind)
 for _reason in FAILOVER_REASONS:
     failovers.labels(_reason)
+for _reason in FINISHED_REASONS:
+    finished.labels(_reason)
 
 # Every worker sees the same backends.
 _NOT_SUMMED = ("tokenwire_ready_backends", "tokenwire_known_backends")

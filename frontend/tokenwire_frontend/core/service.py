@@ -104,11 +104,14 @@ class _CheckGroup:
 
 
 class Service:
-    def __init__(self, options: FrontendOptions, pool: BackendPool, worker: int = 0) -> None:
+    def __init__(
+        self, options: FrontendOptions, pool: BackendPool, worker: int = 0, *, owns_backend: bool = False
+    ) -> None:
         self.draining = False
         self.offload = SizeTieredExecutor().run
         """`await offload(size, function, *arguments)` runs CPU-bound work on `size` bytes without stalling streams."""
         self._options, self._pool = options, pool
+        self._owns_backend = owns_backend
         self._seeds = random.Random(None if options.seed is None else f"{options.seed} {socket.gethostname()} {worker}")
         self._in_flight: set[RequestContext] = set()
         self._routed: set[RoutedRequest[Any]] = set()
@@ -124,8 +127,15 @@ class Service:
         return bool(self._pool.ready) and not self.draining
 
     @property
-    def has_lost_backends(self) -> bool:
-        return self._pool.newest is not None and not self._pool.ready and not self.draining
+    def live(self) -> bool:
+        """Under `serve`, only a restart can replace a backend that hangs, so this asks for one."""
+        has_lost_backends = self._pool.newest is not None and not self._pool.ready and not self.draining
+        return not (self._owns_backend and has_lost_backends)
+
+    @property
+    def model_name(self) -> str | None:
+        """None until a backend has told it."""
+        return self._pool.newest.info.model if self._pool.newest else None
 
     def accept(self, ctx: RequestContext) -> None:
         """The first step of every request: counts it as in flight until it ends, or refuses it."""

@@ -2,9 +2,13 @@
 
 With --workers N the kernel spreads connections over N processes, so a probe or a scrape reaches only one of them. That
 worker queries the others, and under `serve` the backend too, over Unix sockets in a private folder.
+
+A worker saves each page of metrics that it reports in that folder too. Once it has ended, or while it hangs, its
+last page stands in for it: a sum that fell would look to Prometheus like a restart, and be counted again.
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +32,7 @@ class WorkerGroup:
     def answer_others(self, is_ready: Callable[[], bool]) -> network.HttpServer:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["path"] == "/metrics":
-                await Response(metrics.page())(scope, receive, send)
+                await Response(self.own_metrics())(scope, receive, send)
             else:
                 await Response(status_code=200 if is_ready() else 503)(scope, receive, send)
 
@@ -38,20 +42,41 @@ class WorkerGroup:
         return None not in await self._ask_others("/health")
 
     async def metrics_page(self) -> bytes:
-        page = metrics.page()
+        page = self.own_metrics()
         if self.workers > 1:
-            others = [each for each in await self._ask_others("/metrics") if each]
+            answers = zip(self._others(), await self._ask_others("/metrics"), strict=True)
+            others = [answer or self._saved_metrics(worker) for worker, answer in answers]
             page = await asyncio.to_thread(metrics.add_up, [page, *others])
         if self.has_backend:
             page += await _get(Path(self.folder, "http.sock"), "/metrics") or b""
         return page
 
+    def own_metrics(self) -> bytes:
+        """This worker's page, which is also saved for the others."""
+        page, path = metrics.page(), self._metrics_file(self.worker)
+        if self.workers > 1:
+            with contextlib.suppress(OSError):  # the disk is full, or the first worker has removed the folder
+                path.with_suffix(".new").write_bytes(page)
+                path.with_suffix(".new").replace(path)
+        return page
+
+    def _saved_metrics(self, worker: int) -> bytes:
+        try:
+            return self._metrics_file(worker).read_bytes()
+        except OSError:
+            return b""
+
+    def _metrics_file(self, worker: int) -> Path:
+        return Path(self.folder, f"worker-{worker}.metrics")
+
+    def _others(self) -> list[int]:
+        return [worker for worker in range(self.workers) if worker != self.worker]
+
     def _socket(self, worker: int) -> Path:
         return Path(self.folder, f"worker-{worker}.sock")
 
     async def _ask_others(self, path: str) -> list[bytes | None]:
-        others = (worker for worker in range(self.workers) if worker != self.worker)
-        return await asyncio.gather(*(_get(self._socket(worker), path) for worker in others))
+        return await asyncio.gather(*(_get(self._socket(worker), path) for worker in self._others()))
 
 
 async def _get(socket: Path, path: str) -> bytes | None:

@@ -20,10 +20,10 @@ from typing import Any
 import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from tokenwire._common import children, logs, network, tracing
-from tokenwire_frontend.api.grpc_gate import GrpcGate, ReflectionPool
+from tokenwire._common.reflection import add_reflection
+from tokenwire_frontend.api.grpc_gate import GrpcGate
 from tokenwire_frontend.api.http_app import build_app
 from tokenwire_frontend.api.keys import ApiKeys
 from tokenwire_frontend.api.registry import PROTOCOLS
@@ -85,7 +85,7 @@ class _Worker:
         self._options, self._group, self._backend, self._announce = options, group, backend, announce
         self._loop = asyncio.get_running_loop()
         self._pool = BackendPool(options)
-        self._service = Service(options, self._pool, group.worker)
+        self._service = Service(options, self._pool, group.worker, owns_backend=group.has_backend)
         self._keys = ApiKeys(options.api_key)
         self._tls = network.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
         self._health = health.aio.HealthServicer()
@@ -107,7 +107,7 @@ class _Worker:
         listener = network.listen(options.host, options.port, "--port", shared=shared)
         rpc, names = self._grpc_server()
         grpc_port = network.bind_grpc(rpc, options.host, options.grpc_port, "--grpc-port", self._tls, shared=shared)
-        app = build_app(self._service, self._group, self._keys, options.max_request_bytes)
+        app = build_app(self._service, self._group, self._keys, options)
         servers = [network.HttpServer(app, listener, self._tls)]
         if shared:
             servers.append(self._group.answer_others(lambda: self._service.ready))
@@ -126,6 +126,7 @@ class _Worker:
             await self._drain()
         finally:
             await asyncio.gather(rpc.stop(_FLUSH_SECONDS), *(server.stop(_FLUSH_SECONDS) for server in servers))
+            self._group.own_metrics()  # saves the final counts
             await _any_of([self._others_ended()], timeout=_FLUSH_SECONDS)
             for task in tasks:
                 task.cancel()
@@ -147,8 +148,7 @@ class _Worker:
             api.add_to_server(self._service, server)
         names = [api.service_name for api in apis]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        symbols: Any = ReflectionPool()
-        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server, symbols)
+        add_reflection(server, [*names, health.SERVICE_NAME])
         return server, names
 
     def _start_other_workers(self) -> None:

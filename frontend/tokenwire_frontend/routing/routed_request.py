@@ -20,6 +20,7 @@ from typing import Generic, Protocol, TypeVar
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_frontend.core import metrics
+from tokenwire_frontend.core.choice_metrics import ChoiceMetrics
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.routing.balancer import choose
 from tokenwire_frontend.routing.catalog import CatalogEntry
@@ -97,7 +98,7 @@ class RoutedRequest(Generic[G]):
         self.has_output = False
         self._fingerprint = ""
         """Of the backend that gave the first output."""
-        self._last_token: dict[int, float] = {}
+        self._metrics = ChoiceMetrics(ctx)
         self._left = asyncio.Event()
         self._reason = ""
         self._losses = 0
@@ -163,14 +164,7 @@ class RoutedRequest(Generic[G]):
             self.has_output, self._fingerprint = True, self._link.engine.fingerprint
         urgent = ended
         if count := len(output.token_ids):
-            now = time.monotonic()
-            if index in self._last_token:
-                metrics.inter_token.observe(now - self._last_token[index])
-            elif not self._last_token:
-                metrics.first_token.observe(now - self._ctx.arrived)
-                self._ctx.span.event("first token")
-                urgent = True
-            self._last_token[index] = now
+            urgent |= self._metrics.add_tokens(index, count)
             self._ctx.generated_tokens += count
             self.unread += count * self.plan.token_weight
         if self._losses_in_a_row and (count or ended):
@@ -178,6 +172,7 @@ class RoutedRequest(Generic[G]):
             self._release_quarantine()
         if ended and self._link is not None:
             self._open.remove(index)
+            self._count_end(index, "length" if output.finish == engine_pb2.FINISH_LENGTH else "stop")
             self._link.cancel([self._ids.pop(index)])
             if not self._open:
                 self._end()
@@ -202,8 +197,16 @@ class RoutedRequest(Generic[G]):
             code = ErrorCode.INVALID if error.code == engine_pb2.ERROR_CODE_INVALID else ErrorCode.FAILED
             self.stop(RequestError(error.message, field=error.field, code=code))
 
+    def _count_end(self, index: int, reason: str) -> None:
+        # A plan with no prompt tokens only asks the backend to check a request.
+        if (self._was_admitted or self.has_output) and self.plan.prompt_tokens:
+            self._metrics.finish(index, reason)
+
     def _end(self) -> None:
         self.ended = True
+        for index in self._open:
+            self._count_end(index, "error" if self.error else "abort")
+        self._metrics.end_request()
         if self._link is None:
             self._driver.cancel()
         self._leave("ended")

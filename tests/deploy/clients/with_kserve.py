@@ -38,6 +38,9 @@ async def main():
             assert "top_p must be" in str(error), error
         else:
             raise AssertionError("top_p 7 was accepted")
+    async with InferenceRESTClient(RESTConfig(protocol="v1")) as old:
+        assert await old.is_server_live(url) and await old.is_model_ready(url, model)
+        assert await old.infer(url, {"instances": ["a"]}, model) == {"predictions": [" wörld"]}
 
 
 asyncio.run(main())

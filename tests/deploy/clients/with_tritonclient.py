@@ -1,5 +1,6 @@
 """Run with the clients' own Python: HTTP_ADDRESS GRPC_ADDRESS MODEL. The server always generates " wörld"."""
 
+import json
 import queue
 import sys
 
@@ -30,6 +31,9 @@ for module, address in ((tritonclient.http, http_address), (tritonclient.grpc, g
 
     result = client.infer(model, inputs(module, "héllo", '{"n": 2}'), priority=1)
     assert result.as_numpy("text_output").tolist() == ["héllo wörld".encode()] * 2
+    settings = {"temperature": "0.1", "max_tokens": "2"}  # strings, as in Triton's sample client
+    result = client.infer(model, inputs(module, "a", json.dumps(settings)), parameters=settings, timeout=60)
+    assert result.as_numpy("text_output").tolist() == [b"a w"]
     wanted = [module.InferRequestedOutput("finish_reason")]
     result = client.infer(model, inputs(module, "a"), outputs=wanted, parameters={"max_tokens": 2, "top_p": 0.5})
     assert (result.as_numpy("finish_reason").tolist(), result.as_numpy("text_output")) == ([b"length"], None)

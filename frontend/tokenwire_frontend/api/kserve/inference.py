@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenwire import __version__
-from tokenwire._common.json_reader import Harmless, JsonObject, JsonReader, Refused, refuse, shown
+from tokenwire._common.json_reader import Harmless, JsonObject, JsonReader, LeftOut, Refused, refuse, shown
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.kserve.tensors import INPUTS
@@ -41,6 +41,7 @@ class _TritonFields(JsonObject):
 
     other_fields = {
         "return_finish_reason": Harmless(),  # that output is always there
+        "timeout": LeftOut("it is for Triton's batching queue. To limit a request, give the call a deadline"),
         **dict.fromkeys(("echo", "return_token_ids"), Refused("is not supported; leave it out")),
         **dict.fromkeys(
             ("prompt", "model", "logprobs", "prompt_logprobs", "stream_options"),

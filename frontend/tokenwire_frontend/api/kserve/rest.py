@@ -159,7 +159,8 @@ class _KServeRoutes:
         return json_response(SERVER_METADATA)
 
     async def live(self, request: Request) -> Response:
-        return json_response({"live": True})
+        live = self._service.live
+        return json_response({"live": live}, 200 if live else 503)
 
     async def ready(self, request: Request) -> Response:
         ready = self._service.ready
@@ -202,8 +203,8 @@ class _KServeRoutes:
 
         async def events() -> AsyncIterator[bytes]:
             try:
-                async for outputs, _ in pieces:
-                    yield event(_generated(parsed, outputs))
+                async for outputs, last in pieces:
+                    yield event(_generated(parsed, outputs) | {"done": last})
             except Exception as raised:
                 yield event({"error": ctx.explain(raised).message})
 

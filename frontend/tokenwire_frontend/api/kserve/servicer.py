@@ -76,7 +76,7 @@ class _KServeServicer(oip_grpc.GRPCInferenceServiceServicer):
         self._service = service
 
     async def ServerLive(self, request: oip.ServerLiveRequest, context: Context) -> oip.ServerLiveResponse:
-        return oip.ServerLiveResponse(live=True)
+        return oip.ServerLiveResponse(live=self._service.live)
 
     async def ServerReady(self, request: oip.ServerReadyRequest, context: Context) -> oip.ServerReadyResponse:
         return oip.ServerReadyResponse(ready=self._service.ready)

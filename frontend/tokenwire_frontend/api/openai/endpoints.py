@@ -94,7 +94,8 @@ class _OpenAIRoutes:
         name = request.path_params["name"]
         for card in replies.model_cards(self._service.model_info(), self._started):
             if card["id"] == name:
-                return json_response(card)
+                # KServe's v1 protocol has this path too, as the model's readiness.
+                return json_response({**card, "name": name, "ready": self._service.ready})
         message = f"the model {shown(name)} is not served here; /v1/models lists those that are"
         raise RequestError(message, field="model", code=ErrorCode.NOT_FOUND)
 
