@@ -15,7 +15,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I proto \
 WORKERS ?= logical
 PYTEST = $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal --ignore tests/deploy --ignore tests/packaging
 
-.PHONY: serve test test-all test-packaging lint stubs check-stubs
+.PHONY: serve test test-all test-packaging lint docs stubs check-stubs
 
 serve: $(VENV)/.installed
 	$(BIN)/tokenwire serve $(MODEL) $(ARGS)
@@ -36,6 +36,9 @@ lint: $(VENV)/.installed-dev check-stubs
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint proto
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -m tokenwire.cli.vllm_flags.manual docs/moving-from-vllm.md
 
 stubs:
 	$(call PROTOC,.)

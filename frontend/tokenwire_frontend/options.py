@@ -33,7 +33,21 @@ class FrontendOptions(RoutingOptions, PromptOptions, ServiceOptions):
     ssl_certfile: str | None = flag(None, "Serve HTTP and gRPC over TLS with this certificate", metavar="FILE")
     ssl_keyfile: str | None = flag(None, "The key of --ssl-certfile", metavar="FILE")
     ssl_ca_certs: str | None = flag(None, "Require client certificates signed by this authority", metavar="FILE")
+    ssl_cert_reqs: int | None = flag(
+        None, "2 requires a client certificate, and 0 asks for none even with --ssl-ca-certs", low=0, high=2
+    )
+    enable_ssl_refresh: bool = flag(False, "Use the new TLS files when they change, with no restart")
+    allowed_origins: tuple[str, ...] = flag((), "Origins whose pages may call the HTTP API, or *", metavar="ORIGIN")
+    allowed_methods: tuple[str, ...] = flag((), "The methods that those pages may use; by default any", metavar="NAME")
+    allowed_headers: tuple[str, ...] = flag((), "The headers that those pages may send; by default any", metavar="NAME")
+    allow_credentials: bool = flag(False, "Let those pages send cookies")
+    root_path: str = flag("", "A prefix that a proxy leaves before every path", metavar="PATH")
+    enable_force_include_usage: bool = flag(False, "End every OpenAI stream with its usage")
+    return_tokens_as_token_ids: bool = flag(
+        False, "Name tokens in logprobs as token_id:N, unless a request says not to"
+    )
     max_request_bytes: int = flag(32 << 20, "The largest HTTP body or gRPC request", low=1024, high=2**31 - 1)
     max_concurrent_requests: int = flag(8192, "Each worker refuses requests beyond this many in flight", low=1)
     enable_log_requests: bool = flag(False, "Log each request's rendered prompt and settings")
+    max_log_len: int | None = flag(None, "The most characters of a prompt that are logged", low=0)
     disable_log_requests: bool = flag(False, "Leave out the line that is logged when a request ends")

@@ -18,6 +18,7 @@ import urllib.request
 from google.protobuf import descriptor_pb2
 from prometheus_client.parser import text_string_to_metric_families
 
+from tokenwire._common.flags import read_flags
 from tokenwire.cli import COMMANDS
 
 MODULES = ("tokenwire.client", "tokenwire.errors", "tokenwire_backend.logits_processor")
@@ -106,7 +107,7 @@ def variables():
         module, environment = importlib.import_module(f"tokenwire.cli.{command}"), _RecordingEnvironment()
         for options in vars(module).values():
             if inspect.isclass(options) and dataclasses.is_dataclass(options) and options.__name__.endswith("Options"):
-                module.read_flags(argparse.Namespace(), options, environment)
+                read_flags(argparse.Namespace(), options, environment)
         found[command] = sorted(environment)
     return found
 

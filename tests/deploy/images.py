@@ -57,7 +57,7 @@ def image(reference):
 
 @functools.cache
 def _build(stage):
-    has_torch = stage == "backend-build"
+    has_torch = stage != "frontend-build"
     if has_torch:
         _need_small_torch()
     venv = TOOLS / "images" / stage

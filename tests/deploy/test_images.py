@@ -63,3 +63,17 @@ def test_the_frontends_requirements_are_the_projects_own():
 def test_manifests_name_this_version():
     tags = re.findall(r"image: tokenwire-.*:(.*)", "".join(path.read_text() for path in DEPLOY.glob("kserve/*.yaml")))
     assert {*tags, documents((CHART / "Chart.yaml").read_text())[0]["appVersion"]} == {__version__}
+
+
+@pytest.mark.parametrize("target", ["serve-cpu", "serve-cuda"])
+def test_a_serve_image_starts_as_vllms_does(target):
+    last = dict(steps(target))
+    assert last["ENTRYPOINT"] == '["tokenwire", "serve"]' and "CMD" not in last and "USER" not in last
+    assert "HF_HOME=/root/.cache/huggingface" in last["ENV"]
+
+
+def test_a_serve_image_answers_to_vllms_names():
+    programs = image("tokenwire-serve-cpu").venv / "bin"
+    for command in ([programs / "vllm", "serve"], [programs / "python3", "-m", "vllm.entrypoints.openai.api_server"]):
+        result = subprocess.run([*command, "--model", "m", "--uds", "s"], capture_output=True, text=True, cwd="/")
+        assert (result.returncode, result.stderr[:40]) == (2, "tokenwire serve: error: --uds is refused")

@@ -18,6 +18,7 @@ import grpc
 import uvicorn
 from starlette.types import ASGIApp
 
+from tokenwire._common.certificates import RenewedCertificates
 from tokenwire._common.http_protocol import HttpProtocol
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 
@@ -41,8 +42,15 @@ class Tls:
     certfile: str
     keyfile: str
     ca_certs: str | None
+    renewed: RenewedCertificates | None = None
+    """Set where a server follows changes to the files."""
+
+    def following_renewals(self) -> "Tls":
+        return dataclasses.replace(self, renewed=RenewedCertificates(self.certfile, self.keyfile, self.ca_certs))
 
     def server_credentials(self) -> grpc.ServerCredentials:
+        if self.renewed:
+            return self.renewed.grpc_credentials()
         key, chain, authority = self._contents()
         return grpc.ssl_server_credentials([(key, chain)], authority, require_client_auth=authority is not None)
 
@@ -199,6 +207,8 @@ class HttpServer:
             ssl_cert_reqs=ssl.CERT_REQUIRED if tls and tls.ca_certs else ssl.CERT_NONE,
         )
         config.load()
+        if config.ssl and tls and tls.renewed:
+            config.ssl.sni_callback = tls.renewed.on_http_handshake
         self._server = uvicorn.Server(config)
         self._server.lifespan = config.lifespan_class(config)
         self._listener = listener

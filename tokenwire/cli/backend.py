@@ -1,7 +1,6 @@
 """`tokenwire backend`. Run as a module, it is the child of `tokenwire serve`."""
 
 import argparse
-import dataclasses
 import gc
 import logging
 import os
@@ -10,8 +9,10 @@ import signal
 import sys
 
 from tokenwire._common import children, logs, tracing
-from tokenwire._common.flags import add_flags, read_flags, restore_options
-from tokenwire.cli.model_arguments import add_model_arguments, chosen_model
+from tokenwire._common.flags import add_flags, restore_options
+from tokenwire.cli import vllm_flags
+from tokenwire.cli.command_line import log_notes
+from tokenwire.cli.model_arguments import add_model_arguments, read_backend_options, recover_model
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions
 
@@ -21,10 +22,15 @@ log = logging.getLogger(__name__)
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_flags(parser, BackendOptions)
+    vllm_flags.add_vllm_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    return _run(dataclasses.replace(read_flags(args, BackendOptions), model=chosen_model(args)))
+    recover_model(args)
+    vllm_flags.translate(args)
+    options = read_backend_options(args)
+    log_notes(args.notes, options, "backend")
+    return _run(options)
 
 
 def _run(options: BackendOptions) -> int:

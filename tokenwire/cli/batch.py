@@ -18,7 +18,7 @@ from tokenwire.batch.options import BatchOptions
 from tokenwire.batch.rows import CHAT_URL, EMBEDDINGS_URL, RowRequest, RowResponse
 from tokenwire.batch.summary import say
 from tokenwire.cli import serve
-from tokenwire.cli.model_arguments import chosen_model
+from tokenwire.cli.model_arguments import MODEL_ARGUMENTS, chosen_model
 from tokenwire.client._flags import ConnectionOptions, SamplingOptions
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
@@ -30,9 +30,16 @@ from tokenwire_frontend.options import FrontendOptions
 if TYPE_CHECKING:
     from tokenwire_frontend.core.served_model import ServedModel
 
-_MODEL_FLAGS = ("positional_model", "model", "model_id", "model_dir")
-_LISTENING_FLAGS = ("host", "port", "grpc_port", "api_key", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+_LISTENING_FLAGS = (
+    *("host", "port", "grpc_port", "root_path", "api_key", "allowed_origins"),
+    *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "enable_ssl_refresh"),
+)
 _TLS_FLAGS = ("tls", "tls_ca_certs", "tls_certfile", "tls_keyfile")
+# Flags that change replies and that the model's digest does not cover. A resumed run must keep them.
+_REPLY_SETTINGS = (
+    *("tool_call_parser", "reasoning_parser", "allow_control_tokens"),
+    *("default_chat_template_kwargs", "generation_config", "override_generation_config"),
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -76,25 +83,25 @@ def _choose_model(args: argparse.Namespace, options: BatchOptions) -> BatchModel
         return ", ".join(f"--{name.replace('_', '-')}" for name in names if getattr(args, name) is not None)
 
     connection = read_flags(args, ConnectionOptions)
-    if given(_MODEL_FLAGS) and args.server:
+    if given(MODEL_ARGUMENTS) and args.server:
         raise SetupError("give one INPUT, and --model or --server but not both. --request-model picks an adapter")
-    if connection.server and not given(_MODEL_FLAGS):
+    if connection.server and not given(MODEL_ARGUMENTS):
         if flags := given(args.serve_flags):
             raise SetupError(f"{flags} cannot change a running server: restart it so, or use --model")
         return RemoteModel(connection, options.max_wait)
     try:
-        name = chosen_model(args)
+        chosen_model(args)
     except SetupError:
-        if given(_MODEL_FLAGS):
+        if given(MODEL_ARGUMENTS):
             raise
         if options.dry_run and not given(args.serve_flags):
             return None
         raise SetupError("give --model MODEL to start one for this run, or --server HOST:PORT") from None
+    if args.return_tokens_as_token_ids:
+        raise SetupError("--return-tokens-as-token-ids is for a server: put that field in the rows")
     if flags := given((*_LISTENING_FLAGS, *_TLS_FLAGS)):
         say(f"Ignoring {flags}: the server of --model is private to this run.")
-    return _PrivateModel(
-        read_flags(args, FrontendOptions), dataclasses.replace(read_flags(args, BackendOptions), model=name)
-    )
+    return _PrivateModel(*serve.read_options(args))
 
 
 class _PrivateModel:
@@ -107,7 +114,7 @@ class _PrivateModel:
         self._backend = backend
         self.settings: dict[str, Any] = {
             name: getattr(frontend, name)
-            for name in ("tool_call_parser", "reasoning_parser", "allow_control_tokens")
+            for name in _REPLY_SETTINGS
             if getattr(frontend, name) != getattr(FrontendOptions, name)
         }
         if backend.max_model_len:

@@ -6,15 +6,20 @@ import dataclasses
 import os
 import shutil
 import signal
+import ssl
 import sys
 import tempfile
 from collections.abc import Iterator
 
 from tokenwire._common import children, network
 from tokenwire._common.flags import add_flags, read_flags, restore_options
+from tokenwire.cli import vllm_flags
+from tokenwire.cli.command_line import log_notes
 from tokenwire.errors import SetupError
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.prompt import templates
+from tokenwire_frontend.prompt.conversation import RESERVED_VARIABLES
+from tokenwire_frontend.prompt.generation_config import GenerationDefaults
 
 # A Unix socket's path is limited to about 100 bytes.
 _LONGEST_TEMPORARY_FOLDER = 60
@@ -24,11 +29,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, FrontendOptions)
     for name in ("--model-id", "--model-dir"):
         parser.add_argument(name, metavar="MODEL", help="KServe may pass this; the model's files come from the backend")
+    vllm_flags.add_vllm_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     exit_on_sigterm()
+    vllm_flags.translate(args)
     options = resolve_options(read_flags(args, FrontendOptions))
+    log_notes(args.notes, options, "frontend")
     if args.model_id or args.model_dir:
         print("tokenwire frontend: the backend decides the model, not --model_id or --model_dir", file=sys.stderr)
     from tokenwire_frontend.process import worker
@@ -43,8 +51,8 @@ def exit_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
-def resolve_options(options: FrontendOptions) -> FrontendOptions:
-    """Validates the flags and ports before the slow part of start-up, and fills in the values that they imply."""
+def check_options(options: FrontendOptions) -> None:
+    """Refuses flags that are wrong whatever the model. It opens no port."""
     if options.enable_log_requests and options.disable_log_requests:
         raise SetupError("choose one of --enable-log-requests and --disable-log-requests")
     if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in options.api_key):
@@ -54,6 +62,24 @@ def resolve_options(options: FrontendOptions) -> FrontendOptions:
     if options.chat_template:
         templates.read_flag(options.chat_template)
     network.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
+    if options.ssl_cert_reqs == ssl.CERT_OPTIONAL:
+        raise SetupError(
+            "--ssl-cert-reqs 1 cannot be served: use 2 to require a client certificate, or 0 to ask for none"
+        )
+    if options.ssl_cert_reqs == ssl.CERT_REQUIRED and not options.ssl_ca_certs:
+        raise SetupError("--ssl-cert-reqs 2 needs --ssl-ca-certs, the authority that signs clients' certificates")
+    if options.enable_ssl_refresh and not options.ssl_certfile:
+        raise SetupError("--enable-ssl-refresh needs --ssl-certfile")
+    GenerationDefaults({}, options)
+    if reserved := set(options.default_chat_template_kwargs or ()).intersection(RESERVED_VARIABLES):
+        raise SetupError(f"--default-chat-template-kwargs cannot set {min(reserved)}: the name is reserved")
+
+
+def resolve_options(options: FrontendOptions) -> FrontendOptions:
+    """Validates the flags and ports before the slow part of start-up, and fills in the values that they imply."""
+    check_options(options)
+    if options.ssl_cert_reqs == ssl.CERT_NONE:
+        options = dataclasses.replace(options, ssl_ca_certs=None)
     with (
         network.listen(options.host, options.port, "--port") as http,
         network.listen(options.host, options.grpc_port, "--grpc-port") as rpc,

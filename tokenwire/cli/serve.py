@@ -12,8 +12,10 @@ from typing import Any
 
 from tokenwire._common import children
 from tokenwire._common.flags import add_flags, read_flags, restore_options
+from tokenwire.cli import vllm_flags
+from tokenwire.cli.command_line import log_notes
 from tokenwire.cli.frontend import exit_on_sigterm, resolve_options, socket_folder
-from tokenwire.cli.model_arguments import add_model_arguments, chosen_model
+from tokenwire.cli.model_arguments import add_model_arguments, read_backend_options, recover_model
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions
 from tokenwire_frontend.options import FrontendOptions
@@ -27,11 +29,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_flags(parser, FrontendOptions, skip=_LINK_FLAGS)
     add_flags(parser, BackendOptions, skip=_LINK_FLAGS)
+    vllm_flags.add_vllm_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    backend = dataclasses.replace(read_flags(args, BackendOptions), model=chosen_model(args))
-    return _serve(read_flags(args, FrontendOptions), backend)
+    return _serve(*read_options(args))
+
+
+def read_options(args: argparse.Namespace) -> tuple[FrontendOptions, BackendOptions]:
+    """Also logs the notes on the flags."""
+    recover_model(args)
+    vllm_flags.translate(args)
+    backend, frontend = read_backend_options(args), read_flags(args, FrontendOptions)
+    log_notes(args.notes, frontend, "frontend")
+    return frontend, backend
 
 
 @contextlib.contextmanager
@@ -46,6 +57,9 @@ def private_server(frontend: FrontendOptions, backend: BackendOptions) -> Iterat
         ssl_certfile=None,
         ssl_keyfile=None,
         ssl_ca_certs=None,
+        ssl_cert_reqs=None,
+        enable_ssl_refresh=False,
+        allowed_origins=(),
         disable_log_requests=not frontend.enable_log_requests,
     )
     settings = {"frontend": dataclasses.asdict(frontend), "backend": dataclasses.asdict(backend)}

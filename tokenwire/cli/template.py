@@ -27,7 +27,14 @@ _ACTIONS = {
     "diff": "Compare prompts with those of another template, another checkpoint or a text. Exits 1 if they differ.",
 }
 _WARNINGS = ("generation-prompt", "stop-token", "render", "no-template")
-_SERVER_ONLY = ("served_model_name", "max_n", "max_logprobs", "max_stop_strings")
+_SERVER_ONLY = (
+    "generation_config",
+    "override_generation_config",
+    "served_model_name",
+    "max_n",
+    "max_logprobs",
+    "max_stop_strings",
+)
 
 _USER = {"role": "user", "content": "What is the capital of France?"}
 _TURNS = [_USER, {"role": "assistant", "content": "It is Paris."}]

@@ -145,6 +145,10 @@ def device_kind(wanted: str, kernels: str) -> str:
     return wanted
 
 
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
 def open_device(kind: str, index: int) -> Device:
     return CudaDevice(index) if kind == "cuda" else Device()
 

@@ -32,9 +32,10 @@ class MemoryBudget:
         if weight_bytes > self._limit:
             raise SetupError(f"the weights need {format_bytes(weight_bytes)}, but {self._explain()}. {self._advice()}")
 
-    def cache_blocks(self, block_bytes: int, context: int, largest_step: Callable[[], None]) -> int:
+    def cache_blocks(self, block_bytes: int, context: int, largest_step: Callable[[], None] | None) -> int:
+        """Without `largest_step` nothing is profiled, so on a GPU the result is an upper bound."""
         options = self._options
-        if self._device.asynchronous:
+        if self._device.asynchronous and largest_step:
             scratch = self._device.scratch_bytes(largest_step)
             used = self._start.free - self._device.memory().free + scratch
             used += 0 if options.enforce_eager else _GRAPH_ALLOWANCE

@@ -48,7 +48,7 @@ def start_worker(
     """Every rank calls this with the same flags. With no `folder`, the weights are random."""
     model = build_model(config, group.rank, group.size)
     dtype = choose_dtype(options, config, device)
-    cache_dtype = dtype if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn
+    cache_dtype = choose_cache_dtype(options, dtype)
     limits = step_limits(options, model, device.kind)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
     threads = options.threads or max(1, usable_cores() // local_ranks)
@@ -107,6 +107,10 @@ def choose_dtype(options: EngineOptions, config: ModelConfig, device: Device) ->
     # A GPU runs an fp32 checkpoint in 16 bits, as vLLM does: fp32 could not use its tensor cores.
     dtype = torch.bfloat16 if device.kind == "cuda" and config.dtype == torch.float32 else config.dtype
     return dtype if device.supports(dtype) else torch.float16
+
+
+def choose_cache_dtype(options: EngineOptions, dtype: torch.dtype) -> torch.dtype:
+    return dtype if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn
 
 
 def step_limits(options: EngineOptions, model: CausalLM, device_kind: str) -> StepLimits:

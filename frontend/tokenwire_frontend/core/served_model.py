@@ -83,8 +83,8 @@ class ServedModel:
 
         eos = ", ".join(f"{id} {self.detokenizer.decode([id])!r}" for id in info.eos_token_ids)
         self.summary = [*self.chat.summary, f"EOS ids: {eos or 'none'}"]
-        if defaults := ", ".join(f"{name}={value:g}" for name, value in self._sampling.from_model.items()):
-            self.summary.append(f"defaults from generation_config.json: {defaults}")
+        if defaults := ", ".join(f"{name}={value:g}" for name, value in self._sampling.default_values.items()):
+            self.summary.append(f"sampling defaults: {defaults}")
         self.warnings = [*(warning for _, warning in self.chat.problems), *self._sampling.warnings]
 
     @classmethod

@@ -110,7 +110,7 @@ class Service:
         self.draining = False
         self.offload = SizeTieredExecutor().run
         """`await offload(size, function, *arguments)` runs CPU-bound work on `size` bytes without stalling streams."""
-        self._options, self._pool = options, pool
+        self.options, self._pool = options, pool
         self._owns_backend = owns_backend
         self._seeds = random.Random(None if options.seed is None else f"{options.seed} {socket.gethostname()} {worker}")
         self._in_flight: set[RequestContext] = set()
@@ -141,7 +141,7 @@ class Service:
         """The first step of every request: counts it as in flight until it ends, or refuses it."""
         if self.draining:
             raise RequestError("this server is shutting down: try again", code=ErrorCode.UNAVAILABLE)
-        if len(self._in_flight) >= self._options.max_concurrent_requests:
+        if len(self._in_flight) >= self.options.max_concurrent_requests:
             raise RequestError("too many requests are in flight: try again shortly", code=ErrorCode.OVERLOADED)
         self._in_flight.add(ctx)
         self._idle.clear()
@@ -247,9 +247,10 @@ class Service:
         prepared = model.served.prepare(request, seed)
         ctx.notes.extend(prepared.notes)
         metrics.render_time.observe(time.perf_counter() - began)
-        if self._options.enable_log_requests:
+        if self.options.enable_log_requests:
             settings = text_format.MessageToString(prepared.sampling, as_one_line=True)
-            log.info("Prompt %r with %s", prepared.prompt, settings, extra={"request_id": ctx.request_id})
+            prompt = prepared.prompt[: self.options.max_log_len]
+            log.info("Prompt %r with %s", prompt, settings, extra={"request_id": ctx.request_id})
         return prepared
 
     def _plan(

@@ -25,6 +25,7 @@ from tokenwire._common import children, logs, network, tracing
 from tokenwire._common.reflection import add_reflection
 from tokenwire_frontend.api.grpc_gate import GrpcGate
 from tokenwire_frontend.api.http_app import build_app
+from tokenwire_frontend.api.http_edge import with_edge
 from tokenwire_frontend.api.keys import ApiKeys
 from tokenwire_frontend.api.registry import PROTOCOLS
 from tokenwire_frontend.core import metrics
@@ -88,6 +89,8 @@ class _Worker:
         self._service = Service(options, self._pool, group.worker, owns_backend=group.has_backend)
         self._keys = ApiKeys(options.api_key)
         self._tls = network.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
+        if self._tls and options.enable_ssl_refresh:
+            self._tls = self._tls.following_renewals()
         self._health = health.aio.HealthServicer()
         self._other_workers: dict[children.Child, asyncio.Event] = {}
         self._changed = asyncio.Event()
@@ -108,7 +111,7 @@ class _Worker:
         rpc, names = self._grpc_server()
         grpc_port = network.bind_grpc(rpc, options.host, options.grpc_port, "--grpc-port", self._tls, shared=shared)
         app = build_app(self._service, self._group, self._keys, options)
-        servers = [network.HttpServer(app, listener, self._tls)]
+        servers = [network.HttpServer(with_edge(app, options), listener, self._tls)]
         if shared:
             servers.append(self._group.answer_others(lambda: self._service.ready))
         await self._update_health(names)

@@ -16,7 +16,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_ROLE_NAMES = {"function": "tool", "human": "user", "ai": "assistant", "bot": "assistant", "model": "assistant"}
 _CUSTOM_ROLE = re.compile(r"[A-Za-z][\w-]{0,63}", re.ASCII)
 _FUNCTION_NAME = re.compile(r"[\w.:/-]{1,128}")
-_RESERVED_VARIABLES = (
+RESERVED_VARIABLES = (
     "messages",
     "tools",
     "add_generation_prompt",
@@ -85,7 +85,7 @@ def read_conversation(chat: pb.Chat, options: PromptOptions, notes: Notes) -> Co
 
     variables = read_object(chat.chat_template_kwargs, "chat_template_kwargs") if chat.chat_template_kwargs else {}
     for name in variables:
-        if name in _RESERVED_VARIABLES:
+        if name in RESERVED_VARIABLES:
             fix = "only the server's --chat-template can" if name == "chat_template" else "the name is reserved"
             raise RequestError(f"chat_template_kwargs cannot set {name}: {fix}", field="chat_template_kwargs")
 
@@ -101,6 +101,7 @@ def read_conversation(chat: pb.Chat, options: PromptOptions, notes: Notes) -> Co
             "continue_final_message cannot continue a message that has tool calls", field="continue_final_message"
         )
     add_prompt = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continues
+    variables = (options.default_chat_template_kwargs or {}) | variables
     return Conversation(turns, _read_tools(chat.tools, options), variables, add_prompt, continues)
 
 

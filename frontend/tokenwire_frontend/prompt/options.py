@@ -1,7 +1,7 @@
 """Flags that decide how requests become prompts and how replies are read."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tokenwire._common.flags import flag
 from tokenwire_frontend.formats.registry import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES
@@ -22,6 +22,13 @@ class PromptOptions:
     )
     chat_template: str | None = flag(
         None, "A Jinja file, a template's text, or the name of one of the model's templates", metavar="TEMPLATE"
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = flag(None, "Template variables that a request may override")
+    generation_config: str = flag(
+        "auto", "Sampling defaults: auto for the model's, vllm for none, or a folder's", metavar="auto|vllm|FOLDER"
+    )
+    override_generation_config: dict[str, Any] | None = flag(
+        None, "Sampling defaults that replace those; its max_new_tokens limits every reply"
     )
     tool_call_parser: ToolParserName = flag(
         "auto", "The format of tool calls in replies; auto reads it from the template"

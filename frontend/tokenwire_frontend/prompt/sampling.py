@@ -1,7 +1,7 @@
 """Checks a request's sampling settings and fills in every default, once, for all entry points."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenwire._common.notes import NoteKind, Notes
@@ -10,19 +10,10 @@ from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.prompt import limits
 from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, overflow
+from tokenwire_frontend.prompt.generation_config import NUMBERS, GenerationDefaults
 from tokenwire_frontend.prompt.limits import at_most
 from tokenwire_frontend.prompt.options import PromptOptions
 
-# Field: (default, test, the test in words). Every test fails on NaN.
-_NUMBERS: dict[str, tuple[float, Callable[[float], bool], str]] = {
-    "temperature": (1, lambda x: 0 <= x < math.inf, "0 or more"),
-    "top_p": (1, lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "top_k": (0, lambda x: -1 <= x < 1 << 31 and x == int(x), "1 or more, or 0 or -1 to keep all tokens"),
-    "min_p": (0, lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "repetition_penalty": (1, lambda x: 0 < x < math.inf, "above 0"),
-    "presence_penalty": (0, lambda x: -2 <= x <= 2, "from -2 to 2"),
-    "frequency_penalty": (0, lambda x: -2 <= x <= 2, "from -2 to 2"),
-}
 _MAX_BIAS = 100
 _NO_LIMIT = 2**31 - 1
 """Stands for `max_tokens` between `resolve` and `fit`."""
@@ -41,19 +32,8 @@ class SamplingResolver:
         self._encoder = encoder
         most = limits.MAX_LOGPROBS if options.max_logprobs == -1 else min(options.max_logprobs, limits.MAX_LOGPROBS)
         self._max_logprobs = min(most, info.vocab_size)
-        self.warnings: list[str] = []
-        self.from_model: dict[str, float] = {}
-        """The defaults that generation_config.json sets."""
-        tests = {name: test for name, (_, test, _) in _NUMBERS.items()}
-        tests["max_new_tokens"] = lambda x: 1 <= x < 1 << 31 and x == int(x)
-        for name, test in tests.items():
-            value = generation_config.get(name)
-            if isinstance(value, (int, float)) and not isinstance(value, bool) and test(value):
-                self.from_model[name] = int(value) if name in ("top_k", "max_new_tokens") else value
-            elif value is not None:
-                self.warnings.append(f"generation_config.json has {name}={value!r}, which is not valid and is not used")
-        if generation_config.get("do_sample") is False:
-            self.from_model["temperature"] = 0
+        defaults = GenerationDefaults(generation_config, options)
+        self.warnings, self.default_values, self._max_tokens = defaults.warnings, defaults.values, defaults.max_tokens
         self._defaults = pb.Sampling(
             min_tokens=0,
             n=1,
@@ -63,8 +43,8 @@ class SamplingResolver:
             echo=False,
             return_token_ids=False,
         )
-        for name, (default, _, _) in _NUMBERS.items():
-            setattr(self._defaults, name, self.from_model.get(name, default))
+        for name, (default, _, _) in NUMBERS.items():
+            setattr(self._defaults, name, self.default_values.get(name, default))
 
     def resolve(self, given: pb.Sampling, seed: int, notes: Notes) -> pb.Sampling:
         """All but `max_tokens`, which `fit` settles once the prompt's length is known."""
@@ -72,7 +52,7 @@ class SamplingResolver:
         sampling.MergeFrom(self._defaults)
         sampling.MergeFrom(given)
         self._adapt(sampling, notes)
-        for name, (_, test, allowed) in _NUMBERS.items():
+        for name, (_, test, allowed) in NUMBERS.items():
             if not test(value := getattr(sampling, name)):
                 raise RequestError(f"{name} must be {allowed}, not {value:g}", field=name)
         sampling.top_k = max(sampling.top_k, 0)
@@ -80,6 +60,8 @@ class SamplingResolver:
         self._check_lists(sampling)
         if sampling.logprob_token_ids and not sampling.HasField("logprobs"):
             sampling.logprobs = 0
+        if self._max_tokens:
+            self._limit_length(sampling, notes)
         if sampling.echo and sampling.HasField("logprobs") and not sampling.HasField("prompt_logprobs"):
             sampling.prompt_logprobs = sampling.logprobs
         return sampling
@@ -103,13 +85,15 @@ class SamplingResolver:
                 raise overflow(
                     context, f"{sizes}completion): shorten the {field}, or set {name} to at most {room}", name
                 )
-        if not given:
+        if self._max_tokens and (not given or sampling.max_tokens > self._max_tokens):
+            sampling.max_tokens = min(room, self._max_tokens)
+        elif not given:
             # A chat reply ends with EOS. A base model may never write one, so its max_new_tokens applies to raw text.
-            default = room if chat else int(self.from_model.get("max_new_tokens", room))
+            default = room if chat else int(self.default_values.get("max_new_tokens", room))
             sampling.max_tokens = min(room, max(default, sampling.min_tokens))
 
     def for_engine(self, sampling: pb.Sampling, out: engine_pb2.Sampling) -> None:
-        for name in (*_NUMBERS, "max_tokens", "min_tokens", "seed", "ignore_eos"):
+        for name in (*NUMBERS, "max_tokens", "min_tokens", "seed", "ignore_eos"):
             setattr(out, name, getattr(sampling, name))
         if sampling.HasField("logprobs"):
             out.logprobs = sampling.logprobs
@@ -158,6 +142,15 @@ class SamplingResolver:
         if beyond := {id: bias for id, bias in sampling.logit_bias.items() if abs(bias) > _MAX_BIAS}:
             tell("logit_bias", f"has values beyond {_MAX_BIAS} or -{_MAX_BIAS}, which were brought to those")
             sampling.logit_bias.update({id: math.copysign(_MAX_BIAS, bias) for id, bias in beyond.items()})
+
+    def _limit_length(self, sampling: pb.Sampling, notes: Notes) -> None:
+        """Applies the server's max_new_tokens to the lengths that a request names."""
+        limit = f"this server's max_new_tokens of {self._max_tokens}"
+        if sampling.min_tokens > self._max_tokens:
+            raise RequestError(f"min_tokens is {sampling.min_tokens}, more than {limit}", field="min_tokens")
+        if self._max_tokens < sampling.max_tokens < _NO_LIMIT:
+            notes.add(NoteKind.ADAPTED_VALUE, "max_tokens", f"max_tokens was lowered to {limit}")
+            sampling.max_tokens = self._max_tokens
 
     def _check_counts(self, sampling: pb.Sampling) -> None:
         options = self._options

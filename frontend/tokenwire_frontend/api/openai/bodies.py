@@ -152,7 +152,7 @@ class GenerationFields(PromptFields):
     skip_special_tokens: bool | None = None
     include_reasoning: bool | None = None
     return_token_ids: bool | None = None
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     return_prompt_text: bool | None = None
 
 

@@ -34,7 +34,7 @@ class _ChoiceWriter:
         self._prompt = "" if request.HasField("truncate_prompt_tokens") else request.prompt
         self._first_index = index * max(sampling.n, 1)
         self._uses_functions = completion.uses_functions
-        self._tokens_as_ids = completion.body.return_tokens_as_token_ids
+        self._tokens_as_ids = bool(completion.body.return_tokens_as_token_ids)
         self._has_logprobs = sampling.HasField("logprobs") or bool(sampling.logprob_token_ids)
         # A completion puts an echoed prompt's logprobs before its own. A chat returns them as prompt_logprobs.
         echoed_chat = completion.is_chat and sampling.echo and self._has_logprobs

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -51,6 +52,11 @@ class _OpenAIRoutes:
     async def complete(self, read: _ReadCompletion, request: Request) -> Response:
         completion, ctx = await self._read(request, read), context_of(request)
         ctx.offer_id(completion.body.request_id)
+        body, options = completion.body, self._service.options
+        if options.enable_force_include_usage:
+            body.stream_options = replace(body.stream_options, include_usage=True)
+        if body.return_tokens_as_token_ids is None:
+            body.return_tokens_as_token_ids = options.return_tokens_as_token_ids
         stream = await prompts.start(self._service, completion, ctx)
         if completion.stream:
             return event_stream(self._events(completion, stream, ctx))

@@ -1,0 +1,94 @@
+"""`tokenwire inspect`, against what start-up then does."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.commands import tokenwire as tokenwire
+from tests.support.stand_in import StandIn
+from tests.support.tiny import tiny_checkpoint
+from tokenwire.errors import SetupError
+from tokenwire_backend import inspection
+from tokenwire_backend.build import build_backend
+from tokenwire_backend.options import EngineOptions
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def inspect(tokenwire, tiny, tmp_path):
+    """Runs the command on a folder that holds only the config."""
+    shutil.copy(tiny / "config.json", tmp_path)
+
+    def run(*flags):
+        ran = tokenwire("inspect", tmp_path, "--json", *flags)
+        report = json.loads(ran.out)
+        assert ran.code == (0 if report["accepted"] else 2)
+        return report
+
+    return run
+
+
+def test_the_sizes_are_those_of_the_checkpoint(inspect, tiny):
+    report, config = inspect("--device", "cpu"), json.loads((tiny / "config.json").read_text())
+    assert report["weight_bytes"] == sum(tensor.nbytes for tensor in load_file(tiny / "model.safetensors").values())
+    per_layer = 2 * config["num_key_value_heads"] * config["head_dim"] * 4
+    assert report["cache_bytes_per_token"] == config["num_hidden_layers"] * per_layer
+    assert (report["implementation"], report["fits_here"], report["notes"]) == ("native", True, [])
+    assert inspect("--dtype", "half")["cache_bytes_per_token"] * 2 == report["cache_bytes_per_token"]
+    assert inspect("--kv-cache-dtype", "fp8")["cache_bytes_per_token"] * 4 == report["cache_bytes_per_token"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"num_gpu_blocks_override": 3},
+        {"max_model_len": 513},
+        {"max_model_len": 100, "num_gpu_blocks_override": 3},
+        {"kv_cache_memory_bytes": 5},
+        {"kv_cache_memory_bytes": 8192, "kv_cache_dtype": "fp8"},
+        {"block_size": 24},
+        {"tensor_parallel_size": 7},
+    ],
+    ids=str,
+)
+def test_it_agrees_with_start_up(inspect, tiny, flags):
+    report = inspect("--device=cpu", *(f"--{name}={value}" for name, value in flags.items()))
+    try:
+        worker = build_backend(EngineOptions(model=str(tiny), device="cpu", threads=1, **flags)).worker
+    except SetupError as error:
+        assert report["refusals"] == [str(error)]
+    else:
+        assert report["accepted"] and report["max_model_len"] == worker.max_model_len
+
+
+def test_it_gives_every_reason_and_note(inspect):
+    report = inspect("-pp", 2, "--uds", "s", "--max-n", 0, "--hf-overrides.model_type", "bert", "--swap-space", 4)
+    causes = ["--pipeline-parallel-size", "--uds", "--max-n", "'bert'"]
+    assert all(cause in reason for cause, reason in zip(causes, report["refusals"], strict=True))
+    assert [note.split()[0] for note in report["notes"]] == ["--swap-space"]
+
+
+def test_what_this_machine_lacks_is_a_note_and_never_a_yes(inspect, tokenwire, tiny, monkeypatch):
+    huge = ("--hf-overrides.vocab_size", 10**12)
+    report = inspect(*huge)
+    assert report["accepted"] and not report["fits_here"] and "the weights need" in report["notes"][0]
+    assert "verdict:        not on this machine" in tokenwire("inspect", tiny, *huge).out
+    assert "verdict:        yes" in tokenwire("inspect", tiny).out
+    assert "would share the CPU" in inspect("-tp", 2, "--device", "cpu")["notes"][0]
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    report = inspect("--device", "cuda")
+    assert (report["accepted"], report["fits_here"], report["dtype"]) == (True, False, "bfloat16")
+
+    gpu = StandIn()
+    gpu.kind = "cuda"
+    monkeypatch.setattr(inspection, "open_device", lambda *_: gpu)
+    monkeypatch.setattr(inspection, "gpu_count", lambda: 1)
+    assert inspect("--kernels", "reference")["fits_here"]
+    assert "needs more than the 1 visible GPUs" in inspect("-tp", 2, "--kernels", "reference")["notes"][0]

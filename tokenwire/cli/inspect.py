@@ -1,0 +1,83 @@
+"""`tokenwire inspect`: what `serve` would do with a model and flags. Exit code: 0 if it takes them, and else 2."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tokenwire._common.flags import read_flags
+from tokenwire._common.terminal import printable
+from tokenwire.cli import serve, vllm_flags
+from tokenwire.cli.frontend import check_options
+from tokenwire.cli.model_arguments import read_backend_options, recover_model
+from tokenwire.errors import SetupError
+from tokenwire_frontend.options import FrontendOptions
+
+if TYPE_CHECKING:
+    from tokenwire_backend.inspection import ModelReport
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", default=None, help="Print JSON")
+    serve.configure(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    refusals: list[str] = []
+    report = None
+    recover_model(args)
+    with _collecting(refusals):
+        vllm_flags.translate(args)
+    with _collecting(refusals):
+        check_options(read_flags(args, FrontendOptions))
+    with _collecting(refusals):
+        options = read_backend_options(args)
+        from tokenwire_backend.inspection import inspect_model
+
+        report = inspect_model(options)
+
+    refusals = list(dict.fromkeys(refusals))  # both sides check the flags that they share
+    notes = [note.message for note in args.notes] + (report.notes if report else [])
+    if args.json:
+        facts = dataclasses.asdict(report) if report else {}
+        print(json.dumps({"accepted": not refusals, **facts, "notes": notes, "refusals": refusals}))
+    else:
+        lines = [*(_describe(report) if report else []), *(("note", each) for each in notes)]
+        lines += [("refused", each) for each in refusals]
+        for label, text in [*lines, ("verdict", _verdict(report, refusals))]:
+            print(f"{label + ':':16}{printable(text)}")
+    return 2 if refusals else 0
+
+
+@contextlib.contextmanager
+def _collecting(refusals: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        refusals += str(error).splitlines()
+
+
+def _describe(report: "ModelReport") -> list[tuple[str, str]]:
+    from tokenwire_backend.runtime.sizing import format_bytes
+
+    each = f" on each of {report.ranks} ranks" if report.ranks > 1 else ""
+    stored_as = report.dtype + (f" and {report.quantization}" if report.quantization else "")
+    per_token, context = report.cache_bytes_per_token, report.max_model_len
+    return [
+        ("model", report.model),
+        ("implementation", f"{report.implementation} ({report.architecture})"),
+        ("weights", f"{format_bytes(report.weight_bytes)} ({report.weight_bytes} bytes) in {stored_as}{each}"),
+        ("cache", f"{per_token} bytes a token, {format_bytes(per_token * context)} for one whole context{each}"),
+        ("context", f"{context} tokens"),
+        ("device", report.device),
+    ]
+
+
+def _verdict(report: "ModelReport | None", refusals: list[str]) -> str:
+    if refusals or report is None:
+        return "no: serve would refuse this"
+    if not report.fits_here:
+        return "not on this machine, though serve takes this model and these flags"
+    return "yes: serve would run this, if the files of its weights and tokenizer are sound"

@@ -1,0 +1,311 @@
+"""The decision on every flag of `vllm serve`, as of vLLM 0.36, and on older ones that guides still use.
+
+rules.py explains the notation. To make a flag real, declare it in an options class: its row then no longer applies.
+docs/moving-from-vllm.md shows this table, and `make docs` brings it up to date.
+"""
+
+from tokenwire.cli.vllm_flags import translators
+from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, Refused, Rule, Translated, Widened
+from tokenwire.cli.vllm_flags.translators import same_as
+
+SHORT_FORMS = {
+    "-q": "--quantization",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-dcp": "--decode-context-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
+    "-dpn": "--data-parallel-rank",
+    "-dpr": "--data-parallel-start-rank",
+    "-dpl": "--data-parallel-size-local",
+    "-dpa": "--data-parallel-address",
+    "-dpp": "--data-parallel-rpc-port",
+    "-dpb": "--data-parallel-backend",
+    "-dph": "--data-parallel-hybrid-lb",
+    "-dpe": "--data-parallel-external-lb",
+    "-dpm": "--data-parallel-multi-port-external-lb",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
+    "-asc": "--api-server-count",
+    "-sc": "--speculative-config",
+    "-cc": "--compilation-config",
+    "-ac": "--attention-config",
+    "-dc": "--diffusion-config",
+    "-O": "--optimization-level",
+}
+
+_HONOURED: tuple[Rule, ...] = (
+    Honoured(
+        "as in vLLM",
+        """--config --model --revision --tokenizer --tokenizer-revision --hf-token --download-dir --hf-overrides --dtype
+        --quantization --max-model-len --pooler-config --override-pooler-config --max-lora-rank --device --enforce-eager
+        --tensor-parallel-size --gpu-memory-utilization --kv-cache-memory-bytes --num-gpu-blocks-override --block-size
+        --max-num-seqs --max-num-batched-tokens --enable-prefix-caching --num-scheduler-steps --num-speculative-tokens
+        --logits-processors --seed --served-model-name --chat-template --default-chat-template-kwargs --max-logprobs
+        --generation-config --override-generation-config --enable-auto-tool-choice --tool-call-parser --reasoning-parser
+        --host --port --grpc-port --root-path --api-key --allow-credentials --ssl-certfile --ssl-keyfile --ssl-ca-certs
+        --ssl-cert-reqs --enable-ssl-refresh --enable-force-include-usage --return-tokens-as-token-ids
+        --enable-log-requests --disable-log-requests --max-log-len --otlp-traces-endpoint""",
+    ),
+    Widened("NAME=PATH, or JSON with a name and a path", "--lora-modules", translators.lora_modules),
+    Widened("a JSON list, or words", "--allowed-origins --allowed-methods --allowed-headers", translators.json_list),
+    Widened(
+        "dummy; the name of another loader of the same weights means auto", "--load-format", translators.load_format
+    ),
+    Widened("fp8, which fp8_e5m2 also means; a 16-bit type means auto", "--kv-cache-dtype", translators.cache_dtype),
+    Widened("any of Python's levels", "--log-level", translators.log_level),
+    Translated("as --shutdown-grace", "--shutdown-timeout=", same_as("shutdown_grace")),
+    Translated("as --workers", "--api-server-count=", same_as("workers")),
+    Translated("as --max-concurrent-requests", "--max-num-queued-reqs=", same_as("max_concurrent_requests")),
+    Translated("as --gpu-memory-utilization", "--device-memory-utilization=", same_as("gpu_memory_utilization")),
+    Translated("as --num-speculative-tokens", "--spec-tokens=", same_as("num_speculative_tokens")),
+    Translated("as rope_scaling in --hf-overrides", "--rope-scaling=", translators.rope_scaling),
+    Translated("as rope_theta in --hf-overrides", "--rope-theta=", translators.rope_theta),
+    Translated("as --log-level and --log-format", "--logging-config=", translators.logging_config),
+    Translated(
+        "as --num-speculative-tokens for the method ngram; another method is left out, with a note",
+        "--speculative-config=",
+        translators.speculative_config,
+    ),
+    Translated(
+        "as --reasoning-parser for that key; a setting that would change replies is refused",
+        "--structured-outputs-config=",
+        translators.structured_outputs_config,
+    ),
+)
+
+_NOT_NEEDED: tuple[Rule, ...] = (
+    # The model and its files
+    NotNeeded("no code from a checkpoint is ever run", "--trust-remote-code --code-revision="),
+    NotNeeded(
+        "the config, the tokenizer and the chat template come from the model's Hugging Face files",
+        "--tokenizer-mode= --config-format= --skip-tokenizer-init",
+    ),
+    NotNeeded(
+        "the loader fetches only the files that it needs, and has no settings",
+        """--safetensors-load-strategy= --safetensors-prefetch-num-threads= --safetensors-prefetch-block-size=
+        --model-loader-extra-config= --ignore-patterns=... --use-tqdm-on-load --release-weight-page-cache
+        --pt-load-map-location= --shuffle-safetensors-files --max-parallel-loading-workers= --model-share-config=
+        --allow-deprecated-quantization""",
+    ),
+    NotNeeded(
+        "the adapters of --lora-modules are always served, and any number of them share a batch",
+        """--enable-lora --max-loras= --max-cpu-loras= --max-expert-lora-rank= --lora-dtype= --fully-sharded-loras
+        --lora-split-k-reduction= --specialize-active-lora --enable-mixed-moe-lora-format --enable-moe-shared-loras
+        --enable-lora-embedding-modules --max-lora-cls-labels= --lora-extra-vocab-size= --enable-lora-bias""",
+    ),
+    NotNeeded(
+        "only text is served, and a request with an image, a sound or embeddings as input is refused",
+        """--language-model-only --limit-mm-per-prompt= --allowed-local-media-path= --allowed-media-domains=...
+        --enable-mm-embeds --enable-prompt-embeds --media-io-kwargs= --mm-processor-kwargs= --mm-processor-cache-gb=
+        --mm-processor-cache-type= --mm-processor-device= --disable-mm-preprocessor-cache --mm-hasher-algorithm=
+        --mm-shm-cache-max-object-size-mb= --mm-shm-cache-buffer-name= --mm-encoder-tp-mode= --mm-encoder-attn-backend=
+        --mm-encoder-attn-dtype= --mm-encoder-fp8-scale-path= --mm-encoder-fp8-scale-save-path=
+        --mm-encoder-fp8-scale-save-margin= --mm-encoder-fp8-scale-save-every-wrap --interleave-mm-strings
+        --skip-mm-profiling --video-pruning-rate= --video-pruning-method= --mm-tensor-ipc= --mm-ipc-gpu-memory-gb=
+        --mm-device-do-normalize --mm-tensor-refs-config= --trust-request-mm-kwargs --enable-tower-connector-lora
+        --default-mm-loras= --disable-chunked-mm-input --encoder-cache-size= --enable-shm-tensor-arena
+        --ec-events-config= --ec-manager-config=""",
+    ),
+    NotNeeded(
+        "it is for a kind of model that is not served",
+        """--mamba-backend= --mamba-ssu-algorithm= --mamba-prefill-backend= --enable-mamba-cache-stochastic-rounding
+        --mamba-cache-philox-rounds= --mamba-cache-dtype= --mamba-ssm-cache-dtype= --mamba-block-size=
+        --mamba-cache-mode= --enable-mamba-shared-prefix-checkpoint --replayssm-buffer-len= --use-replayssm
+        --gdn-prefill-backend= --kda-prefill-backend= --kda-decode-backend= --sparse-indexer-topk-backend=
+        --kv-sharing-fast-prefill --swa-bounded-replay --enable-hc-sp --engram-config= --diffusion-config=
+        --cohere-is-reasoning-model --cohere-format= --enable-flash-late-interaction""",
+    ),
+    # Speed and memory
+    NotNeeded(
+        "it tunes vLLM's compiler or kernels; see --kernels and --enforce-eager",
+        """--compilation-config= --optimization-level= --performance-mode= --cudagraph-capture-sizes=...
+        --cuda-graph-sizes=... --max-cudagraph-capture-size= --max-seq-len-to-capture= --max-context-len-to-capture=
+        --attention-backend= --attention-config= --kernel-config= --moe-backend= --linear-backend= --ir-op-priority=
+        --enable-flashinfer-autotune --monokernel --disable-cascade-attn --use-fp64-gumbel --additional-config=
+        --jit-monitor-mode= --jit-monitor-verbose --enable-cumem-allocator --disable-custom-all-reduce
+        --enable-batch-sharded-sampling""",
+    ),
+    NotNeeded(
+        "a long prompt always runs in chunks of --max-num-batched-tokens, which changes only timing",
+        """--enable-chunked-prefill --long-prefill-token-threshold= --long-prefill-token-threshold-adaptive
+        --max-num-partial-prefills= --max-long-partial-prefills= --prefill-schedule-interval=""",
+    ),
+    NotNeeded("requests run in order of their priority, then of arrival", "--scheduling-policy="),
+    NotNeeded(
+        "it tunes vLLM's scheduler; see --max-num-seqs, --max-num-batched-tokens and --max-waiting-requests",
+        """--async-scheduling --async-scheduling-depth= --disable-async-output-proc --max-num-scheduled-tokens=
+        --max-num-active-seqs= --max-num-queued-tokens= --scheduler-reserve-full-isl --watermark= --enable-prefill-hold
+        --prefill-hold-ttft-weight= --prefill-hold-max-wait= --cache-aware-admission-window=
+        --cache-aware-admission-threshold= --scheduler-delay-factor= --use-v2-block-manager --num-lookahead-slots=""",
+    ),
+    NotNeeded(
+        "tokens are sent as they are made; --num-scheduler-steps sends them in groups",
+        "--stream-interval= --multi-step-stream-outputs",
+    ),
+    NotNeeded(
+        "it tunes vLLM's cache; ours is allocated once, and knows a block by its SHA-256",
+        """--prefix-caching-hash-algo= --prefix-cache-retention-interval= --prefix-match-unit=
+        --enable-extensible-kv-cache --disable-hybrid-kv-cache-manager""",
+    ),
+    NotNeeded("an fp8 cache has fixed scales, so that a reply never depends on earlier ones", "--calculate-kv-scales"),
+    NotNeeded(
+        "the cache stays on the device, and what it drops is computed again",
+        """--swap-space= --preemption-mode= --kv-offloading-size= --kv-offloading-backend= --max-num-inflight-kv-loads=
+        --max-async-kv-loads-per-step=""",
+    ),
+    NotNeeded("no cache events are published; `tokenwire frontend` routes by prefix itself", "--kv-events-config="),
+    NotNeeded(
+        "all weights stay on the device, and start-up says if they do not fit",
+        """--cpu-offload-gb= --cpu-offload-params=... --offload-backend= --offload-group-size= --offload-num-in-group=
+        --offload-prefetch-step= --offload-params=...""",
+    ),
+    NotNeeded(
+        "drafts come only from n-gram lookup, which --num-speculative-tokens turns on and which tunes itself",
+        """--spec-method= --spec-model= --speculative-model= --ngram-prompt-lookup-max= --ngram-prompt-lookup-min=
+        --speculative-draft-tensor-parallel-size= --speculative-max-model-len= --speculative-disable-by-batch-size=
+        --speculative-disable-mqa-scorer --speculative-model-quantization=""",
+    ),
+    # Several devices
+    NotNeeded(
+        "the ranks are processes on this machine, or those that torchrun started",
+        """--distributed-executor-backend= --worker-use-ray --engine-use-ray --master-addr= --master-port=
+        --distributed-timeout-seconds= --cpu-distributed-timeout-seconds= --ray-workers-use-nsight""",
+    ),
+    NotNeeded("run tokenwire under numactl to bind it", "--numa-bind --numa-bind-nodes=... --numa-bind-cpus=..."),
+    NotNeeded(
+        "--tensor-parallel-size splits each expert over the ranks",
+        """--enable-expert-parallel --enable-ep-weight-filter --all2all-backend= --all2all-timeout-seconds=
+        --enable-eplb --eplb-config= --num-redundant-experts= --eplb-window-size= --eplb-step-interval=
+        --eplb-log-balancedness --expert-placement-strategy= --enable-elastic-ep --elastic-ep-max-dp-size= --enable-dbo
+        --ubatch-size= --dbo-decode-token-threshold= --dbo-prefill-token-threshold= --dbo-schedule=""",
+    ),
+    NotNeeded(
+        "it tunes a kind of parallelism that is not used",
+        """--decode-context-parallel-size= --dcp-comm-backend= --dcp-q-replicate --dcp-kv-cache-interleave-size=
+        --cp-kv-cache-interleave-size= --pp-microbatch-min-tokens= --data-parallel-address= --data-parallel-rpc-port=
+        --data-parallel-backend= --data-parallel-coordinator-startup-timeout-seconds= --data-parallel-hybrid-lb
+        --data-parallel-external-lb --dp-sync-interval= --disable-nccl-for-dp-synchronization
+        --data-parallel-supervisor-port= --dp-supervisor-probe-interval-s= --dp-supervisor-probe-timeout-s=
+        --dp-supervisor-probe-failure-threshold=""",
+    ),
+    NotNeeded(
+        "a stream resumes on another backend by itself; see --failover-timeout and --stall-timeout",
+        "--enable-fault-tolerance --fault-tolerance-config= --watchdog-config=",
+    ),
+    # The API
+    NotNeeded(
+        "the template shows whether it takes text or parts; `tokenwire template render` prints the prompt",
+        "--chat-template-content-format=",
+    ),
+    NotNeeded("reasoning is always parsed; --reasoning-parser none turns that off", "--enable-reasoning"),
+    NotNeeded("llguidance enforces every grammar", "--guided-decoding-backend= --guided-decoding-disable-fallback"),
+    NotNeeded("replies always have it", "--enable-prompt-tokens-details --enable-request-id-headers"),
+    NotNeeded("a request can never replace the chat template", "--trust-request-chat-template"),
+    NotNeeded("a request can name only the processors of --logits-processors", "--logits-processor-pattern="),
+    NotNeeded(
+        "the routes and fields that it is for do not exist",
+        """--enable-sleep-mode --sleep-mode-backend= --sleep-mode-offload-cudagraph --sleep-preserve-parameter-names=...
+        --enable-nccl-comm-suspend --weight-transfer-config= --profiler-config= --enable-scale-out
+        --enable-server-load-tracking --enable-prompt-token-ids --enable-trace-replay --disable-fastapi-docs
+        --enable-offline-docs --endpoint-plugin-stop-timeout= --anthropic-disabled-thinking-effort=
+        --enable-per-request-metrics --per-request-spec-decode-metrics= --fingerprint-mode= --fingerprint-value=
+        --enable-prompt-adapter --max-prompt-adapters= --max-prompt-adapter-token=""",
+    ),
+    NotNeeded("/tokenizer_info is always served", "--enable-tokenizer-info-endpoint"),
+    NotNeeded(
+        "an idle stream sends no comments, so a proxy's timeout must outlast the queue", "--sse-keep-alive-interval="
+    ),
+    NotNeeded(
+        "the frontend is a process of its own; --workers adds more",
+        """--renderer-num-workers= --disable-frontend-multiprocessing --tokenizer-pool-size= --tokenizer-pool-type=
+        --tokenizer-pool-extra-config=""",
+    ),
+    NotNeeded(
+        "headers and /tokenize have fixed limits, and --max-request-bytes limits a body",
+        "--h11-max-incomplete-event-size= --h11-max-header-count= --max-tokenize-tokens=",
+    ),
+    # Logs and metrics
+    NotNeeded(
+        "probes are never logged, and --disable-log-requests leaves out the line for each request",
+        "--disable-uvicorn-access-log --disable-access-log-for-endpoints= --uvicorn-log-level=",
+    ),
+    NotNeeded("replies are never logged", "--enable-log-outputs --enable-log-deltas"),
+    NotNeeded(
+        "logs go to stderr, as --log-level and --log-format say",
+        "--log-config-file= --log-error-stack --fail-on-environ-validation",
+    ),
+    NotNeeded(
+        "statistics are never logged, and /metrics and traces have a fixed content",
+        """--disable-log-stats --aggregate-engine-logging --enable-logging-iteration-details --kv-cache-metrics
+        --kv-cache-metrics-sample= --custom-histogram-buckets= --cudagraph-metrics --enable-mfu-metrics
+        --show-hidden-metrics-for-version= --collect-detailed-traces=... --enable-layerwise-nvtx-tracing""",
+    ),
+)
+
+_REFUSED: tuple[Rule, ...] = (
+    # The model
+    Refused(
+        "every model both generates and embeds, and none classifies or scores",
+        "--task=auto|generate|embed|embedding --runner=auto|generate|pooling --convert=auto|embed",
+    ),
+    Refused("only the built-in architectures run", "--model-impl=auto|vllm|native --model-class-overrides="),
+    Refused("change the model's own config with --hf-overrides", "--hf-config-path="),
+    Refused("the model's window is always applied; set --max-model-len to its size", "--disable-sliding-window"),
+    Refused("a checkpoint's own settings apply, or those of --quantization", "--quantization-config="),
+    Refused(
+        "every layer caches in the type of --kv-cache-dtype, with fixed scales",
+        "--kv-cache-dtype-skip-layers=... --quantization-param-path=",
+    ),
+    Refused(
+        "an adapter is a LoRA, and is applied as its own config says",
+        "--lora-target-modules=... --long-lora-scaling-factors=... --prompt-adapters=... --qlora-adapter-name-or-path=",
+    ),
+    # Several devices
+    Refused(
+        "split the model with --tensor-parallel-size, and multiply that by this number",
+        "--pipeline-parallel-size=1 --prefill-context-parallel-size=1",
+    ),
+    Refused(
+        "start a `tokenwire backend` for each replica, and one `tokenwire frontend` over them",
+        """--data-parallel-size=1 --data-parallel-size-local=1 --data-parallel-rank=0 --data-parallel-start-rank=0
+        --data-parallel-multi-port-external-lb --headless --headless-client-handshake-address=""",
+    ),
+    Refused("to span machines, start `tokenwire backend` under torchrun on each", "--nnodes=1 --node-rank=0"),
+    Refused("choose the GPUs with CUDA_VISIBLE_DEVICES", "--device-ids="),
+    Refused(
+        "each backend runs whole requests and sends no cache to another; route whole requests to it",
+        "--kv-transfer-config= --ec-transfer-config= --mm-encoder-only --tokens-only --checkpoint-prepare-on-startup",
+    ),
+    # Replies
+    Refused("logprobs are always the model's own, before any processor", "--logprobs-mode=raw_logprobs"),
+    Refused("send logit_bias in requests, or write a processor for --logits-processors", "--masked-token-ids=..."),
+    Refused("write the watermark as a processor for --logits-processors", "--watermark-config="),
+    Refused(
+        "replies cannot carry that; ask for logprobs or return_token_ids",
+        "--enable-return-routed-experts --return-sampling-mask --aux-output-config=",
+    ),
+    Refused("a reply's role is always assistant", "--response-role=assistant"),
+    Refused("leave the tools out of such a request", "--exclude-tools-when-tool-choice-none"),
+    Refused("a tool is enforced where the request marks it strict or requires it", "--tool-strict-level=auto"),
+    Refused("the server calls no tools; run them in the client", "--tool-server="),
+    Refused("map the efforts in the template, and pass that with --chat-template", "--reasoning-effort-map="),
+    Refused("the markers of reasoning come from the template or from --reasoning-parser", "--reasoning-config="),
+    Refused(
+        "a schema is enforced as it is written, so put the restriction in the schema",
+        "--guided-decoding-disable-any-whitespace --guided-decoding-disable-additional-properties",
+    ),
+    # Plug-ins and security
+    Refused(
+        "vLLM's plug-ins cannot run here; use a built-in parser or --logits-processors",
+        """--tool-parser-plugin= --reasoning-parser-plugin= --io-processor-plugin= --scheduler-cls= --worker-cls=auto
+        --worker-extension-cls=""",
+    ),
+    Refused("it may be what guards this server; use --api-key, or move it to a proxy", "--middleware="),
+    Refused("the server would listen on TCP in its place; use --host 127.0.0.1 with --api-key", "--uds="),
+    Refused("vLLM's gRPC protocol is not served; ours always is, on --grpc-port", "--grpc"),
+    Refused("the ciphers cannot be chosen; end TLS at a proxy", "--ssl-ciphers="),
+)
+
+FLAG_RULES = (*_HONOURED, *_NOT_NEEDED, *_REFUSED)

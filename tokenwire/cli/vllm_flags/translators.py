@@ -1,0 +1,134 @@
+"""Turns the values of vLLM's flags and variables into those of our own options."""
+
+import json
+import math
+from typing import Any
+
+from tokenwire._common.flags import read_json_object
+from tokenwire.cli.vllm_flags.rules import Tell, Translator
+from tokenwire.errors import SetupError
+
+_OTHER_LOADERS = ("hf", "pt", "npcache", "mistral", "runai_streamer", "fastsafetensors", "instanttensor")
+_LOG_LEVELS = {"critical": "error", "fatal": "error", "warn": "warning", "trace": "debug", "notset": "debug"}
+_NGRAM_METHODS = ("ngram", "ngram_gpu", "[ngram]")
+
+
+def same_as(option: str) -> Translator:
+    return lambda value, tell: {option: value}
+
+
+def one_api_key(key: str, tell: Tell) -> dict[str, Any]:
+    """Unlike TOKENWIRE_API_KEY, it is not split at spaces."""
+    return {"api_key": [key]}
+
+
+def cache_gibibytes(text: str, tell: Tell) -> dict[str, Any]:
+    size = _number(text)
+    return {"kv_cache_memory_bytes": str(int(size * 2**30))} if size else {}
+
+
+def rope_scaling(text: str, tell: Tell) -> dict[str, Any]:
+    return {"hf_overrides": json.dumps({"rope_scaling": read_json_object("its value", text)})}
+
+
+def rope_theta(text: str, tell: Tell) -> dict[str, Any]:
+    return {"hf_overrides": json.dumps({"rope_theta": _number(text)})}
+
+
+def speculative_config(text: str, tell: Tell) -> dict[str, Any]:
+    config = read_json_object("its value", text)
+    model = config.pop("model", None)
+    if (config.pop("method", None) or model or "ngram") not in _NGRAM_METHODS:
+        tell("is left out, which changes only speed: the one method here is ngram")
+        return {}
+    if "num_speculative_tokens" not in config:
+        raise SetupError("it needs num_speculative_tokens")
+    count = config.pop("num_speculative_tokens")
+    if config:
+        tell(f"does not need {', '.join(config)}: the length of a match adapts to each sequence")
+    return {"num_speculative_tokens": str(count)}
+
+
+def structured_outputs_config(text: str, tell: Tell) -> dict[str, Any]:
+    config = {key: value for key, value in read_json_object("its value", text).items() if value}
+    parser = config.pop("reasoning_parser", None)
+    unneeded = [key for key in ("backend", "disable_fallback") if config.pop(key, None)]
+    if config:
+        raise SetupError(f"{', '.join(config)} would change replies, and cannot be set here. Leave that out")
+    if unneeded:
+        tell(f"does not need {', '.join(unneeded)}: llguidance enforces every grammar")
+    return {"reasoning_parser": str(parser)} if parser else {}
+
+
+def logging_config(text: str, tell: Tell) -> dict[str, Any]:
+    config, options = read_json_object("its value", text), {}
+    if level := config.pop("log_level", None):
+        options["log_level"] = log_level(str(level), tell)
+    if formatter := config.pop("formatter", None):
+        options["log_format"] = str(formatter)
+    if config:
+        tell(f"does not need {', '.join(config)}: logs go to stderr")
+    return options
+
+
+def logging_level(level: str, tell: Tell) -> dict[str, Any]:
+    return {"log_level": log_level(level, tell)}
+
+
+def log_level(level: str, tell: Tell) -> str:
+    return _LOG_LEVELS.get(level.lower(), level)
+
+
+def load_format(name: str, tell: Tell) -> str:
+    if name.lower() in _OTHER_LOADERS:
+        tell(f"{name} is read as auto: the weights come from the model's Hugging Face files")
+    return "auto" if name.lower() in (*_OTHER_LOADERS, "safetensors", "gguf") else name
+
+
+def cache_dtype(name: str, tell: Tell) -> str:
+    if name == "fp8_e5m2":
+        tell("fp8_e5m2 is read as fp8: the cache is as small, and uses e4m3")
+        return "fp8"
+    if name in ("float16", "bfloat16"):
+        tell(f"{name} is read as auto: the cache has the type of --dtype")
+        return "auto"
+    return name
+
+
+def lora_modules(entries: list[str], tell: Tell) -> list[str]:
+    """Each entry is NAME=PATH, a JSON object, or a JSON list of either."""
+    modules = []
+    for entry in _flattened(entries):
+        if isinstance(entry, str):
+            modules.append(entry)
+            continue
+        if not isinstance(entry, dict) or not {"name", "path"} <= entry.keys() or "=" in str(entry["name"]):
+            raise SetupError('an adapter is NAME=PATH or {"name": NAME, "path": PATH}, with no "=" in NAME')
+        modules.append(f"{entry.pop('name')}={entry.pop('path')}")
+        if entry:
+            tell(f"does not need {', '.join(entry)}: an adapter is checked against the served model")
+    return modules
+
+
+def json_list(entries: list[str], tell: Tell) -> list[str]:
+    return [str(entry) for entry in _flattened(entries)]
+
+
+def _flattened(entries: list[str]) -> list[Any]:
+    values: list[Any] = []
+    for entry in filter(None, entries):
+        try:
+            value = json.loads(entry) if entry.lstrip().startswith(("[", "{")) else entry
+        except (ValueError, RecursionError) as error:
+            raise SetupError(f"its value is not valid JSON ({error}): in a shell, put it in single quotes") from None
+        values += value if isinstance(value, list) else [value]
+    return values
+
+
+def _number(text: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise SetupError(f"its value must be a number, not {text!r}")

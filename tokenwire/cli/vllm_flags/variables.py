@@ -1,0 +1,55 @@
+"""The decision on vLLM's environment variables. rules.py explains the notation."""
+
+import re
+
+from tokenwire.cli.vllm_flags import translators
+from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, Refused, Rule, Translated
+from tokenwire.cli.vllm_flags.translators import same_as
+
+# A Service whose name starts with vllm makes Kubernetes set these in every pod.
+SERVICE_LINK = re.compile(r"VLLM(_\w+)?_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_[A-Z]+\w*)?)")
+
+ANY_OTHER = NotNeeded("it tunes vLLM's own kernels, processes or logs", "VLLM_*=")
+
+VARIABLE_RULES: tuple[Rule, ...] = (
+    Honoured(
+        "by the libraries that read them",
+        "HF_TOKEN HUGGING_FACE_HUB_TOKEN HF_HOME HF_HUB_CACHE HF_HUB_OFFLINE HF_ENDPOINT CUDA_VISIBLE_DEVICES NCCL_*",
+    ),
+    Translated("as --api-key", "VLLM_API_KEY=", translators.one_api_key),
+    Translated("as --log-level", "VLLM_LOGGING_LEVEL=", translators.logging_level),
+    Translated("as --deterministic", "VLLM_BATCH_INVARIANT=", same_as("deterministic")),
+    Translated("as --kv-cache-memory-bytes, in GiB", "VLLM_CPU_KVCACHE_SPACE=", translators.cache_gibibytes),
+    Translated("as --max-request-bytes", "VLLM_HTTP_MAX_REQUEST_BODY_SIZE=", same_as("max_request_bytes")),
+    Translated("as --max-n", "VLLM_MAX_N_SEQUENCES=", same_as("max_n")),
+    Translated("as --max-stop-strings", "VLLM_MAX_STOP_STRINGS=", same_as("max_stop_strings")),
+    NotNeeded("no usage data is ever sent", "VLLM_NO_USAGE_STATS= VLLM_DO_NOT_TRACK= VLLM_USAGE_SOURCE="),
+    NotNeeded("--threads sets the number of threads, and taskset their cores", "VLLM_CPU_OMP_THREADS_BIND="),
+    NotNeeded(
+        "--max-model-len cannot pass the model's positions; extend those with --hf-overrides",
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN=",
+    ),
+    NotNeeded(
+        "the routes that it turns on do not exist; adapters are named at start-up, with --lora-modules",
+        """VLLM_ALLOW_RUNTIME_LORA_UPDATING= VLLM_LORA_RESOLVER_CACHE_DIR= VLLM_LORA_RESOLVER_HF_REPO_LIST=
+        VLLM_SERVER_DEV_MODE=""",
+    ),
+    NotNeeded("no request or reply is stored", "VLLM_ENABLE_RESPONSES_API_STORE="),
+    NotNeeded("nothing from a request is ever unpickled", "VLLM_ALLOW_INSECURE_SERIALIZATION="),
+    NotNeeded(
+        "these sizes have fixed limits, and --max-request-bytes limits a whole request",
+        """VLLM_MAX_COMPLETION_PROMPTS= VLLM_MAX_STOP_TOKEN_IDS= VLLM_MAX_TOKENIZE_TOKENS= VLLM_MAX_NUM_BAD_WORDS=
+        VLLM_MAX_BAD_WORDS_TOTAL_TOKENS=""",
+    ),
+    Refused(
+        "the name would be fetched from Hugging Face, where it may be another model; download it and name its folder",
+        "VLLM_USE_MODELSCOPE=0|false VLLM_MODEL_REDIRECT_PATH=",
+    ),
+    Refused(
+        "a request must name a served model; add names with --served-model-name",
+        "VLLM_SKIP_MODEL_NAME_VALIDATION=0|false",
+    ),
+    Refused("vLLM's plug-ins cannot run here", "VLLM_PLUGINS=lora_filesystem_resolver"),
+    Refused("start a `tokenwire backend` for each replica", "VLLM_DP_SIZE=1"),
+    ANY_OTHER,
+)
