@@ -41,7 +41,7 @@ def test_variables_that_kubernetes_injects_are_ignored():
         ("--gpu-memory-utilization nan", {}, "finite"),
         ("--hf-overrides {a:1}", {}, "--hf-overrides is not valid JSON"),
         ("--hf-overrides []", {}, "--hf-overrides must be a JSON object"),
-        ("--quantization awq", {}, "--quantization must be one of int8, not 'awq'"),
+        ("--device tpu", {}, "--device must be one of auto, cpu, cuda, not 'tpu'"),
         ("", {"TOKENWIRE_DETERMINISTIC": "maybe"}, "TOKENWIRE_DETERMINISTIC must be true or false"),
     ],
 )

@@ -39,6 +39,7 @@ from tokenwire_backend.speculation.ngram import NgramProposer
 from tokenwire_backend.speculation.speculator import Speculator
 from tokenwire_backend.weights.adapters import LoraAdapter, read_adapters
 from tokenwire_backend.weights.digest import weights_digest
+from tokenwire_backend.weights.formats import check_quantization_flag
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +106,9 @@ def build_backend(options: EngineOptions, device: Device | None = None) -> Backe
         sampling=SamplingSetup(GrammarCompiler(files.tokenizer_json, vocab_size, eos_token_ids), custom_processors),
     )
     # Batch runs resume by the digest, so this list must stay as it is.
-    identity = [weights_hash.result(), str(worker.dtype), options.quantization, model.rope_variant, vars(pooling)]
+    identity = [weights_hash.result(), str(worker.dtype), model.quantization, model.rope_variant, vars(pooling)]
+    if model.quantization and plan.config.quantization.layouts:
+        identity.append(json.dumps(plan.config.quantization.settings, sort_keys=True))
     if options.hf_overrides:
         identity.append(json.dumps(options.hf_overrides, sort_keys=True))
     if options.kv_cache_dtype != "auto":
@@ -155,6 +158,7 @@ def check_options(options: EngineOptions, config: ModelConfig) -> None:
     """Refuses flags that are wrong in themselves, or for this model."""
     if options.block_size & (options.block_size - 1):
         raise SetupError(f"--block-size must be a power of two, not {options.block_size}")
+    check_quantization_flag(options.quantization, config.quantization)
     positions = build_model(config, num_ranks=options.tensor_parallel_size).max_positions
     if (options.max_model_len or 0) > positions:
         raise SetupError(

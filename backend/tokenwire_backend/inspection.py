@@ -62,7 +62,7 @@ def inspect_model(options: EngineOptions) -> ModelReport:
         implementation="native",
         architecture=type(model).__name__,
         dtype=str(dtype).removeprefix("torch."),
-        quantization=options.quantization,
+        quantization=stored.method if (stored := model.config.quantization).layouts else options.quantization,
         ranks=ranks,
         weight_bytes=model.weight_bytes(dtype, options.quantization),
         cache_bytes_per_token=model.cache_bytes_per_token(choose_cache_dtype(options, dtype)),

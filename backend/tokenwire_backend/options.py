@@ -28,7 +28,12 @@ class EngineOptions:
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag(
         "auto", "The type of the cache; auto follows --dtype, and fp8 takes one byte a number"
     )
-    quantization: Literal["int8"] | None = flag(None, "Quantize the weights as they load")
+    quantization: str | None = flag(
+        None,
+        "int8 or fp8 quantizes float weights as they load. A quantized checkpoint needs no flag",
+        metavar="METHOD",
+        unset=("None",),
+    )
     lora_modules: tuple[str, ...] = flag((), "PEFT adapters, chosen by a request's model", metavar="NAME=PATH")
     max_lora_rank: int | None = flag(None, "Refuse an adapter of a higher rank", low=1)
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "Where to run; auto takes a GPU if there is one")

@@ -91,7 +91,6 @@ def test_defaults_are_those_of_transformers(tmp_path, family):
         ("llama", {"model_type": "falcon", "architectures": ["FalconForCausalLM"]}, "FalconForCausalLM"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("llama", {"model_type": ...}, "model_type"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"sliding_window": 8}, "sliding_window"),

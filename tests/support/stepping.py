@@ -63,7 +63,17 @@ class Stepper:
     """A model and a cache with room for a few sequences, which are known by their index."""
 
     def __init__(
-        self, folder, kernels=None, group=None, *, dtype=torch.float32, int8=False, loras=(), length=128, dummy=False
+        self,
+        folder,
+        kernels=None,
+        group=None,
+        *,
+        dtype=torch.float32,
+        int8=False,
+        quantization=None,
+        loras=(),
+        length=128,
+        dummy=False,
     ):
         self.kernels = kernels or ReferenceKernels(torch.device("cpu"))
         group = group or TensorParallelGroup()
@@ -74,10 +84,11 @@ class Stepper:
             self.kernels,
             group,
             dtype=dtype,
-            quantization="int8" if int8 else None,
+            quantization="int8" if int8 else quantization,
             adapters=adapters_for(folder, [f"{index}={path}" for index, path in enumerate(loras)]),
             max_tokens=4 * length,
             max_model_len=length,
+            reserve=lambda size: setattr(self, "reserved", size),
         )
         blocks = 4 * -(-length // BLOCK)
         self.table = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(4, -1)

@@ -54,6 +54,7 @@ class PagedAttention(Layer):
 
     def __init__(
         self,
+        scope: Scope,
         heads: AttentionHeads,
         *,
         scale: float,
@@ -63,6 +64,7 @@ class PagedAttention(Layer):
         q_norm: Norm | None,
         k_norm: Norm | None,
     ) -> None:
+        self.name = scope.name
         self.heads = heads  # this rank's
         self.scale = scale
         self.rope = rope
@@ -75,6 +77,7 @@ class PagedAttention(Layer):
         return KVCacheSpec(self.heads.num_kv_heads, self.heads.head_dim)
 
     def load(self, loader: WeightLoader) -> None:
+        k_scale, v_scale = loader.cache_scales(self.name)
         self.params = AttentionParams(
             num_heads=self.heads.num_heads,
             num_kv_heads=self.heads.num_kv_heads,
@@ -85,6 +88,8 @@ class PagedAttention(Layer):
             rope=self.rope.table if self.rope else None,
             q_norm=self.q_norm.params if self.q_norm else None,
             k_norm=self.k_norm.params if self.k_norm else None,
+            k_scale=k_scale,
+            v_scale=v_scale,
         )
 
     def forward(self, step: StepContext, qkv: Tensor) -> Tensor:
@@ -125,6 +130,7 @@ class GroupedQueryAttention(Layer):
             column_parallel(scope, qkv, hidden_size, [queries, keys, keys], bias=qkv_bias, transposed=transposed)
         )
         self.attention = PagedAttention(
+            scope,
             own,
             scale=heads.head_dim**-0.5 if scale is None else scale,
             rope=rope,

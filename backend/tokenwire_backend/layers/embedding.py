@@ -13,7 +13,7 @@ from tokenwire_backend.layers.context import StepContext, Workspace
 from tokenwire_backend.layers.linear import replicated
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.weights.loader import WeightLoader
-from tokenwire_backend.weights.specs import MatrixSpec, WeightSlice, shard
+from tokenwire_backend.weights.specs import MatrixKind, MatrixSpec, WeightSlice, shard
 from tokenwire_kernels.ops import PackedWeight
 
 _MAX_GATHERED_ROWS = 256  # bounds the buffers for logits that travel between ranks
@@ -25,7 +25,7 @@ class TokenEmbedding(Layer):
     weight: PackedWeight
 
     def __init__(self, scope: Scope, vocab_size: int, hidden_size: int, *, scale: float = 1.0) -> None:
-        self.spec = _vocabulary_table(scope, vocab_size, hidden_size)
+        self.spec = _vocabulary_table(scope, "embedding", vocab_size, hidden_size)
         self._scale = scale
         self._row_of_token: Tensor | None = None
 
@@ -86,7 +86,7 @@ class LMHead(Layer):
         """A `tied` head has no weight of its own, and uses the embedding's."""
         self.embedding = embedding
         self.tied = tied
-        self.spec = _vocabulary_table(scope, *embedding.spec.slices[0].shape)
+        self.spec = _vocabulary_table(scope, "head", *embedding.spec.slices[0].shape)
         self._soft_cap = soft_cap
         self._num_ranks = scope.num_ranks
 
@@ -133,8 +133,8 @@ class LMHead(Layer):
                 out[:, tokens.start : tokens.stop] = logits[:, : len(tokens)]
 
 
-def _vocabulary_table(scope: Scope, vocab_size: int, hidden_size: int) -> MatrixSpec:
+def _vocabulary_table(scope: Scope, kind: MatrixKind, vocab_size: int, hidden_size: int) -> MatrixSpec:
     """A split table has the same height on every rank, a multiple of 16, and at least its last row is zeros."""
     own = WeightSlice(scope.name, (vocab_size, hidden_size), scope.shard(vocab_size), range(hidden_size))
     height = vocab_size if scope.num_ranks == 1 else (-(-vocab_size // scope.num_ranks) // 16 + 1) * 16
-    return MatrixSpec((own,), adaptable=False, padding=height - len(own.rows))
+    return MatrixSpec((own,), kind=kind, adaptable=False, padding=height - len(own.rows))

@@ -112,4 +112,4 @@ def row_parallel(
 
 def replicated(scope: Scope, rows: int, columns: int) -> MatrixSpec:
     """A small matrix that is whole on every rank, and never quantized."""
-    return MatrixSpec((WeightSlice(scope.name, (rows, columns), range(rows), range(columns)),), quantizable=False)
+    return MatrixSpec((WeightSlice(scope.name, (rows, columns), range(rows), range(columns)),), kind="replicated")

@@ -11,10 +11,10 @@ from tokenwire_backend.engine.request import Task
 from tokenwire_backend.layers import Layer, LMHead, PagedAttention, RotaryEmbedding, Scope
 from tokenwire_backend.layers.context import NoOutputRows, StepContext, Workspace
 from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.weights.assembly import loaded_bytes
 from tokenwire_backend.weights.loader import WeightLoader
 from tokenwire_backend.weights.specs import WeightMap
 from tokenwire_kernels.ops import KVCache, TokenBatch
-from tokenwire_kernels.weight import Quantization
 
 
 class CausalLM(Layer):
@@ -27,6 +27,7 @@ class CausalLM(Layer):
 
     lm_head: LMHead
     max_positions: int
+    quantization: str | None = None  # once loaded: the checkpoint's method, or the one applied at load
     hidden: Tensor  # after `run`, its first R rows are the final states of the batch's output rows
 
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
@@ -39,9 +40,10 @@ class CausalLM(Layer):
         specs = tuple(spec for layer in self.walk() for spec in layer.weights())
         return WeightMap(specs, self.renames, self.unused_tensors, (self.lm_head.embedding.spec, self.lm_head.spec))
 
-    def weight_bytes(self, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
-        """What this rank's weights take once they are loaded, without adapters."""
-        return sum(spec.packed_bytes(dtype, quantization) for spec in self.weight_map.specs)
+    def weight_bytes(self, dtype: torch.dtype, quantization: str | None = None) -> int:
+        """What this rank's weights will take, without adapters, by the config. `quantization` is the flag's value."""
+        stored = self.config.quantization
+        return loaded_bytes(self.weight_map, stored.expected_layouts, dtype, stored.applied_at_load(quantization))
 
     def cache_bytes_per_token(self, dtype: torch.dtype) -> int:
         return sum(state.bytes_per_token(dtype.itemsize) for layer in self.walk() if (state := layer.state()))

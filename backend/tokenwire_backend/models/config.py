@@ -7,12 +7,14 @@ transformers' config classes accept settings that their models then ignore. So t
 import dataclasses
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tokenwire.errors import SetupError
 from tokenwire_backend.layers import AttentionHeads
+from tokenwire_backend.weights.formats import read_quantization
 from tokenwire_backend.weights.json_config import JsonConfig
 from tokenwire_kernels.ops import Activation
 
@@ -40,7 +42,8 @@ _HARMLESS = re.compile(
 class ModelConfig(JsonConfig):
     """The settings of a text model. Those that every architecture has are attributes."""
 
-    def __init__(self, values: Mapping[str, Any], source: str) -> None:
+    def __init__(self, values: Mapping[str, Any], source: str, location: Path | None = None) -> None:
+        """`location` is the checkpoint, whose other files may say more about how it is quantized."""
         from transformers import CONFIG_MAPPING
 
         whole = JsonConfig(values, source)
@@ -67,9 +70,8 @@ class ModelConfig(JsonConfig):
             for key in ("torch_dtype", "dtype"):
                 if key in section:
                     self.dtype = section.choice(key, _DTYPES)
-        if "quantization_config" in whole:
-            reason = "quantized checkpoints cannot be loaded. Serve the original with --quantization int8"
-            whole.refuse("quantization_config", reason)
+        self.skip("quantization_config", "compression_config")
+        self.quantization = read_quantization(location, whole, self)
         if not self.flag("is_causal", True):
             self.refuse("is_causal", "only causal attention is supported")
 

@@ -1,6 +1,7 @@
 """Fills a model's layers from its checkpoint."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -9,12 +10,17 @@ from tokenwire_backend.layers import Workspace
 from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.weights.adapters import LoraAdapter
+from tokenwire_backend.weights.assembly import loaded_bytes, matrix_bytes
 from tokenwire_backend.weights.checkpoint import CheckpointWeights
 from tokenwire_backend.weights.dummy import DummyWeights
+from tokenwire_backend.weights.formats import STALE_NOTE
+from tokenwire_backend.weights.formats.base import APPLIED_AT_LOAD
 from tokenwire_backend.weights.loader import WeightLoader, WeightSource, loading_progress
-from tokenwire_backend.weights.safetensors_files import SafetensorsFiles, weight_files
+from tokenwire_backend.weights.safetensors_files import FLOATS, SafetensorsFiles, weight_files
+from tokenwire_backend.weights.staging import release_freed_memory
 from tokenwire_kernels.ops import Kernels
-from tokenwire_kernels.weight import Quantization
+
+log = logging.getLogger(__name__)
 
 
 def load_weights(
@@ -24,19 +30,35 @@ def load_weights(
     group: TensorParallelGroup,
     *,
     dtype: torch.dtype,
-    quantization: Quantization | None = None,
+    quantization: str | None = None,
     adapters: Sequence[LoraAdapter] = (),
     max_tokens: int,
     max_model_len: int,
     padded_steps: bool = False,
+    reserve: Callable[[int], None] | None = None,
 ) -> None:
-    """With no `folder`, the weights are random. `max_tokens` is the most that a step will hold."""
-    source = DummyWeights(model.weight_map, dtype) if folder is None else _open_checkpoint(model, folder, dtype)
+    """With no `folder`, the weights are random. `max_tokens` is the most that a step will hold.
+
+    `quantization` is the flag's value. `reserve` gets the bytes that the weights will take, before any is read.
+    """
+    stored = model.config.quantization
+    source = DummyWeights(model.weight_map, dtype, stored) if folder is None else _open_checkpoint(model, folder, dtype)
+    layouts = {spec: source.layouts(spec) for spec in model.weight_map.matrices()}
+    in_use = dict.fromkeys(layout for by_slice in layouts.values() for layout in by_slice if layout)
+    at_load = None if in_use else APPLIED_AT_LOAD.get(quantization)
+    model.quantization = stored.method if in_use else at_load
+    if reserve:
+        reserve(loaded_bytes(model.weight_map, layouts.__getitem__, dtype, at_load))
+    if group.rank == 0:
+        notes = [STALE_NOTE] if stored.settings and not in_use else [layout.note for layout in in_use]
+        for note in filter(None, dict.fromkeys(notes)):
+            log.warning("%s", note)
+
     workspace = Workspace(kernels, group, kernels.activation_dtype(dtype), max_tokens, padded_steps=padded_steps)
-    total_bytes = sum(spec.packed_bytes(dtype, quantization) for spec in model.weight_map.matrices())
+    total_bytes = sum(matrix_bytes(spec, by_slice, dtype, at_load) for spec, by_slice in layouts.items())
     with loading_progress(total_bytes, shown=group.rank == 0) as advance:
-        loader = WeightLoader(source, kernels, dtype, quantization, adapters, max_model_len, advance)
-        model.load_layers(loader, workspace)
+        model.load_layers(WeightLoader(source, kernels, dtype, at_load, adapters, max_model_len, advance), workspace)
+    release_freed_memory()
 
 
 def _open_checkpoint(model: CausalLM, folder: Path, dtype: torch.dtype) -> WeightSource:
@@ -46,13 +68,14 @@ def _open_checkpoint(model: CausalLM, folder: Path, dtype: torch.dtype) -> Weigh
     tied_in_config = head.tied
     if tied_in_config and head_name in files.tensors and embedding_name not in files.tensors:
         files.tensors[embedding_name] = files.tensors.pop(head_name)
-    if head_name in files.tensors:
+    if any(name.startswith(head_name.removesuffix("weight")) for name in files.tensors):
         head.tied = False
     elif not tied_in_config and _is_embedding_model(model, folder):
         head.tied, model.tasks = True, frozenset({"pool"})
-    source = CheckpointWeights(files, model.weight_map, dtype)
+    source = CheckpointWeights(files, model.weight_map, dtype, model.config.quantization)
 
-    if tied_in_config and not head.tied:
+    tables = [files.tensors.get(name) for name in (embedding_name, head_name)]
+    if tied_in_config and all(table and table.dtype in FLOATS for table in tables):
         # The tied head is stored twice. If the two copies differ, it was trained apart, and transformers uses it.
         own = head.spec.slices[0].rows
         with files.reading() as read:

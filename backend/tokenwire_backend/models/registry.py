@@ -48,7 +48,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     if overrides:
         values, source = override_config(values, overrides), f"{path} with --hf-overrides"
     _check_architecture(JsonConfig(values, source))
-    config = ModelConfig(values, source)
+    config = ModelConfig(values, source, folder)
     build_model(config)  # reads every setting that the architecture uses
     config.refuse_unread()
     return config

@@ -55,7 +55,7 @@ class KernelChoice:
             block_size=self._options.block_size,
             experts=mixtures[0].num_experts if mixtures else 0,
             experts_per_token=mixtures[0].top_k if mixtures else 0,
-            int8=self._options.quantization == "int8",
+            int8=model.quantization == "int8",
             lora_rank=lora_rank,
             matrices=[
                 each for layer in model.walk() for each in vars(layer).values() if isinstance(each, PackedWeight)

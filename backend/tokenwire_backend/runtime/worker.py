@@ -55,7 +55,6 @@ def start_worker(
     choice = KernelChoice(options, device, model, threads)
     kernels = choice.kernels
     budget = MemoryBudget(device, options, sharers=local_ranks if device.kind == "cpu" else 1)
-    budget.reserve_weights(model.weight_bytes(dtype, options.quantization))
 
     # torch's own threads convert weights and run the reference kernels. Beside other kernels they only take cores.
     torch.set_num_threads(1 if kernels.name == "cpu" else threads)
@@ -70,6 +69,7 @@ def start_worker(
         max_tokens=limits.max_tokens,
         max_model_len=limits.max_len,
         padded_steps=device.asynchronous,
+        reserve=budget.reserve_weights,
     )
     if kernels.name == "triton":
         torch.set_num_threads(1)
@@ -143,8 +143,8 @@ def capture_graphs(runner: ModelRunner, choice: KernelChoice, num_blocks: int) -
 def _log_setup(worker: ModelWorker, options: EngineOptions, choice: KernelChoice, block_bytes: int) -> None:
     runner, num_blocks = worker.runner, worker.num_blocks
     weights, details = str(worker.dtype).removeprefix("torch."), choice.description
-    if options.quantization:
-        weights += f" with {options.quantization} weights"
+    if runner.model.quantization:
+        weights += f" with {runner.model.quantization} weights"
     if options.kv_cache_dtype != "auto":
         details += ", an fp8 cache"
     if runner.group.size > 1:

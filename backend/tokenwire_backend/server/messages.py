@@ -41,7 +41,7 @@ def engine_info(backend: Backend, options: EngineOptions) -> pb.EngineInfo:
         max_num_seqs=runner.limits.max_seqs,
         embedding_size=runner.model.config.hidden_size,
         dtype=str(backend.worker.dtype).removeprefix("torch."),
-        quantization=options.quantization or "",
+        quantization=runner.model.quantization or "",
         device=runner.device.kind,
         kernels=runner.kernels.name,
         logits_processors=list(input_processor.sampling.custom_processors),

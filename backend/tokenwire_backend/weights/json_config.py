@@ -37,6 +37,10 @@ class JsonConfig:
         """Whether the file itself sets the key."""
         return self._values.get(self._main_name(key)) is not None
 
+    @property
+    def values(self) -> Mapping[str, Any]:
+        return self._values
+
     def get(self, key: str, default: Any = None) -> Any:
         key = self._main_name(key)
         self._read.add(key)

@@ -15,11 +15,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from tokenwire.errors import SetupError
 from tokenwire_backend.weights.adapter_weights import adapted_bias, adapted_table, stack_updates
 from tokenwire_backend.weights.adapters import LoraAdapter
+from tokenwire_backend.weights.assembly import matrix_bytes
+from tokenwire_backend.weights.formats.base import Layout
 from tokenwire_backend.weights.specs import MatrixSpec, VectorSpec
 from tokenwire_kernels.ops import Kernels, PackedWeight
-from tokenwire_kernels.weight import Quantization, Weight
+from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +32,10 @@ _SECONDS_BETWEEN_LINES = 5
 class WeightSource(Protocol):
     """A reader of one checkpoint format."""
 
-    def matrix(self, spec: MatrixSpec) -> Weight:
+    def layouts(self, spec: MatrixSpec) -> Sequence[Layout | None]:
+        """How each of the spec's slices is stored. None is floats."""
+
+    def matrix(self, spec: MatrixSpec) -> Weight | FusedWeight:
         """The weight on the host, in the format that it is stored in. It is valid until the next call."""
 
     def bias(self, spec: MatrixSpec) -> Tensor:
@@ -38,30 +44,40 @@ class WeightSource(Protocol):
     def vector(self, spec: VectorSpec) -> Tensor:
         """In fp32."""
 
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        """What an fp8 cache divides this module's keys and values by."""
+
 
 @dataclass(frozen=True)
 class WeightLoader:
     source: WeightSource
     kernels: Kernels
     dtype: torch.dtype
-    quantization: Quantization | None
+    quantization: Quantization | None  # applied to float weights
     adapters: Sequence[LoraAdapter]  # by slot
     max_model_len: int  # the length of tables that are indexed by position
     on_progress: Callable[[int], None]  # gets the bytes of each matrix
 
     def matrix(self, spec: MatrixSpec) -> PackedWeight:
-        packed = self._pack(spec, self.source.bias(spec) if spec.bias and spec.adds_bias else None)
-        self.on_progress(spec.packed_bytes(self.dtype, self.quantization))
+        try:
+            packed = self._pack(spec, self.source.bias(spec) if spec.bias and spec.adds_bias else None)
+        except ValueError as error:  # a value that no header shows, such as a NaN among fp8 codes
+            modules = ", ".join(dict.fromkeys(each.module.format("*") for each in spec.slices))
+            raise SetupError(f"cannot load the weights of {modules}: {error}") from None
+        self.on_progress(matrix_bytes(spec, self.source.layouts(spec), self.dtype, self.quantization))
         return packed
 
     def vector(self, spec: VectorSpec) -> Tensor:
         return self.source.vector(spec).to(self.kernels.device)
 
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        return self.source.cache_scales(attention)
+
     def adapter_tables(self, spec: MatrixSpec, base: MatrixSpec) -> dict[int, PackedWeight]:
         """By slot, the embedding or head of each adapter that changes it. `base` is where the model's own is stored."""
         tables = (adapted_table(each, spec, lambda: self.source.matrix(base).dequantize()) for each in self.adapters)
         return {
-            slot: self.kernels.pack(Weight(table.to(self.dtype)), quantize=self.quantization)
+            slot: self.kernels.pack(Weight(table.to(self.dtype)), quantize=spec.quantized_at_load(self.quantization))
             for slot, table in enumerate(tables)
             if table is not None
         }
@@ -89,7 +105,7 @@ class WeightLoader:
             bias=bias,
             gated=spec.gated,
             lora=stack_updates(self.adapters, spec) if spec.adaptable else None,
-            quantize=self.quantization if spec.quantizable else None,
+            quantize=spec.quantized_at_load(self.quantization),
             dtype=self.dtype,
         )
 

@@ -6,20 +6,33 @@ with the view.
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tokenwire._common.checkpoint import indexed_files
+from tokenwire._common.checkpoint import indexed_files, read_json
 from tokenwire._common.weight_names import choose_weight_files
 from tokenwire.errors import SetupError
 
 FLOATS = ("F32", "F16", "BF16", "F64")
+DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+"""The types that quantized formats use."""
 
 TensorIndex = tuple[slice | int, ...]
 ReadTensor = Callable[[str, TensorIndex], Tensor]
@@ -39,7 +52,7 @@ class SafetensorsFiles:
     def __init__(self, paths: Sequence[Path], model_name: Callable[[str], str]) -> None:
         """Reads the headers, which also shows whether a file is cut short. Tensors go by their `model_name`."""
         self.tensors: dict[str, TensorInfo] = {}
-        self._folder = paths[0].parent
+        self.folder = paths[0].parent
         for path in paths:
             file = _open(path)
             for name in file.keys():  # noqa: SIM118 (not a dict)
@@ -48,17 +61,17 @@ class SafetensorsFiles:
                     raise SetupError(f"{name} is stored twice, in {self.tensors[short].path} and in {path}")
                 self.tensors[short] = TensorInfo(path, name, tuple(view.get_shape()), view.get_dtype())
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]], unused: str) -> None:
-        """The files must hold exactly these tensors, and may hold others whose names match `unused`."""
+    def check(self, shapes: Mapping[str, tuple[int, ...]], unused: str, checked: Collection[str] = ()) -> None:
+        """The files must hold these float tensors. Any other must be `checked` already, or match `unused`."""
         for name, stored in self.tensors.items():
             if name in shapes and stored.dtype not in FLOATS:
                 raise SetupError(
-                    f"{stored.name} in {stored.path} has the type {stored.dtype}: quantized checkpoints cannot be "
-                    "loaded. Serve the original with --quantization int8"
+                    f"{stored.name} in {stored.path} has the type {stored.dtype}: quantized weights need their "
+                    "scales, and a quantization_config in config.json"
                 )
         if missing := [name for name in shapes if name not in self.tensors]:
             raise SetupError(
-                f"the weights in {self._folder} lack {_first_few(missing)}: "
+                f"the weights in {self.folder} lack {_first_few(missing)}: "
                 "the checkpoint is incomplete, or config.json belongs to another model"
             )
         for name, shape in shapes.items():
@@ -67,10 +80,10 @@ class SafetensorsFiles:
                     f"{stored.name} in {stored.path} has the shape {list(stored.shape)}, but config.json implies "
                     f"{list(shape)}: the two must come from one model"
                 )
-        extra = [each.name for name, each in self.tensors.items() if name not in shapes and not re.search(unused, name)]
-        if extra:
+        others = (name for name in self.tensors if name not in shapes and name not in checked)
+        if extra := [self.tensors[name].name for name in others if not re.search(unused, name)]:
             raise SetupError(
-                f"the weights in {self._folder} include {_first_few(extra)}, which the model in config.json has no use "
+                f"the weights in {self.folder} include {_first_few(extra)}, which the model in config.json has no use "
                 "for: the two must come from one model"
             )
 
@@ -117,6 +130,15 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
         f"{folder} has no {stem}.safetensors or {index}{found}. Only safetensors are loaded: "
         "to convert a checkpoint, load it and call save_pretrained"
     )
+
+
+def tensor_names(folder: Path) -> list[str]:
+    """From the files or, before they are downloaded, from their index. Empty if the folder has neither."""
+    try:
+        return [name for path in weight_files(folder) for name in _open(path).keys()]  # noqa: SIM118 (not a dict)
+    except SetupError:
+        index = read_json(folder / "model.safetensors.index.json").get("weight_map")
+        return list(index) if isinstance(index, dict) else []
 
 
 def _open(path: Path) -> Any:

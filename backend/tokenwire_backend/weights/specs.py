@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
-import torch
+from tokenwire_kernels.weight import Quantization
 
-from tokenwire_kernels.weight import Quantization, packed_bytes
+MatrixKind = Literal["linear", "embedding", "head", "replicated"]
+"""A router and a table of learned positions are replicated."""
 
 # torch.compile, DDP, FSDP and activation checkpointing each add a level to the names of the modules that they wrap.
 _TRAINING_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|module)\.")
@@ -32,18 +34,20 @@ class MatrixSpec:
     bias: bool = False  # the checkpoint has one
     adds_bias: bool = True  # where ranks' results are summed, only one of them may add it
     gated: bool = False  # the first half of the rows is the gate, and the second the up projection
-    quantizable: bool = True
+    kind: MatrixKind = "linear"
     adaptable: bool = True  # a LoRA adapter may update it
     padding: int = 0
     experts: int = 0  # above 0 for a stack of this many matrices
+    interleaved: bool = False  # where one tensor holds a whole stack, its gate and up rows alternate, as in gpt-oss
 
     @property
     def shape(self) -> tuple[int, ...]:
         rows, columns = sum(len(each.rows) for each in self.slices) + self.padding, len(self.slices[0].columns)
         return (self.experts, rows, columns) if self.experts else (rows, columns)
 
-    def packed_bytes(self, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
-        return packed_bytes(self.shape, dtype, quantization if self.quantizable else None)
+    def quantized_at_load(self, quantization: Quantization | None) -> Quantization | None:
+        """fp8 has only three bits of precision, so it leaves the vocabulary's tables alone, as in vLLM."""
+        return quantization if self.kind == "linear" or (quantization == "int8" and self.kind != "replicated") else None
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,6 @@ class VectorSpec:
     name: str
     size: int
     identity: float  # the value with which it changes nothing
-
-    def packed_bytes(self, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
-        return 4 * self.size
 
 
 WeightSpec = MatrixSpec | VectorSpec
@@ -75,7 +76,7 @@ class WeightMap:
 
     def model_name(self, stored_name: str) -> str:
         """What the model calls a checkpoint's tensor: its name without a prefix such as `model.`, and renamed."""
-        name = _WRAPPER_PREFIX.sub("", unwrapped_name(stored_name))
+        name = without_prefix(stored_name)
         for pattern, replacement in self.renames.items():
             name = re.sub(pattern, replacement, name)
         return name
@@ -83,6 +84,10 @@ class WeightMap:
 
 def unwrapped_name(stored_name: str) -> str:
     return _TRAINING_WRAPPER.sub("", stored_name)
+
+
+def without_prefix(stored_name: str) -> str:
+    return _WRAPPER_PREFIX.sub("", unwrapped_name(stored_name))
 
 
 def shard(size: int, rank: int, num_ranks: int) -> range:

@@ -1,0 +1,34 @@
+"""FP8 as DeepSeek, Qwen, Mistral and transformers write it: a scale for each tensor, channel or block."""
+
+from tokenwire_backend.weights.formats.base import Layout, QuantizationConfig
+from tokenwire_backend.weights.formats.layouts import PER_CHANNEL, PER_TENSOR, ByteLayout
+from tokenwire_backend.weights.formats.module_names import ModuleSet
+from tokenwire_backend.weights.json_config import JsonConfig
+from tokenwire_backend.weights.specs import MatrixKind
+
+
+class Fp8Config(QuantizationConfig):
+    method = "fp8"
+    aliases = ("fbgemm_fp8",)
+
+    def __init__(self, config: JsonConfig) -> None:
+        config.choice("fmt", {"e4m3": None, "float8_e4m3fn": None}, "e4m3")
+        # A config does not tell a scale for each tensor from one for each channel, nor what the scale is called.
+        # Despite its name, `weight_scale_inv` multiplies the codes too.
+        blocks = [read_block(config, "weight_block_size")] if "weight_block_size" in config else []
+        self.layouts = [
+            ByteLayout("fp8", block, name)
+            for block in (*blocks, PER_TENSOR, PER_CHANNEL)
+            for name in ("weight_scale_inv", "weight_scale")
+        ]
+        self._floats = ModuleSet(config.items("modules_to_not_convert") + config.items("ignored_layers"))
+
+    def layout(self, module: str, kind: MatrixKind) -> Layout | None:
+        return self.layouts[0] if kind == "linear" and module not in self._floats else None
+
+
+def read_block(config: JsonConfig, key: str) -> tuple[int, int]:
+    rows, columns = config.numbers(key, 2)
+    if rows % 1 or columns % 1:
+        config.refuse(key, "it must be a list of 2 whole numbers")
+    return int(rows), int(columns)
