@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": "b"}'}}
 CONVERSATION = {

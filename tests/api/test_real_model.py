@@ -12,6 +12,8 @@ from tests.support.processes import serve
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
 
+pytestmark = pytest.mark.slow
+
 FRANCE = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 8}
 PARIS = FRANCE | {"logit_bias": {"7042": 100}}
 HI = [{"role": "user", "content": "Hi"}]

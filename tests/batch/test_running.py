@@ -168,6 +168,12 @@ def test_openai_batch_in_and_out(batch, server):
     assert [line["error"] and line["error"]["code"] for line in lines] == [None] * 6 + ["invalid_row"] * 2
 
 
+def test_what_the_server_adapts_is_told_once_for_each_kind(batch):
+    body = {"messages": HI, "from_a_proxy": 1}
+    ran, lines = batch([{"custom_id": name, "url": "/v1/chat/completions", "body": body} for name in "ab"])
+    assert (ran.code, len(lines), ran.err.count("from_a_proxy was left out")) == (0, 2, 1)
+
+
 def test_request_model_replaces_the_model_of_a_body(batch):
     rows = [{"custom_id": "a", "url": "/v1/chat/completions", "body": {"model": "gpt-4o", "messages": HI}}]
     assert "--request-model" in batch(rows)[0].err

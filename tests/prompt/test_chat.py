@@ -152,7 +152,7 @@ def test_real_templates_get_what_each_needs():
             "both",
         ),
         ("tagged", [user("x"), calling()], {"continue_final_message": True}, "continue_final_message", "tool calls"),
-        ("tagged", [user("x")], {"tools": [WEATHER, WEATHER]}, "tools[1]", "same name"),
+        ("tagged", [user("x")], {"tools": [WEATHER, {"name": "wx"}]}, "tools[1]", "same name"),
         ("tagged", [user("x")], {"tools": [{"type": "web_search"}]}, "tools[0]", "function"),
         ("tagged", [user("x")], {"tools": [{"name": 'a"b'}]}, "tools[0]", "name"),
         ("tagged", [user("x")], {"tools": [{"name": "a", "parameters": []}]}, "tools[0]", "parameters"),

@@ -171,6 +171,7 @@ def test_broken_checkpoints_are_named(folder, tmp_path):
         assert "\n" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_cached_hub_model_is_read_offline_and_quietly_and_the_same_without_torch(smol_folder):
     script = (
         "import sys; from tokenwire._common.checkpoint import *\n"

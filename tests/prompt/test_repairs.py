@@ -95,7 +95,6 @@ def test_what_a_template_has_no_place_for_is_told():
         {"thinking": {"type": "disabled"}},
         {"reasoning": {"enabled": False}},
         {"reasoning": {"effort": "none"}},
-        {"chat_template_kwargs": {"thinking": False}},
     ],
     ids=str,
 )

@@ -15,6 +15,8 @@ from tests.support.text import CLOCK, PARAMETERS, TEMPLATES, WEATHER, assistant,
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1.inference_pb2_grpc import InferenceServiceStub
 
+pytestmark = pytest.mark.slow
+
 # A published template where the data folder is there, and otherwise our own in the same style.
 QWEN = ROOT.parent / "shared" / "data" / "templates" / "qwen2_5.jinja"
 OURS = (TEMPLATES / "tagged.jinja").read_text().replace("<|open|>", "<|im_start|>").replace("<|close|>", "<|im_end|>")

@@ -28,10 +28,13 @@ from tests.support.text import (
     write_folder,
 )
 from tokenwire._common.checkpoint import read_model_files
+from tokenwire._common.notes import Notes
 from tokenwire.errors import RequestError
 from tokenwire_frontend.prompt.chat import ChatRenderer
 from tokenwire_frontend.prompt.encoder import TextEncoder
 from tokenwire_frontend.prompt.options import PromptOptions
+
+pytestmark = pytest.mark.slow
 
 REAL = ("smol", "qwen", "phi3", "phi3-with-every-marker")
 MARKER = re.compile(
@@ -119,7 +122,7 @@ def renderer(files, encoder, template, **options):
 
 
 def ours(chats, body):
-    return chats.render(chat(*body["messages"], **{k: v for k, v in body.items() if k != "messages"}), 10**6)
+    return chats.render(chat(*body["messages"], **{k: v for k, v in body.items() if k != "messages"}), 10**6, Notes())
 
 
 def theirs(tokenizer, template, body, tokenize=True):

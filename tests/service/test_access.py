@@ -90,6 +90,7 @@ def test_tls(start, certificates, mutual):
             over_http(name)
 
 
+@pytest.mark.slow
 def test_the_link_needs_a_trusted_certificate_on_both_ends(start, certificates):
     trusted, stranger = start(FakeBackend(tls=tls(certificates)), FakeBackend(tls=tls(certificates, "stranger")))
     by_name = frontend("--backend", f"localhost:{trusted.port}", *tls_flags("--link", certificates))

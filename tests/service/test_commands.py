@@ -123,6 +123,7 @@ def test_sigterm_turns_unready_lets_streams_finish_and_exits_0(start, fleet):
     assert server.wait() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("grace", "signals"), [(0.2, 1), (200, 2)], ids=["grace ends", "second signal"])
 def test_work_that_cannot_finish_ends_in_an_error(start, fleet, grace, signals):
     backend = start(FakeBackend())
@@ -141,6 +142,7 @@ def test_work_that_cannot_finish_ends_in_an_error(start, fleet, grace, signals):
     assert server.wait() == 0
 
 
+@pytest.mark.slow
 def test_workers_share_the_ports_sum_their_metrics_and_drain_together(start, fleet):
     backend = start(FakeBackend())
     server = fleet([backend], "--workers", 3, "--seed", 1)
@@ -192,6 +194,7 @@ def test_counters_do_not_fall_as_workers_end(start, fleet, tmp_path_factory):
     backend.frozen = False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["first", "other"])
 def test_when_one_worker_dies_all_end(start, victim, tmp_path):
     server = start(frontend(start(FakeBackend()), "--workers", 2, env={"TMPDIR": str(tmp_path)}))
@@ -211,6 +214,7 @@ def test_seed_makes_the_chosen_seeds_repeat(start):
     assert len({seed for two in seeds for seed in two}) == 6
 
 
+@pytest.mark.slow
 def test_serve_has_both_sides_and_ends_when_its_backend_is_killed(start, tiny_folder, tmp_path):
     flags = ["--workers", 2, "--api-key", "s3cret", "--logits-processors", "tests.support.holding:Hold"]
     server = start(serve(f"--model_dir={tiny_folder}", *SMALL, *flags, env={"PYTHONPATH": str(ROOT)}))
@@ -235,6 +239,7 @@ def test_serve_has_both_sides_and_ends_when_its_backend_is_killed(start, tiny_fo
     assert "s3cret" not in server.logs()
 
 
+@pytest.mark.slow
 def test_serve_is_not_live_while_its_backend_hangs_and_ctrl_c_is_clean(start, tiny_folder):
     server = start(serve(tiny_folder, *SMALL, "--backend-timeout", 2))
     (backend,) = family(server, 1)
@@ -252,6 +257,7 @@ def test_serve_is_not_live_while_its_backend_hangs_and_ctrl_c_is_clean(start, ti
     assert "ERROR" not in server.logs()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_backend_that_is_still_loading_does_not_outlive_serve(start, tiny_folder, number):
     server = start(serve(tiny_folder, *SMALL, ready=False))

@@ -5,6 +5,7 @@ import time
 
 import grpc
 import httpx
+import pytest
 
 from tests.support.calls import ask, failure, fake_text, stub, text_of
 from tests.support.fake_backend import FakeBackend
@@ -64,6 +65,7 @@ def test_half_a_character_and_held_back_text_move_too(start, fleet):
     assert text_of([first, *stream]) == "a 🌶 "
 
 
+@pytest.mark.slow
 def test_with_no_backend_left_a_stream_waits_and_then_says_so(start, fleet):
     backend = start(FakeBackend(**PACE))
     patient, hasty = fleet([backend], "--failover-timeout", 200), fleet([backend], "--failover-timeout", 0.5)
@@ -106,6 +108,7 @@ def test_a_rollout_never_mixes_two_models_in_one_reply(start, fleet):
     assert not any(submit.output_token_ids for submit in new.submits)
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_backends_is_given_up_and_its_neighbours_are_not(start, fleet):
     backends = start(*(fake_backend("--poison", "deadly", "--step-seconds", 0.002) for _ in range(5)))
     client = stub(fleet(backends))
@@ -119,6 +122,7 @@ def test_a_request_that_kills_backends_is_given_up_and_its_neighbours_are_not(st
     assert sum(backend.process.poll() is None for backend in backends) == 2
 
 
+@pytest.mark.slow
 def test_requests_queued_beside_a_deadly_one_are_retried_apart_from_it(start, fleet):
     backends = start(*(FakeBackend() for _ in range(4)))
     server = fleet(backends)
@@ -139,6 +143,7 @@ def test_requests_queued_beside_a_deadly_one_are_retried_apart_from_it(start, fl
     assert all(text_of([call.result()]) == fake_text(5, seed=seed) for seed, call in calls.items())
 
 
+@pytest.mark.slow
 def test_a_deadly_request_is_kept_from_the_last_backend(start, fleet):
     backends = start(*(fake_backend("--poison", "deadly") for _ in range(3)))
     client = stub(fleet(backends, "--failover-timeout", 0.5))
@@ -154,6 +159,7 @@ def test_max_failovers_bounds_a_request_that_makes_progress(start, fleet):
     assert sum(len(each.submits) for each in backends) == 1
 
 
+@pytest.mark.slow
 def test_a_frontend_that_was_paused_does_not_blame_its_backend(start, fleet):
     server = fleet([start(FakeBackend(**PACE))], "--backend-timeout", 2)
     stream = stub(server).GenerateStream(ask(max_tokens=200))

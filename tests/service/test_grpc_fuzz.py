@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from tests.support.calls import ask, failure, fake_text, stub, text_of
 from tokenwire.v1 import inference_pb2 as pb
 
+pytestmark = pytest.mark.slow
+
 METHODS = pb.DESCRIPTOR.services_by_name["InferenceService"].methods_by_name
 WORDS = ["", "user", "assistant", "tool", "system", "fake", "{}", "[", '{"type": "object"}', "<|im_end|>", "\0", "a|b"]
 WORDS += ['{"type": "function", "function": {"name": "f"}}', '{"messages": 1}', '{"a": "\\ud800"}', "[" * 5000]

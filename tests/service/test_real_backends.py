@@ -18,6 +18,8 @@ from tests.support.collector import Collector
 from tests.support.processes import backend, frontend, wait_until
 from tokenwire._common.replies import join
 
+pytestmark = pytest.mark.slow
+
 BASE = {"max_tokens": 60, "temperature": 1.0, "return_token_ids": True, "seed": 7}
 SETTINGS = [
     {"n": 3, "ignore_eos": True, "frequency_penalty": 0.7, "presence_penalty": 0.4, "repetition_penalty": 1.3},

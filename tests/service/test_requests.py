@@ -95,6 +95,7 @@ def test_what_only_the_backend_refuses_has_one_status_in_both_modes(pair):
     assert dict(error.trailing_metadata()) == {"tokenwire-code": "invalid_request", "tokenwire-field": "grammar"}
 
 
+@pytest.mark.slow
 async def test_over_a_thousand_requests_wait_and_the_rest_are_refused(pair):
     backend, server = pair
     backend.frozen, backend.max_waiting = True, 2400 - backend.info.max_num_seqs
@@ -143,6 +144,7 @@ def test_a_full_backend_passes_a_request_on_and_the_frontend_has_its_own_bound(s
     assert server.metric("failovers_total") == 0
 
 
+@pytest.mark.slow
 def test_clients_that_stop_reading_are_paused_and_lose_nothing(start, fleet):
     backend = start(FakeBackend(tokens_per_step=8, step_seconds=0.01, max_model_len=1 << 20))
     server = fleet([backend])
@@ -171,6 +173,7 @@ def test_a_reader_that_is_behind_gets_merged_deltas(pair):
     assert sum(map(len, replies)) < 100 * 200
 
 
+@pytest.mark.slow
 def test_a_long_reply_is_split_below_the_default_message_cap(pair):
     _, server = pair
     request = ask("x" * 8000, max_tokens=50, echo=True, logprobs=20, n=40)
@@ -211,6 +214,7 @@ def test_an_offer_to_upgrade_is_declined_and_the_body_kept(pair):
             assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
+@pytest.mark.slow
 def test_small_requests_go_on_while_large_ones_are_prepared(pair):
     _, server = pair
     client = stub(server)
@@ -224,6 +228,7 @@ def test_small_requests_go_on_while_large_ones_are_prepared(pair):
         call.cancel()
 
 
+@pytest.mark.slow
 def test_a_call_survives_pings_during_a_long_silent_wait(pair):
     backend, server = pair
     backend.frozen = True

@@ -85,6 +85,7 @@ def test_a_hot_prefix_and_reported_load_both_spread_work(start, fleet):
     held.cancel()
 
 
+@pytest.mark.slow
 def test_a_backend_may_start_later_leave_and_return(start):
     port = free_port()
     server = start(frontend("--backend", f"localhost:{port}", ready=False))
@@ -100,6 +101,7 @@ def test_a_backend_may_start_later_leave_and_return(start):
             assert text_of([client.Generate(ask(max_tokens=5))]) == fake_text(5)
 
 
+@pytest.mark.slow
 def test_a_name_stands_for_all_its_addresses(start, tmp_path):
     def publish(*backends):
         (tmp_path / "next").write_text(json.dumps([backend.address.split(":")[0] for backend in backends]))

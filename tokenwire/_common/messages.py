@@ -1,11 +1,20 @@
 """OpenAI-style messages and tool choices, read into `tokenwire.v1`. HTTP and the Python client share it."""
 
-import json
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tokenwire._common.json_reader import Alias, Harmless, JsonObject, JsonReader, Refused, refuse, shown
+from tokenwire._common.json_reader import (
+    Alias,
+    Harmless,
+    JsonObject,
+    JsonReader,
+    LeftOut,
+    Refused,
+    json_text,
+    refuse,
+    shown,
+)
 from tokenwire._common.notes import NoteKind
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -48,7 +57,7 @@ AnyPart = TextPart | InputTextPart | OutputTextPart | RefusalPart | ThinkingPart
 
 class CalledFunction(JsonObject):
     name: str = ""
-    arguments: Annotated[str | dict[str, Any], msgspec.Meta(description="a JSON object, or its text")] = ""
+    arguments: Any = ""
 
     other_fields = {"parsed_arguments": Harmless()}
 
@@ -56,7 +65,7 @@ class CalledFunction(JsonObject):
 class JsonToolCall(CalledFunction):
     """Data sets give `name` and `arguments` with no `function` around them."""
 
-    id: str = ""
+    id: str | int = ""
     type: Literal["function", ""] = "function"
     function: CalledFunction | None = None
 
@@ -71,13 +80,15 @@ class JsonMessage(JsonObject):
     name: str | None = None
     tool_calls: list[JsonToolCall] = []
     function_call: CalledFunction | None = None
-    tool_call_id: str | None = None
+    tool_call_id: str | int | None = None
     reasoning_content: str | None = None
     refusal: str = ""
 
     other_fields = {
         "reasoning": Alias("reasoning_content"),
         "thinking": Alias("reasoning_content"),
+        "tool_name": Alias("name"),
+        "context": LeftOut("only content reaches the model"),  # Azure's citations, and no misspelling of content
         # A reply that is sent back as history brings the client library's own views of its content.
         **dict.fromkeys(("annotations", "parsed"), Harmless()),
         **_CACHE_HINTS,
@@ -107,17 +118,17 @@ class _ToolChoiceObject(_NamedTool):
 
 def read_message(reader: JsonReader, value: Any, path: str) -> pb.Message:
     if isinstance(value, dict) and value.get("role") in ("tool", "function") and _is_data(value.get("content")):
-        value = value | {"content": json.dumps(value["content"], ensure_ascii=False)}
+        value = value | {"content": _spaced_json(value["content"], path)}
         reader.notes.add(NoteKind.ADAPTED_MESSAGE, f"{path}.content", f"{path}.content was written as JSON text")
     given = reader.read(value, JsonMessage, path)
-    calls = [_tool_call(call.function or call, call.id) for call in given.tool_calls]
+    calls = [_tool_call(call.function or call, str(call.id), path) for call in given.tool_calls]
     if given.function_call and given.function_call.name and not calls:
-        calls = [_tool_call(given.function_call, "")]
+        calls = [_tool_call(given.function_call, "", path)]
     message = pb.Message(
         role=given.role,
         name=given.name,
         tool_calls=calls,
-        tool_call_id=given.tool_call_id,
+        tool_call_id=None if given.tool_call_id is None else str(given.tool_call_id),
         reasoning_content=given.reasoning_content or None,
     )
     if isinstance(given.content, str) or given.content == []:
@@ -170,7 +181,12 @@ def _add_part(message: pb.Message, part: str | AnyPart) -> None:
         message.content_parts.add(text=part if isinstance(part, str) else part.text)
 
 
-def _tool_call(function: CalledFunction, id: str) -> pb.ToolCall:
+def _tool_call(function: CalledFunction, id: str, path: str) -> pb.ToolCall:
     arguments = function.arguments
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    text = arguments if isinstance(arguments, str) else _spaced_json(arguments, path)
     return pb.ToolCall(id=id, name=function.name, arguments=text)
+
+
+def _spaced_json(value: Any, path: str) -> str:
+    """With a space after each comma and colon, as chat templates write JSON."""
+    return msgspec.json.format(json_text(value, path), indent=0)

@@ -50,6 +50,7 @@ class BatchRunner:
         self._fresh = scan.rows.where(output.lacks)
         self._again: deque[Row] = deque()
         self._flying: dict[asyncio.Task[Sequence[RowResponse] | RowFailure], Row] = {}
+        self._note_kinds: set[str] = set()
         self._landed: list[asyncio.Task[Sequence[RowResponse] | RowFailure]] = []
         self._wake = asyncio.Event()
         self._refused = False  # since the last tick
@@ -131,6 +132,10 @@ class BatchRunner:
             self._progress.add(0, failed=True)
         else:
             self._output.append(row.index, answer_line(row, outcome), None)
+            for note in (note for response in outcome for note in response.notes):
+                if note.kind not in self._note_kinds:
+                    self._note_kinds.add(note.kind)
+                    self._progress.note(f"Note on {row.place}, the first of its kind: {note.message}")
             self._progress.add(sum(response.usage.completion_tokens for response in outcome), failed=False)
 
     def _back_off(self, error: RequestError) -> None:

@@ -109,6 +109,8 @@ def _reply(client: Client, messages: list[dict[str, Any]], keywords: dict[str, A
         with client.stream(messages, **keywords) as stream:
             for chunk in stream:
                 chunks.append(chunk)
+                for note in chunk.notes:
+                    _print_note(f"note: {note.message}")
                 for choice in chunk.choices:
                     if choice.reasoning_content:
                         _print_note(choice.reasoning_content, end="")

@@ -94,7 +94,8 @@ class ChatRenderer:
         conversation = read_conversation(chat, self._options, notes)
         tools = read_tool_use(chat, conversation.tools, self._options)
         template = chat_format.template
-        conversation.variables = fit_variables(conversation.variables, template.program, notes)
+        variables = fit_variables(conversation.variables, template.program, notes)
+        conversation.variables = (self._options.default_chat_template_kwargs or {}) | variables
         if conversation.tools and not tools and not template.capabilities.tools:
             conversation.tools = ()
             message = "tools was left out: tool_choice is none, and the chat template has no place for tools"

@@ -101,8 +101,7 @@ def read_conversation(chat: pb.Chat, options: PromptOptions, notes: Notes) -> Co
             "continue_final_message cannot continue a message that has tool calls", field="continue_final_message"
         )
     add_prompt = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continues
-    variables = (options.default_chat_template_kwargs or {}) | variables
-    return Conversation(turns, _read_tools(chat.tools, options), variables, add_prompt, continues)
+    return Conversation(turns, _read_tools(chat.tools, options, notes), variables, add_prompt, continues)
 
 
 def read_tool_use(chat: pb.Chat, tools: Sequence[dict[str, Any]], options: PromptOptions) -> ToolUse | None:
@@ -190,10 +189,10 @@ def _read_call(call: pb.ToolCall, where: str) -> PastToolCall:
         return PastToolCall(call.id, call.name, text, None)
 
 
-def _read_tools(texts: Sequence[str], options: PromptOptions) -> list[dict[str, Any]]:
+def _read_tools(texts: Sequence[str], options: PromptOptions, notes: Notes) -> list[dict[str, Any]]:
     at_most(len(texts), limits.MAX_TOOLS, "entries", "tools")
     at_most(sum(len(text.encode()) for text in texts), options.max_schema_bytes, "bytes", "tools", "--max-schema-bytes")
-    tools, names = [], set()
+    tools: dict[str, dict[str, Any]] = {}
     for index, text in enumerate(texts):
         where = f"tools[{index}]"
         tool = read_object(text, where)
@@ -203,13 +202,13 @@ def _read_tools(texts: Sequence[str], options: PromptOptions) -> list[dict[str, 
         name = function.get("name")
         if not isinstance(name, str) or not _FUNCTION_NAME.fullmatch(name):
             raise RequestError(f"{where} needs a name of 1 to 128 letters, digits and _ - . : /", field=where)
-        if name in names:
-            raise RequestError(f"{where} has the same name as an earlier tool, {name!r}", field=where)
-        names.add(name)
         for key, kind, words in (("description", str, "a string"), ("parameters", dict, "a JSON schema object")):
             if key in function and function[key] is None:
                 del function[key]
             elif not isinstance(function.get(key, kind()), kind):
                 raise RequestError(f"{where}: {key} must be {words}", field=where)
-        tools.append(tool)
-    return tools
+        if tools.setdefault(name, tool) != tool:
+            raise RequestError(f"{where} has the same name as an earlier tool, {name!r}", field=where)
+        if tools[name] is not tool:
+            notes.add(NoteKind.IGNORED_FIELD, where, f"{where} was left out: it repeats an earlier tool")
+    return list(tools.values())

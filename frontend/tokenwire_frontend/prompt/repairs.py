@@ -71,18 +71,18 @@ def _join_leading_instructions(conversation: Conversation, able: TemplateCapabil
 def _later_instructions_as_user(conversation: Conversation, able: TemplateCapabilities, tell: Tell) -> Conversation:
     """The text stays where it is in the conversation, which keeps its meaning and the cached prefix before it."""
     count = _count_leading_instructions(conversation)
-    turns, was_moved = list(conversation.turns[:count]), False
+    groups, was_moved = [[turn] for turn in conversation.turns[:count]], False
     for turn in conversation.turns[count:]:
         moves = turn.role in _INSTRUCTIONS
         if moves:
             tell(turn, "became user text: the chat template takes a system message only at the start")
             turn = replace(turn, role="user")
-        if (moves or was_moved) and turn.role == turns[-1].role == "user":
-            turns[-1] = _joined(turns[-1], turn)
+        if (moves or was_moved) and turn.role == groups[-1][0].role == "user":
+            groups[-1].append(turn)
         else:
-            turns.append(turn)
+            groups.append([turn])
         was_moved = moves
-    return replace(conversation, turns=turns)
+    return replace(conversation, turns=[_joined(*group) for group in groups])
 
 
 def _system_into_user(conversation: Conversation, able: TemplateCapabilities, tell: Tell) -> Conversation:
@@ -175,14 +175,15 @@ def _fill_empty_messages(conversation: Conversation, able: TemplateCapabilities,
 def _alternate_roles(conversation: Conversation, able: TemplateCapabilities, tell: Tell) -> Conversation:
     """Makes the text messages go user, assistant, user... Templates that demand this do not count calls or results."""
     groups: list[list[Turn]] = []
-    previous = "assistant"
+    previous = "assistant"  # the role of the last text message
     for turn in conversation.turns:
         is_text = turn.role in ("user", "assistant") and not turn.calls
         if is_text and groups and groups[-1][0].role == turn.role and not groups[-1][0].calls:
             tell(turn, "was merged into the message before it: the chat template needs roles to alternate")
             groups[-1].append(turn)
             continue
-        if (is_text and turn.role == previous) or (turn.calls and all(g[0].role in _INSTRUCTIONS for g in groups[-1:])):
+        opens_with_call = turn.calls and (not groups or groups[-1][0].role in _INSTRUCTIONS)
+        if (is_text and turn.role == previous) or opens_with_call:
             previous = "assistant" if turn.role == "user" else "user"
             tell(turn, f"now follows an empty {previous} message: the chat template needs roles to alternate")
             groups.append([Turn(turn.index, previous, [_FILLER])])

@@ -92,7 +92,7 @@ class ChatTemplate:
         """Adds repairs until the prompt is whole, then takes back each earlier one that turns out not to be needed."""
         first = best = self._try(conversation, [wrap_broken_arguments])
         for repair in REPAIRS:
-            if best.is_whole:
+            if best.is_whole or ("tools[0]" in best.dropped.essential and not self.capabilities.tools):
                 break
             current = self.repaired(conversation, best.repairs)
             if self.repaired(current, [repair]) != current:

@@ -6,26 +6,25 @@ from tokenwire._common.notes import NoteKind, Notes
 from tokenwire.errors import RequestError
 from tokenwire_frontend.prompt.sandbox import SandboxedTemplate
 
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
-_NO_EFFORT = ("none", "off", "disable", "disabled")
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+_NO_EFFORT = ("none", "off", "false", "disable", "disabled")
 
 
 def fit_variables(given: dict[str, Any], program: SandboxedTemplate, notes: Notes) -> dict[str, Any]:
-    """Clients turn reasoning on and off in three ways. Each is translated to the switch that the template reads."""
+    """Turns `reasoning_effort` into the template's own switch for thinking, and tells of variables that it ignores."""
     variables, read = dict(given), program.names
-    switch = next((name for name in _THINKING_SWITCHES if name in program.inputs), None)
+    switch = next((name for name in THINKING_SWITCHES if name in program.inputs), None)
     effort = given.get("reasoning_effort")
-    if switch and switch not in given:
-        if other := next((name for name in _THINKING_SWITCHES if name in given), None):
-            variables[switch] = variables.pop(other)
-        elif effort in _NO_EFFORT:
-            variables[switch] = False
-            if "reasoning_effort" not in read:
-                del variables["reasoning_effort"]
-        elif effort and "reasoning_effort" not in read:
-            variables[switch] = bool(variables.pop("reasoning_effort"))
-            message = f"reasoning_effort became {switch}: true, since the chat template has no levels of effort"
-            notes.add(NoteKind.ADAPTED_VALUE, "reasoning_effort", message)
+    if switch and switch not in given and effort in _NO_EFFORT:
+        variables[switch] = False
+        read |= {"reasoning_effort"}
+    elif switch and switch not in given and effort and "reasoning_effort" not in read:
+        variables[switch] = bool(variables.pop("reasoning_effort"))
+        message = f"reasoning_effort became {switch}: true, since the chat template has no levels of effort"
+        notes.add(NoteKind.ADAPTED_VALUE, "reasoning_effort", message)
+    # A request may set both switches, so as to suit any template. That counts as one setting.
+    if given.get("enable_thinking") == given.get("thinking"):
+        read |= set(THINKING_SWITCHES) if switch else {"thinking"}
     for name, value in variables.items():
         if name in read or value is None:
             continue

@@ -77,7 +77,7 @@ class ChatFields(JsonObject):
     documents: list[dict[str, Any]] = []
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
-    reasoning: ReasoningOptions | bool | None = None
+    reasoning: ReasoningOptions | bool | str | None = None
 
     other_fields = {
         "think": Alias("reasoning"),

@@ -6,6 +6,7 @@ from tokenwire._common.json_reader import JsonReader, json_text, refuse
 from tokenwire._common.messages import read_message, read_tool_choice
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai.bodies import ChatFields, ReasoningOptions
+from tokenwire_frontend.prompt.variables import THINKING_SWITCHES
 
 
 def to_chat(reader: JsonReader, fields: ChatFields) -> pb.Chat:
@@ -35,14 +36,17 @@ def _template_variables(fields: ChatFields) -> dict[str, Any]:
     """chat_template_kwargs, with the fields that are short for one of its keys."""
     variables = dict(fields.chat_template_kwargs)
     reasoning = fields.reasoning
-    if not isinstance(reasoning, ReasoningOptions):
+    if isinstance(reasoning, str):
+        reasoning = ReasoningOptions(effort=reasoning or None)
+    elif not isinstance(reasoning, ReasoningOptions):
         reasoning = ReasoningOptions(enabled=reasoning)
+    enabled = reasoning.type != "disabled" if reasoning.type else reasoning.enabled
     for field, variable, value in (
         ("documents", "documents", fields.documents or None),
         ("reasoning_effort", "reasoning_effort", fields.reasoning_effort or None),
-        ("enable_thinking", "enable_thinking", fields.enable_thinking),
+        *(("enable_thinking", switch, fields.enable_thinking) for switch in THINKING_SWITCHES),
         ("reasoning", "reasoning_effort", reasoning.effort),
-        ("reasoning", "enable_thinking", reasoning.type != "disabled" if reasoning.type else reasoning.enabled),
+        *(("reasoning", switch, enabled) for switch in THINKING_SWITCHES),
     ):
         if value is not None and variables.setdefault(variable, value) != value:
             refuse(field, f"differs from another setting of {variable}, in chat_template_kwargs or beside it; keep one")

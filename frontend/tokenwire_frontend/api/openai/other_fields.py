@@ -40,7 +40,7 @@ ON_GENERATION: dict[str, FieldRule] = {
     "prompt_embeds": Refused(f"is not supported: {_TEXT_ONLY} and token ids"),
     "watermarking": Refused("is not supported: this server does not watermark text"),
     "structural_tag": Refused("is not supported: use tools, or structured_outputs.grammar"),
-    "spaces_between_special_tokens": LeftOut("text is always the tokens' exact bytes", off=(True, False)),
+    "spaces_between_special_tokens": Harmless(),  # only tokenizers written in Python ever added such spaces
     "guided_decoding_backend": LeftOut("this server has one grammar engine", off=("auto", "guidance", "")),
     "guided_whitespace_pattern": LeftOut("the whitespace in JSON cannot be chosen"),
     "thinking_token_budget": LeftOut("only max_tokens limits the reasoning", off=(-1,)),
@@ -68,6 +68,8 @@ ON_GENERATION: dict[str, FieldRule] = {
 
 ON_CHAT: dict[str, FieldRule] = {
     **ON_GENERATION,
+    # Front ends and proxies send these, and they would otherwise pass for misspellings.
+    **_all(LeftOut("it is meant for another server"), "mode models tool_ids"),
     "audio": Refused("is not supported: replies are text"),
     "modalities": Refused("is not supported: replies are text", off=(["text"], [])),
     "web_search_options": Refused("is not supported: give the model a search tool in tools", off=()),

@@ -6,7 +6,7 @@ from tokenwire._common.json_reader import JsonReader, json_text, refuse, shown
 from tokenwire._common.notes import NoteKind
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.api.openai.bodies import GenerationFields, ResponseFormat, Schema
+from tokenwire_frontend.api.openai.bodies import ChatCompletionBody, GenerationFields, ResponseFormat, Schema
 
 # Fields with the same name and meaning in JSON and in the protobuf.
 _PLAIN = (
@@ -61,16 +61,15 @@ def _strings(given: str | list[str] | list[str | None]) -> list[str]:
 
 def _logprobs(reader: JsonReader, fields: GenerationFields, names: dict[str, str]) -> int | None:
     """A chat sends `logprobs: true` with `top_logprobs`, and a completion a number. Both routes take both."""
-    if not isinstance(fields.logprobs, bool | None) and fields.top_logprobs is None:
-        return fields.logprobs
-    names["logprobs"] = "top_logprobs"
-    if fields.logprobs is False:
-        if fields.top_logprobs:
-            reader.leave_out("top_logprobs", "logprobs is false")
+    asked, top = fields.logprobs, fields.top_logprobs
+    if asked is False or (asked == 0 and isinstance(fields, ChatCompletionBody)):
+        if top:
+            reader.leave_out("top_logprobs", "logprobs is off")
         return None
-    if fields.logprobs is None and not fields.top_logprobs:
-        return None
-    return fields.top_logprobs or 0
+    if top:
+        names["logprobs"] = "top_logprobs"
+        return top
+    return 0 if asked is True else asked
 
 
 def _logit_bias(fields: GenerationFields) -> dict[int, float]:
@@ -91,8 +90,9 @@ def _answer_form(fields: GenerationFields, names: dict[str, str]) -> pb.Structur
         "grammar": _form("grammar", "grammar", fields.grammar or None),
     }
     for kind in ("json", "regex", "choice", "grammar"):
-        for field, holder, key in ((f"structured_outputs.{kind}", structured, kind), (f"guided_{kind}", fields, None)):
-            stated[field] = _form(field, kind, getattr(holder, key or field))
+        field, guided = f"structured_outputs.{kind}", getattr(fields, f"guided_{kind}")
+        stated[field] = _form(field, kind, getattr(structured, kind))
+        stated[f"guided_{kind}"] = _form(f"guided_{kind}", kind, None if guided == "" else guided)
     forms = {field: form for field, form in stated.items() if form is not None}
     if any(form.json for form in forms.values()):
         forms = {field: form for field, form in forms.items() if not form.json_object}  # the schema says more
