@@ -46,6 +46,7 @@ CASES = [  # sequences, their length, the queue's length, temperature
 
 class FreeModel:
     vocab_size = VOCAB
+    attention_break_even = 1e9
     hidden = torch.zeros(1024, 1)
 
     def run(self, batch: TokenBatch, caches: Sequence[KVCache]) -> None:

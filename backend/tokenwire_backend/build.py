@@ -140,7 +140,13 @@ def assemble_engine(options: EngineOptions, worker: ModelWorker, input_processor
     speculator = Speculator(NgramProposer(limits.max_drafts), stats) if limits.max_drafts else None
     return Engine(
         input_processor=input_processor,
-        scheduler=Scheduler(cache, stats, max_num_seqs=limits.max_seqs, max_num_tokens=limits.max_tokens),
+        scheduler=Scheduler(
+            cache,
+            stats,
+            max_num_seqs=limits.max_seqs,
+            max_num_tokens=limits.max_tokens,
+            attention_break_even=runner.model.attention_break_even,
+        ),
         runner=runner,
         sampler=Sampler(runner.kernels, runner.device, input_processor.vocab_size),
         prompt_readers={

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.engines import Result, advance, assert_idle, request, submit
 from tests.support.toy_engine import ADAPTERS, POISON, VOCAB, oracle, toy_engine
+from tokenwire_backend.engine.request import Tenant
 
 
 def random_request(rng, id, stems, context):
@@ -41,6 +42,7 @@ def random_request(rng, id, stems, context):
         **sometimes(0.15, output=tokens(rng.randint(1, 3))),
         **sometimes(adapter=rng.choice(ADAPTERS)),
         **sometimes(0.1, cache_salt="pepper"),
+        **sometimes(0.5, tenant=Tenant(rng.choice("ab"), rng.choice("xy"))),
         **sometimes(priority=rng.randint(-2, 2)),
     )
 

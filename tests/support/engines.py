@@ -63,6 +63,6 @@ def assert_idle(engine):
     scheduler, pool = engine.scheduler, engine.scheduler.cache.pool
     assert not engine.busy and not scheduler.running and not scheduler.waiting
     assert sorted([*pool._empty, *pool._evictable]) == list(range(pool.num_blocks))
-    assert not any(pool._ref_counts)
+    assert not any(pool._ref_counts) and not scheduler.tenants.children
     assert set(pool._evictable) == set(pool._hash_of) == set(pool._block_of.values())
     assert sorted(scheduler._free_rows) == list(range(engine.runner.limits.max_seqs))

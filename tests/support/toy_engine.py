@@ -41,6 +41,7 @@ def toy_logits(context, adapter=-1):
 
 class ToyModel:
     vocab_size = VOCAB + 1
+    attention_break_even = 1000
 
     def __init__(self, num_blocks, block_size, max_tokens):
         self.hidden = torch.zeros(max_tokens, VOCAB + 1)

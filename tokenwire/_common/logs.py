@@ -8,6 +8,7 @@ import json
 import logging
 import re
 from datetime import UTC, datetime
+from typing import Any
 
 from tokenwire._common.service_options import ServiceOptions
 
@@ -34,8 +35,16 @@ class _TextFormatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         request = f"[{record.request_id}] " if hasattr(record, "request_id") else ""
-        message = _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), request + record.message)
+        message = _escape(request + record.message)
         return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} {self._side:<8} {message}"
+
+    def formatException(self, ei: Any) -> str:
+        """Indents every line, so that text in an exception's message cannot pass for a line of the log."""
+        return "\n".join(f"    {_escape(line)}" for line in super().formatException(ei).split("\n"))
+
+
+def _escape(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 class _JsonFormatter(logging.Formatter):

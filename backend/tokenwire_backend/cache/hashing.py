@@ -13,13 +13,16 @@ from tokenwire_backend.engine.sequence import Sequence
 
 def block_hash(sequence: Sequence, index: int, block_size: int) -> bytes:
     """The hash of the sequence's block `index`, which must be full. Each is computed once."""
-    hashes = sequence.block_hashes
-    while len(hashes) <= index:
-        start = len(hashes) * block_size
-        parent = hashes[-1] if hashes else _root_hash(sequence)
-        tokens = array("i", sequence.tokens[start : start + block_size])
+    num_prompt_blocks = sequence.prompt_len // block_size
+    hashes, first = (
+        (sequence.prompt_hashes, 0) if index < num_prompt_blocks else (sequence.output_hashes, num_prompt_blocks)
+    )
+    while first + len(hashes) <= index:
+        block = first + len(hashes)
+        parent = block_hash(sequence, block - 1, block_size) if block else _root_hash(sequence)
+        tokens = array("i", sequence.tokens[block * block_size : (block + 1) * block_size])
         hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
-    return hashes[index]
+    return hashes[index - first]
 
 
 def _root_hash(sequence: Sequence) -> bytes:

@@ -29,6 +29,14 @@ class CacheManager:
             hits.append(block)
         return hits
 
+    def is_next_block_of(self, running: Sequence, sequence: Sequence, hits: Collection[int]) -> bool:
+        """Whether the first block that `match` missed for `sequence` is one that `running` has yet to compute."""
+        index, size = len(hits), self.block_size
+        is_full = (index + 1) * size < min(len(sequence.tokens), len(running.tokens) + 1)
+        if not (self._prefix_caching and is_full and running.num_committed <= index * size):
+            return False
+        return block_hash(running, index, size) == block_hash(sequence, index, size)
+
     def reserve(self, sequence: Sequence, num_tokens: int, hits: Collection[int] = ()) -> bool:
         """Gives the sequence room for `num_tokens`. Returns False, and changes nothing, if too few blocks are free.
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tokenwire_backend.models.pooling import PoolingConfig
     from tokenwire_backend.sampling.setup import SamplingSetup
 
-_LONG_REQUEST = 8192  # tokens
+_LARGE_REQUEST = 8192  # token ids, in prompts and settings
 _RANGES = {
     "max_tokens": (0, 2**31),
     "min_tokens": (0, 2**31),
@@ -43,13 +43,30 @@ class InputProcessor:
     pooling: PoolingConfig
     sampling: SamplingSetup
 
-    def is_slow(self, request: EngineRequest) -> bool:
-        """Whether `prepare` may take so long that it should run on another thread."""
-        params, length = request.params, len(request.prompt) + len(request.output)
-        return bool(params.grammar or params.logits_processors) or length > _LONG_REQUEST
+    def is_slow(self, choices: list[EngineRequest]) -> bool:
+        """Whether `prepare_choices` may take so long that it should run on another thread."""
+        params = choices[0].params
+        size = sum(len(each.prompt) + len(each.output) for each in choices)
+        size += len(params.logit_bias) + sum(map(len, params.bad_words))
+        return bool(params.grammar or params.logits_processors) or size > _LARGE_REQUEST
 
     def prepare(self, request: EngineRequest) -> Sequence:
-        self._check(request)
+        return self.prepare_choices([request])[0]
+
+    def prepare_choices(self, choices: list[EngineRequest]) -> list[Sequence]:
+        """A request's choices differ only in their ids, seeds, outputs and prompt logprobs, and share the rest."""
+        self._check(choices[0])
+        for request in choices:
+            self._check_length(request)
+            self._check_ids("prompt", request.output)
+        sequences = [self._sequence(request) for request in choices]
+        for sequence in sequences:
+            sequence.prompt_hashes = sequences[0].prompt_hashes
+        if choices[0].task == "generate":
+            self.sampling.apply(sequences, self.eos_token_ids, self.vocab_size)
+        return sequences
+
+    def _sequence(self, request: EngineRequest) -> Sequence:
         slot = self.adapters.index(request.adapter) if request.adapter else NO_ADAPTER
         params, prompt_len = request.params, len(request.prompt)
         if request.task == "pool":
@@ -63,15 +80,20 @@ class InputProcessor:
         sequence = Sequence(request, max_len=max_len, stop_ids=eos.union(params.stop_token_ids), adapter_slot=slot)
         if params.prompt_logprobs is not None:
             sequence.hidden_positions = range(prompt_len - 1)
-        self.sampling.apply(sequence, self.eos_token_ids, self.vocab_size)
         return sequence
 
     def _check(self, request: EngineRequest) -> None:
-        params, length = request.params, len(request.prompt) + len(request.output)
         if not request.prompt:
             raise RequestError("the prompt has no tokens", field="prompt")
         if request.task not in self.tasks:
             raise RequestError("this checkpoint has no output head: it can embed, but not generate", field="model")
+        if request.adapter and request.adapter not in self.adapters:
+            raise RequestError(f"there is no adapter {request.adapter!r}", field="model")
+        self._check_ids("prompt", request.prompt)
+        self._check_params(request.params)
+
+    def _check_length(self, request: EngineRequest) -> None:
+        params, length = request.params, len(request.prompt) + len(request.output)
         needs_a_slot = request.task == "generate" and params.max_tokens > 0 and not request.output
         if length + needs_a_slot > self.max_model_len:
             raise RequestError(
@@ -79,11 +101,6 @@ class InputProcessor:
                 "shorten it, or raise --max-model-len",
                 field="prompt",
             )
-        if request.adapter and request.adapter not in self.adapters:
-            raise RequestError(f"there is no adapter {request.adapter!r}", field="model")
-        self._check_ids("prompt", request.prompt)
-        self._check_ids("prompt", request.output)
-        self._check_params(params)
 
     def _check_params(self, params: SamplingParams) -> None:
         for name, (low, high) in _RANGES.items():

@@ -59,6 +59,13 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
 
+class Tenant(NamedTuple):
+    """Who a request is served for. Both parts are opaque."""
+
+    key: str = ""
+    user: str = ""
+
+
 @dataclass(frozen=True)
 class EngineRequest:
     id: int
@@ -69,6 +76,8 @@ class EngineRequest:
     adapter: str = ""
     cache_salt: str = ""
     priority: int = 0
+    tenant: Tenant = Tenant()
+    lost_backend: bool = False
 
 
 class Logprobs(NamedTuple):

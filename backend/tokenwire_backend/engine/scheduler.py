@@ -7,11 +7,13 @@ Invariants:
 - Every plan is run. So a block enters the prefix cache as soon as it is planned, and a burst of requests
   with one prefix computes that prefix once.
 - Preemption is settled before any token is planned, and a step that preempts admits nothing.
-- A sequence is admitted only when budget is left over, so at most one is part-way through its prompt.
-  That one is the last in `running`, and decoding never waits for it.
+- Decoding sequences are served first, and every sequence that is part-way through its prompt advances in each step.
+- Prompts are read one after another, which finishes each soonest. Only a much shorter prompt, or another tenant's,
+  starts beside one that needs several steps.
 """
 
 import itertools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +21,12 @@ from dataclasses import dataclass
 from tokenwire_backend.cache.manager import CacheManager
 from tokenwire_backend.engine.sequence import Sequence
 from tokenwire_backend.engine.stats import EngineStats
-from tokenwire_backend.engine.waiting_queue import WaitingQueue, queue_order
+from tokenwire_backend.engine.step_budget import StepBudget
+from tokenwire_backend.engine.tenants import Account
+from tokenwire_backend.engine.waiting_queue import WaitingQueue, priority_order
+
+_MAX_SHARING_PROMPTS = 8  # that are read side by side over several steps
+_RESUMED_HEAD_START = 1 << 62  # in arrivals: a sequence that lost its backend has already had its wait
 
 ProposeDrafts = Callable[[list[Sequence], list[int]], list[list[int]]]
 """Takes sequences and the most drafts that each may get, and returns the drafts of each."""
@@ -38,17 +45,28 @@ class ScheduledChunk:
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, stats: EngineStats, *, max_num_seqs: int, max_num_tokens: int) -> None:
+    def __init__(
+        self,
+        cache: CacheManager,
+        stats: EngineStats,
+        *,
+        max_num_seqs: int,
+        max_num_tokens: int,
+        attention_break_even: float = math.inf,
+    ) -> None:
         self.cache = cache
         self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}  # by id, in order of admission
+        self.tenants = Account()
         self._stats = stats
         self._max_num_tokens = max_num_tokens
+        self._attention_break_even = attention_break_even
         self._free_rows = list(reversed(range(max_num_seqs)))  # of the device's block table
         self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
-        sequence.arrival = next(self._arrivals)
+        sequence.arrival = next(self._arrivals) - _RESUMED_HEAD_START * sequence.request.lost_backend
+        sequence.account = self.tenants.open(sequence.request.tenant)
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -56,19 +74,30 @@ class Scheduler:
             self._release(sequence)
         else:
             self.waiting.remove(sequence)
+        sequence.account.close()
 
     def schedule(self, *, admit: bool = True) -> list[ScheduledChunk]:
-        preempted = self._reserve_or_preempt()
-        plan = []
-        budget = self._max_num_tokens
+        admit = not self._reserve_or_preempt() and admit
+        plan, prefilling = [], []
         for sequence in self.running.values():
-            if budget and (chunk := self._next_chunk(sequence, budget)):
+            if len(sequence.tokens) - sequence.num_computed > 1:
+                prefilling.append(sequence)
+            elif chunk := self._next_chunk(sequence, 1):
                 plan.append(chunk)
-                budget -= chunk.stop - chunk.start
-        while admit and not preempted and budget and (admitted := self._admit()):
-            if chunk := self._next_chunk(admitted, budget):
-                plan.append(chunk)
-                budget -= chunk.stop - chunk.start
+        budget = StepBudget(self._max_num_tokens, len(plan), self._attention_break_even)
+        if admit and any(_tokens_left(each) > budget.allowance(each, each.num_computed) for each in prefilling):
+            plan += self._start_beside(prefilling, budget)
+        prefilling.sort(key=_tokens_left)  # what a short one leaves of its part goes to the others
+        for done, sequence in enumerate(prefilling):
+            plan += self._prefill(sequence, budget, sharers=len(prefilling) - done)
+
+        part_way = any(chunk.stop < len(chunk.sequence.tokens) for chunk in plan[len(plan) - len(prefilling) :])
+        while admit and not part_way and budget.tokens and self.waiting and self._free_rows:
+            sequence = self.waiting.peek()
+            if not self._admit(sequence, self._match(sequence)):
+                break
+            plan += self._prefill(sequence, budget)
+            part_way = _tokens_left(sequence) > 0
         return plan
 
     def add_drafts(self, plan: list[ScheduledChunk], propose: ProposeDrafts) -> None:
@@ -93,25 +122,63 @@ class Scheduler:
             if sequence.num_computed + 1 >= sequence.max_len:
                 continue  # its last token is being sampled, and needs no slot
             while sequence.id in self.running and not self.cache.reserve(sequence, sequence.num_computed + 1):
-                victim = max(self.running.values(), key=queue_order)
+                victim = max(self.running.values(), key=priority_order)
                 self._release(victim)
                 self.waiting.add(victim)
                 self._stats.preemptions += 1
         return len(self.running) < num_running
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or not self._free_rows:
-            return None
-        sequence = self.waiting.peek()
+    def _start_beside(self, prefilling: list[Sequence], budget: StepBudget) -> list[ScheduledChunk]:
+        """Starts waiting sequences while long prompts are being read, with up to half of the budget."""
+        chunks: list[ScheduledChunk] = []
+        others, kept = list(prefilling), max(budget.tokens // 2, len(prefilling))
+        budget.tokens -= kept
+        while budget.tokens and self._free_rows and (sequence := self._admit_beside(others, budget)):
+            too_long = _tokens_left(sequence) > budget.allowance(sequence, sequence.num_computed)
+            chunks += self._prefill(sequence, budget, sharers=2 if too_long else 1)
+            if too_long:
+                others.append(sequence)
+        budget.tokens += kept
+        return chunks
+
+    def _admit_beside(self, others: list[Sequence], budget: StepBudget) -> Sequence | None:
+        for sequence in self.waiting.front(_MAX_SHARING_PROMPTS):
+            hits = self._match(sequence)
+            if any(self.cache.is_next_block_of(other, sequence, hits) for other in others):
+                continue  # it waits for that prefix, and does not compute it a second time
+            position = len(hits) * self.cache.block_size
+            left = len(sequence.tokens) - position
+            may_share = len(others) < _MAX_SHARING_PROMPTS and all(
+                sequence.account is not other.account
+                or sequence.priority < other.priority
+                or 2 * left < _tokens_left(other)
+                for other in others
+            )
+            if (may_share or left <= budget.allowance(sequence, position)) and self._admit(sequence, hits):
+                return sequence
+        return None
+
+    def _match(self, sequence: Sequence) -> list[int]:
         # A cached token yields no hidden state, so a hit stops before the first token whose state is needed.
         reusable = sequence.hidden_positions.start if sequence.hidden_positions else len(sequence.tokens) - 1
-        if not self.cache.reserve(sequence, len(sequence.tokens), self.cache.match(sequence, reusable)):
-            return None
-        self.running[sequence.id] = self.waiting.pop()
+        return self.cache.match(sequence, reusable)
+
+    def _admit(self, sequence: Sequence, hits: list[int]) -> bool:
+        if not self.cache.reserve(sequence, len(sequence.tokens), hits):
+            return False
+        self.waiting.remove(sequence, starts=True)
+        self.running[sequence.id] = sequence
         sequence.table_row, sequence.table_len = self._free_rows.pop(), 0
         if not sequence.started:
             self._record_start(sequence)
-        return sequence
+        return True
+
+    def _prefill(self, sequence: Sequence, budget: StepBudget, sharers: int = 1) -> list[ScheduledChunk]:
+        start = sequence.num_computed
+        tokens = min(budget.allowance(sequence, start, sharers), _tokens_left(sequence))
+        budget.spend(sequence, start, tokens)
+        chunk = self._next_chunk(sequence, tokens)
+        return [chunk] if chunk else []
 
     def _record_start(self, sequence: Sequence) -> None:
         sequence.started = True
@@ -139,6 +206,7 @@ class Scheduler:
         if needed := sequence.hidden_positions:
             chunk.hidden_positions = range(needed.start, min(stop, needed.stop))
             sequence.hidden_positions = needed[len(chunk.hidden_positions) :]
+        sequence.account.charge(stop - start)
         self.cache.commit(sequence)
         return chunk
 
@@ -146,3 +214,8 @@ class Scheduler:
         del self.running[sequence.id]
         self._free_rows.append(sequence.table_row)
         self.cache.release(sequence)
+
+
+def _tokens_left(sequence: Sequence) -> int:
+    """How far the sequence's computed count is behind its tokens, one in flight included."""
+    return len(sequence.tokens) + (sequence.in_flight_row is not None) - sequence.num_computed

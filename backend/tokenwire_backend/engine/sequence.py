@@ -8,11 +8,13 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from tokenwire_backend.engine.request import EngineOutput, EngineRequest
+from tokenwire_backend.engine.tenants import Account
 
 if TYPE_CHECKING:
     from tokenwire_backend.sampling.processors import SequenceProcessor
 
 NO_ADAPTER = -1
+_NO_ACCOUNT = Account()
 
 
 class Sequence:
@@ -32,16 +34,20 @@ class Sequence:
 
         # Scheduling.
         self.priority: float = request.priority
+        self.account = _NO_ACCOUNT  # its tenant's, once the scheduler has it
         self.arrival = 0
         self.created = time.monotonic()
         self.started = False
+        self.is_heavy = False  # its prompt is more than a step's work; see `StepBudget`
 
         # The cache. The three counts are in tokens.
         self.num_reserved = 0  # what `blocks` has room for
         self.num_computed = 0
         self.num_committed = 0  # what has been offered to the prefix cache
         self.blocks: list[int] = []
-        self.block_hashes: list[bytes] = []  # of the leading full blocks, filled in on demand
+        # The hashes of full blocks, filled in on demand. A request's choices share one list for their prompt.
+        self.prompt_hashes: list[bytes] = []
+        self.output_hashes: list[bytes] = []
         self.table_row = -1  # the sequence's row of the device's block table, while it runs
         self.table_len = 0  # how many of `blocks` that row already holds
 

@@ -1,6 +1,7 @@
 """What every architecture has in common: the interface that the runtime sizes, loads and runs it through."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_backend.engine.request import Task
-from tokenwire_backend.layers import Layer, LMHead, PagedAttention, RotaryEmbedding, Scope
+from tokenwire_backend.layers import Layer, LMHead, MixtureOfExperts, PagedAttention, RotaryEmbedding, Scope
 from tokenwire_backend.layers.context import NoOutputRows, StepContext, Workspace
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.weights.assembly import loaded_bytes
@@ -47,6 +48,14 @@ class CausalLM(Layer):
 
     def cache_bytes_per_token(self, dtype: torch.dtype) -> int:
         return sum(state.bytes_per_token(dtype.itemsize) for layer in self.walk() if (state := layer.state()))
+
+    @property
+    def attention_break_even(self) -> float:
+        """The position at which a token's attention takes as many multiplications as its matrices do."""
+        matrices = (spec for spec in self.weight_map.matrices() if spec.adaptable)
+        top_k = max((layer.top_k for layer in self.find(MixtureOfExperts)), default=1)
+        per_token = sum(math.prod(spec.shape[-2:]) * (top_k if spec.experts else 1) for spec in matrices)
+        return per_token / sum(2 * layer.heads.num_heads * layer.heads.head_dim for layer in self.find(PagedAttention))
 
     @property
     def default_positions(self) -> int:

@@ -8,6 +8,7 @@ import logging
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
 from torch import Tensor
 
@@ -46,8 +47,17 @@ class CustomProcessor(HistoryProcessor):
         super().__init__()
         self._name = kind.__name__
         self._prompt = tuple(prompt)
+        self._kind, self._arguments = kind, arguments
+        self._processor = self._construct()
+
+    def fork(self) -> Self:
+        other = super().fork()
+        other._processor = self._construct()
+        return other
+
+    def _construct(self) -> LogitsProcessor:
         try:
-            self._processor = kind(**json.loads(arguments or "{}"))
+            return self._kind(**json.loads(self._arguments or "{}"))
         except (Exception, SystemExit) as error:
             message = f"the logits processor {self._name} refused its arguments: {_describe(error)}"
             raise RequestError(message, field="logits_processors") from None

@@ -3,11 +3,12 @@
 A matcher that is given an invalid token fails for good, so drafts are trimmed before it sees them.
 """
 
+import copy
 import json
 import re
 import threading
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from tokenwire.errors import RequestError
 from tokenwire_backend.engine.request import Constraint, Grammar, ReasoningBlock, ReasoningMarker
@@ -86,6 +87,11 @@ class GrammarMask(SequenceProcessor):
     def rewind(self, count: int) -> None:
         self._matcher.rollback(count)
         self._length -= count
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def trim(self, drafts: list[int]) -> list[int]:
         return drafts[: self._matcher.validate_tokens(drafts)] if drafts and self._takes_drafts else []

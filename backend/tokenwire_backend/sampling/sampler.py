@@ -96,14 +96,18 @@ class Sampler:
     def _apply(self, edits: LogitEdits, logits: Tensor) -> None:
         upload = self._device.upload
         self._adjust(logits, edits.biases)
+        uploaded: dict[int, Tensor] = {}  # a request's choices share one array
+        for row, offsets in edits.dense_biases:
+            if id(offsets) not in uploaded:
+                uploaded[id(offsets)] = upload(offsets)
+            logits[row, : len(offsets)] += uploaded[id(offsets)]
         self._adjust(logits, edits.penalties)
         for row, call in edits.calls:
             if row not in edits.failures and (failure := call(logits[row])):
                 edits.failures[row] = failure
-        if edits.bans:
-            rows, ids = (np.array(column, dtype=np.int32) for column in zip(*edits.bans, strict=True))
-            penalty = np.ones(len(rows), dtype=np.float32)
-            self._kernels.adjust(logits, upload(rows), upload(ids), upload(penalty), upload(penalty * -np.inf))
+        # An id may be banned twice in one row. Both writes give -inf, so their order does not matter.
+        bans = [LogitAdjustment(row, ids, 1.0, np.full(len(ids), -np.inf, dtype=np.float32)) for row, ids in edits.bans]
+        self._adjust(logits, bans)
         if edits.masks:
             masks = _one_mask_per_row(edits.masks)
             rows = np.array(list(masks), dtype=np.int32)

@@ -23,12 +23,17 @@ class SamplingSetup:
     grammars: GrammarCompiler
     custom_processors: Mapping[str, type[LogitsProcessor]] = field(default_factory=dict)
 
-    def apply(self, sequence: Sequence, eos_token_ids: frozenset[int], vocab_size: int) -> None:
-        sequence.packed_sampling = pack_sampling(sequence.params)
-        sequence.processors = list(self._processors(sequence, eos_token_ids, vocab_size))
-        for processor in sequence.processors:
-            for token in sequence.request.output:  # a resumed request starts where it left off
-                processor.advance(token)
+    def apply(self, choices: list[Sequence], eos_token_ids: frozenset[int], vocab_size: int) -> None:
+        """Builds the processors once for all of a request's choices."""
+        first, *others = choices
+        first.processors = list(self._processors(first, eos_token_ids, vocab_size))
+        for sequence in others:
+            sequence.processors = [processor.fork() for processor in first.processors]
+        for sequence in choices:
+            sequence.packed_sampling = pack_sampling(sequence.params)
+            for processor in sequence.processors:
+                for token in sequence.request.output:  # a resumed request starts where it left off
+                    processor.advance(token)
 
     def _processors(
         self, sequence: Sequence, eos_token_ids: frozenset[int], vocab_size: int

@@ -13,10 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tokenwire._common import tracing
+from tokenwire._common.fair_places import FairPlaces
 from tokenwire.backend.v1 import engine_pb2 as pb
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_backend.engine.loop import Engine
-from tokenwire_backend.engine.request import EngineOutput, EngineRequest
+from tokenwire_backend.engine.request import EngineOutput, EngineRequest, Tenant
 from tokenwire_backend.engine.sequence import Sequence
 from tokenwire_backend.options import BackendOptions
 from tokenwire_backend.server import messages
@@ -32,6 +33,7 @@ class _OpenRequest:
     connection: FrontendConnection
     frontend_id: int
     request_id: str
+    tenant: Tenant
     span: tracing.Span
     check_only: bool
     prefill_since: float | None = None  # until the first token
@@ -47,6 +49,7 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[BaseException] = self._loop.create_future()
         self._open_requests: dict[int, _OpenRequest] = {}  # by engine id
+        self._places = FairPlaces(engine.runner.limits.max_seqs + options.max_waiting_requests)
         self._engine_ids = itertools.count()
         self._compilers = ThreadPoolExecutor(4, thread_name_prefix="prepare")
         self._tasks: set[asyncio.Task[None]] = set()
@@ -72,23 +75,21 @@ class Dispatcher:
         )
 
     def submit(self, connection: FrontendConnection, submits: Items[pb.Submit]) -> None:
-        if refusal := self._refusal(len(submits)):
+        groups = messages.group_choices(submits)
+        if refusal := self._refusal({messages.tenant_of(group[0]) for group in groups}, len(submits)):
             for submit in submits:
                 connection.send(submit.id, messages.refusal(refusal))
             return
-        requests = [messages.read_submit(submit, self._open(connection, submit)) for submit in submits]
-        slow = [request for request in requests if self._engine.input_processor.is_slow(request)]
-        self._admit(
-            [
-                (request, self._prepare(request))
-                for request in requests
-                if not self._engine.input_processor.is_slow(request)
-            ]
-        )
-        for request in slow:
-            task = asyncio.create_task(self._admit_slowly(request))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+        ready = []
+        for group in groups:
+            choices = messages.read_choices(group, [self._open(connection, submit, group[0]) for submit in group])
+            if self._engine.input_processor.is_slow(choices):
+                task = asyncio.create_task(self._admit_slowly(choices))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+            else:
+                ready.append((choices, self._prepare(choices)))
+        self._admit(ready)
 
     def cancel(self, connection: FrontendConnection, frontend_id: int) -> None:
         if (engine_id := connection.engine_ids.get(frontend_id)) is not None:
@@ -111,55 +112,64 @@ class Dispatcher:
             self._deliver([EngineOutput(engine_id, [], error=RequestError(reason, code=ErrorCode.UNAVAILABLE))])
             self.thread.abort(engine_id)
 
-    def _refusal(self, count: int) -> RequestError | None:
+    def _refusal(self, tenants: set[Tenant], count: int) -> RequestError | None:
         if self.draining:
             return RequestError("the backend is shutting down", code=ErrorCode.UNAVAILABLE)
         limit = self._options.max_waiting_requests
-        if len(self._open_requests) + count > self._engine.runner.limits.max_seqs + limit:
-            return RequestError(f"the queue is full (--max-waiting-requests {limit})", code=ErrorCode.OVERLOADED)
-        return None
+        # A request with more sequences than the queue holds needs only an empty queue, or it could never run.
+        count = min(count, max(limit, 1)) if count > self._places.capacity else count
+        # A message of several tenants is refused if the queue is full. Its frontend then sends each request alone.
+        if self._places.has_room(count) or (len(tenants) == 1 and self._places.is_owed(*tenants, count)):
+            return None
+        return RequestError(f"the queue is full (--max-waiting-requests {limit})", code=ErrorCode.OVERLOADED)
 
-    def _open(self, connection: FrontendConnection, submit: pb.Submit) -> int:
+    def _open(self, connection: FrontendConnection, submit: pb.Submit, first: pb.Submit) -> int:
+        """`first` is the first submit of the same request, which has all that its choices share."""
         self.cancel(connection, submit.id)  # an id that is used twice must not leave a sequence that no one can cancel
         engine_id = connection.engine_ids[submit.id] = next(self._engine_ids)
-        sizes = {"prompt_tokens": len(submit.prompt_token_ids), "resumed_tokens": len(submit.output_token_ids)}
-        span = tracing.Span("sequence", submit.traceparent, {"request_id": submit.request_id, **sizes})
-        self._open_requests[engine_id] = _OpenRequest(connection, submit.id, submit.request_id, span, submit.check_only)
+        sizes = {"prompt_tokens": len(first.prompt_token_ids), "resumed_tokens": len(submit.output_token_ids)}
+        span = tracing.Span("sequence", first.traceparent, {"request_id": first.request_id, **sizes})
+        tenant = messages.tenant_of(first)
+        self._open_requests[engine_id] = _OpenRequest(connection, submit.id, first.request_id, tenant, span, first.check_only)
+        self._places.take(tenant)
         return engine_id
 
     def _close(self, engine_id: int, outcome: str, error: RequestError | None = None) -> None:
         entry = self._open_requests.pop(engine_id)
+        self._places.give_back(entry.tenant)
         del entry.connection.engine_ids[entry.frontend_id]
         entry.span.end({"outcome": outcome}, error=error.code.value if error else "")
         if error is not None and error.code == ErrorCode.FAILED:
             log.warning("A sequence failed: %s", error.message, extra={"request_id": entry.request_id})
 
-    def _prepare(self, request: EngineRequest) -> Sequence | RequestError | None:
-        if request.id not in self._open_requests:
-            return None  # cancelled while it waited for a thread
+    def _prepare(self, choices: list[EngineRequest]) -> list[Sequence] | RequestError:
+        if not any(request.id in self._open_requests for request in choices):
+            return []  # cancelled while it waited for a thread
         try:
-            return self._engine.input_processor.prepare(request)
+            return self._engine.input_processor.prepare_choices(choices)
         except RequestError as error:
             return error
         except BaseException as error:  # a panic in the grammar compiler is not an Exception
             log.exception("A request could not be prepared")
             return RequestError(f"the request could not be prepared: {type(error).__name__}", code=ErrorCode.FAILED)
 
-    async def _admit_slowly(self, request: EngineRequest) -> None:
-        self._admit([(request, await self._loop.run_in_executor(self._compilers, self._prepare, request))])
+    async def _admit_slowly(self, choices: list[EngineRequest]) -> None:
+        self._admit([(choices, await self._loop.run_in_executor(self._compilers, self._prepare, choices))])
 
-    def _admit(self, prepared: list[tuple[EngineRequest, Sequence | RequestError | None]]) -> None:
+    def _admit(self, prepared: list[tuple[list[EngineRequest], list[Sequence] | RequestError]]) -> None:
         sequences = []
-        for request, result in prepared:
+        for choices, result in prepared:
             if isinstance(result, RequestError):
-                self._deliver([EngineOutput(request.id, [], error=result)])
-            elif result is not None and (entry := self._open_requests.get(request.id)):
-                entry.connection.admit(entry.frontend_id)
-                if entry.check_only:
-                    self._deliver([EngineOutput(request.id, [], finish="stop")])
-                else:
-                    entry.prefill_since = result.created
-                    sequences.append(result)
+                self._deliver([EngineOutput(request.id, [], error=result) for request in choices])
+                continue
+            for sequence in result:
+                if entry := self._open_requests.get(sequence.id):
+                    entry.connection.admit(entry.frontend_id)
+                    if entry.check_only:
+                        self._deliver([EngineOutput(sequence.id, [], finish="stop")])
+                    else:
+                        entry.prefill_since = sequence.created
+                        sequences.append(sequence)
         self.thread.add(sequences)
 
     def _deliver(self, outputs: list[EngineOutput]) -> None:

@@ -1,6 +1,7 @@
 """Translates between the link's messages and the engine's plain data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 from tokenwire.backend.v1 import engine_pb2 as pb
@@ -15,6 +16,7 @@ from tokenwire_backend.engine.request import (
     ReasoningBlock,
     ReasoningMarker,
     SamplingParams,
+    Tenant,
 )
 from tokenwire_backend.options import EngineOptions
 
@@ -32,6 +34,7 @@ def engine_info(backend: Backend, options: EngineOptions) -> pb.EngineInfo:
     return pb.EngineInfo(
         model=options.model,
         digest=backend.digest,
+        takes_choices=True,
         fingerprint=backend.worker.fingerprint,
         max_model_len=input_processor.max_model_len,
         vocab_size=input_processor.vocab_size,
@@ -48,7 +51,36 @@ def engine_info(backend: Backend, options: EngineOptions) -> pb.EngineInfo:
     )
 
 
-def read_submit(submit: pb.Submit, engine_id: int) -> EngineRequest:
+def group_choices(submits: Iterable[pb.Submit]) -> list[list[pb.Submit]]:
+    """The submits of a message, with those of one request together."""
+    groups: list[list[pb.Submit]] = []
+    for submit in submits:
+        if submit.another_choice and groups:
+            groups[-1].append(submit)
+        else:
+            groups.append([submit])
+    return groups
+
+
+def read_choices(submits: list[pb.Submit], engine_ids: list[int]) -> list[EngineRequest]:
+    """Only the first submit has the prompt and the settings. The requests made for the others share its objects."""
+    first = _read_submit(submits[0], engine_ids[0])
+    return [first] + [
+        replace(
+            first,
+            id=engine_id,
+            params=replace(first.params, seed=submit.sampling.seed, prompt_logprobs=None),
+            output=submit.output_token_ids[:],
+        )
+        for submit, engine_id in zip(submits[1:], engine_ids[1:], strict=True)
+    ]
+
+
+def tenant_of(submit: pb.Submit) -> Tenant:
+    return Tenant(submit.tenant_key, submit.tenant_user)
+
+
+def _read_submit(submit: pb.Submit, engine_id: int) -> EngineRequest:
     return EngineRequest(
         id=engine_id,
         prompt=submit.prompt_token_ids[:],
@@ -58,6 +90,8 @@ def read_submit(submit: pb.Submit, engine_id: int) -> EngineRequest:
         adapter=submit.adapter,
         cache_salt=submit.cache_salt,
         priority=submit.priority,
+        tenant=tenant_of(submit),
+        lost_backend=submit.lost_backend,
     )
 
 

@@ -148,6 +148,10 @@ class Submit(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     CHECK_ONLY_FIELD_NUMBER: _builtins.int
+    ANOTHER_CHOICE_FIELD_NUMBER: _builtins.int
+    TENANT_KEY_FIELD_NUMBER: _builtins.int
+    TENANT_USER_FIELD_NUMBER: _builtins.int
+    LOST_BACKEND_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the frontend, and never used twice in a stream."""
     embed: _builtins.bool
@@ -163,6 +167,15 @@ class Submit(_message.Message):
     """W3C trace context, or empty."""
     check_only: _builtins.bool
     """Runs every check and nothing else. A submit that passes is admitted, and ends with FINISH_STOP."""
+    another_choice: _builtins.bool
+    """This is another choice of the submit before it in the message, and shares that one's prompt and settings. Only
+    `id`, `output_token_ids` and `sampling.seed` are read, and it gets no prompt logprobs. See EngineInfo.takes_choices.
+    """
+    tenant_key: _builtins.str
+    """Hashes of the request's API key and of its `user`. The queue and the prefill budget are shared fairly by these."""
+    tenant_user: _builtins.str
+    lost_backend: _builtins.bool
+    """It was on a backend that failed, so it goes to the front of its tenant's queue."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -189,10 +202,14 @@ class Submit(_message.Message):
         request_id: _builtins.str = ...,
         traceparent: _builtins.str = ...,
         check_only: _builtins.bool = ...,
+        another_choice: _builtins.bool = ...,
+        tenant_key: _builtins.str = ...,
+        tenant_user: _builtins.str = ...,
+        lost_backend: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "check_only", b"check_only", "embed", b"embed", "id", b"id", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "another_choice", b"another_choice", "cache_salt", b"cache_salt", "check_only", b"check_only", "embed", b"embed", "id", b"id", "lost_backend", b"lost_backend", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "tenant_key", b"tenant_key", "tenant_user", b"tenant_user", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -562,6 +579,7 @@ class EngineInfo(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     LOGITS_PROCESSORS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    TAKES_CHOICES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the backend was given."""
     digest: _builtins.str
@@ -584,6 +602,8 @@ class EngineInfo(_message.Message):
     """Names what else changes the arithmetic: the kernel set, the instruction set and the parallel layout.
     Backends with the same digest and the same fingerprint give the same tokens.
     """
+    takes_choices: _builtins.bool
+    """It reads Submit.another_choice. A release 1 backend does not."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -610,10 +630,11 @@ class EngineInfo(_message.Message):
         kernels: _builtins.str = ...,
         logits_processors: _abc.Iterable[_builtins.str] | None = ...,
         fingerprint: _builtins.str = ...,
+        takes_choices: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "quantization", b"quantization", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "quantization", b"quantization", "takes_choices", b"takes_choices", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
