@@ -23,8 +23,12 @@ class ErrorCode(StrEnum):
 class RequestError(Exception):
     """One request was refused or failed. `message` names the cause, and `field` the part at fault, if any."""
 
-    def __init__(self, message: str, *, field: str = "", code: ErrorCode = ErrorCode.INVALID) -> None:
+    def __init__(
+        self, message: str, *, field: str = "", code: ErrorCode = ErrorCode.INVALID, retry_after: int | None = None
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.field = field
         self.code = code
+        self.retry_after = retry_after
+        """Seconds until another try may succeed, where the server knows."""

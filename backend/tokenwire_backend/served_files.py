@@ -17,7 +17,27 @@ def read_served_files(options: EngineOptions, folder: Path) -> ModelFiles:
     if tokenizer_folder != folder:
         files = dataclasses.replace(files, generation_config=read_json(folder / "generation_config.json"))
         eos_token_ids |= _eos_token_ids(read_json(folder / "config.json")) | _eos_token_ids(files.generation_config)
-    return dataclasses.replace(files, eos_token_ids=sorted(eos_token_ids))
+    adapters = (entry.partition("=")[::2] for entry in options.lora_modules)
+    templates = {name: _chat_templates(locate(path)) for name, path in adapters if path}
+    changed = {name: own for name, own in templates.items() if own and own != files.chat_templates}
+    return dataclasses.replace(files, eos_token_ids=sorted(eos_token_ids), adapter_chat_templates=changed)
+
+
+def _chat_templates(folder: Path) -> dict[str, str]:
+    """The templates that were saved beside an adapter, by name. As in transformers, .jinja files come first."""
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        paths["default"] = default
+    config = folder / "tokenizer_config.json"
+    try:
+        found = {name: path.read_text("utf-8") for name, path in paths.items()} or read_json(config).get(
+            "chat_template"
+        )
+        if isinstance(found, list):
+            return {str(each["name"]): str(each["template"]) for each in found}
+        return {"default": found} if isinstance(found, str) else dict(found or {})
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise SetupError(f"cannot read the chat template in {folder}: {error!r}") from None
 
 
 def _locate_tokenizer(options: EngineOptions) -> Path | None:

@@ -48,6 +48,10 @@ class FrontendOptions(RoutingOptions, PromptOptions, ServiceOptions):
     )
     max_request_bytes: int = flag(32 << 20, "The largest HTTP body or gRPC request", low=1024, high=2**31 - 1)
     max_concurrent_requests: int = flag(8192, "Each worker refuses requests beyond this many in flight", low=1)
+    max_concurrent_requests_per_key: int | None = flag(None, "The same, for each API key", low=1)
+    max_tokens_per_minute_per_key: int | None = flag(
+        None, "Each worker's limit on an API key's prompt and generated tokens", low=1
+    )
     enable_log_requests: bool = flag(False, "Log each request's rendered prompt and settings")
     max_log_len: int | None = flag(None, "The most characters of a prompt that are logged", low=0)
     disable_log_requests: bool = flag(False, "Leave out the line that is logged when a request ends")

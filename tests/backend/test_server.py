@@ -28,9 +28,9 @@ class Exchange:
         self.info = next(self.responses).info
         self.admitted = []
 
-    def submit(self, *ids, prompt=(5, 6), **sampling):
+    def submit(self, *ids, prompt=(5, 6), user="", **sampling):
         sampling = {"max_tokens": 400, "top_p": 1, "repetition_penalty": 1, "ignore_eos": True} | sampling
-        submits = [pb.Submit(id=id, prompt_token_ids=prompt, sampling=sampling) for id in ids]
+        submits = [pb.Submit(id=id, prompt_token_ids=prompt, sampling=sampling, tenant_user=user) for id in ids]
         self._requests.put(pb.ExchangeRequest(submits=submits))
 
     def cancel(self, *ids):
@@ -112,6 +112,19 @@ def test_a_full_queue_refuses_whole_groups_and_cancels_make_room(server):
         link.submit(6, 7, 8, 9, max_tokens=1)
         assert link.until_ended(9)[-1].finish == pb.FINISH_LENGTH
         wait_until_empty(server)
+
+
+def test_a_full_queue_still_takes_another_tenant_and_an_idle_one_takes_any_request(server):
+    with Exchange(server) as link:
+        link.submit(1, 2, 3, 4, 5, 6, **slow())  # more than the running and the waiting together
+        link.until(lambda response: response.outputs)
+        assert sorted(link.admitted) == [1, 2, 3, 4, 5, 6]
+        link.submit(7, max_tokens=1)
+        assert link.until_ended(7)[-1].error.code == pb.ERROR_CODE_OVERLOADED
+        link.submit(8, max_tokens=1, user="another")
+        link.cancel(1)
+        assert link.until_ended(8)[-1].finish == pb.FINISH_LENGTH
+    wait_until_empty(server)
 
 
 def test_a_closed_stream_cancels_its_sequences(server):

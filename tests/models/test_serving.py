@@ -28,6 +28,9 @@ def servers(tmp_path_factory):
         "sql": tiny_adapter(root / "sql", base, seed=1),
         "poet": tiny_adapter(root / "poet", base, seed=2, r=9, target_modules=["k_proj", "v_proj"]),
     }
+    (loras["poet"] / "chat_template.jinja").write_text(
+        "{% for each in messages %}Verse: {{ each.content }}{% endfor %}"
+    )
     headless = root / "headless"
     tiny_model("qwen3").base_model.save_pretrained(headless)
     tiny_tokenizer(headless)
@@ -71,6 +74,19 @@ def test_adapters_are_chosen_by_model_and_run_side_by_side(servers, client):
         assert reply.model == name
         assert_greedy(servers.oracles[name], prompt, reply.choices[0].token_ids)
     assert len({tuple(reply.choices[0].token_ids) for reply in replies}) == 3
+
+
+def test_an_adapter_with_a_chat_template_of_its_own_uses_it(client):
+    prompts = {name: client.render([{"role": "user", "content": "Hi"}], model=name).prompt for name in ("sql", "poet")}
+    assert prompts["poet"] == "Verse: Hi" and prompts["sql"].startswith("<|im_start|>user")
+
+
+def test_choices_that_share_one_submit_equal_separate_requests(client):
+    settings = {"max_tokens": 9, "logit_bias": {50: 3}, "repetition_penalty": 1.2, "return_token_ids": True}
+    together = client.generate(some_tokens(40), n=3, seed=1, prompt_logprobs=1, **settings)
+    assert len(together.prompt_logprobs) == 40
+    for choice in together.choices:
+        assert client.generate(some_tokens(40), seed=choice.seed, **settings).choices[0].token_ids == choice.token_ids
 
 
 def test_adapters_never_share_cached_prefixes(servers, client):

@@ -36,7 +36,7 @@ def begin(client, backends, request, position=5):
 
 
 def test_a_stream_survives_a_crash_a_stall_and_a_drain(start, fleet):
-    backends = list(start(*(FakeBackend() for _ in range(4))))
+    backends = list(start(*(FakeBackend(**PACE) for _ in range(4))))
     server = fleet(backends)
     client = stub(server)
     request = ask(max_tokens=100, n=3, logprobs=2, echo=True, return_token_ids=True)
@@ -109,46 +109,62 @@ def test_a_rollout_never_mixes_two_models_in_one_reply(start, fleet):
 
 
 @pytest.mark.slow
-def test_a_request_that_kills_backends_is_given_up_and_its_neighbours_are_not(start, fleet):
-    backends = start(*(fake_backend("--poison", "deadly", "--step-seconds", 0.002) for _ in range(5)))
+def test_a_request_that_kills_backends_is_found_and_the_rest_of_a_fleet_of_three_finishes_the_others(start, fleet):
+    backends = start(*(fake_backend("--poison", "deadly", "--step-seconds", 0.002) for _ in range(3)))
     client = stub(fleet(backends))
-    neighbours = [client.GenerateStream(ask(max_tokens=1000, seed=seed)) for seed in range(10)]
+    neighbours = [client.GenerateStream(ask(max_tokens=1000, seed=seed)) for seed in range(12)]
     firsts = [next(stream) for stream in neighbours]
     error = failure(client.Generate, ask(salt="deadly", max_tokens=5000))
     assert error.code() == grpc.StatusCode.INTERNAL
-    assert "not tried again" in error.details()
+    assert "crashes backends" in error.details() and "not tried again" in error.details()
     for seed, (first, stream) in enumerate(zip(firsts, neighbours, strict=True)):
         assert text_of([first, *stream]) == fake_text(1000, seed=seed)
-    assert sum(backend.process.poll() is None for backend in backends) == 2
+    assert sum(backend.process.poll() is None for backend in backends) == 1
+    assert text_of([client.Generate(ask(max_tokens=3))]) == fake_text(3)
 
 
 @pytest.mark.slow
 def test_requests_queued_beside_a_deadly_one_are_retried_apart_from_it(start, fleet):
-    backends = start(*(FakeBackend() for _ in range(4)))
+    backends = start(*(FakeBackend() for _ in range(3)))
     server = fleet(backends)
     client = stub(server)
-    for backend in backends[:3]:
+    for backend in backends[:2]:
         backend.frozen = True
     for backend in backends[1:]:
         backend.state = link.STATE_STALLED
     wait_until(lambda: server.metric("ready_backends") == 1)
     calls = {seed: client.Generate.future(ask(max_tokens=5, seed=seed)) for seed in range(4)}
-    for now, following, expected in zip(backends, backends[1:], (4, 4, 1), strict=False):
+    for now, following, expected in zip(backends, backends[1:], (4, 1), strict=False):
         wait_until(lambda at=now, count=expected: len(at.sequences) == count)
         now.state = link.STATE_STALLED
         wait_until(lambda: server.metric("ready_backends") == 0)
         following.state = link.STATE_SERVING
-    (suspect,) = backends[2].submits
+    (suspect,) = backends[1].submits
+    assert suspect.lost_backend
     assert failure(calls.pop(suspect.sampling.seed).result).code() == grpc.StatusCode.INTERNAL
     assert all(text_of([call.result()]) == fake_text(5, seed=seed) for seed, call in calls.items())
 
 
-@pytest.mark.slow
-def test_a_deadly_request_is_kept_from_the_last_backend(start, fleet):
-    backends = start(*(fake_backend("--poison", "deadly") for _ in range(3)))
-    client = stub(fleet(backends, "--failover-timeout", 0.5))
-    assert failure(client.Generate, ask(salt="deadly")).code() == grpc.StatusCode.UNAVAILABLE
-    assert text_of([client.Generate(ask(max_tokens=3))]) == fake_text(3)
+def test_a_backend_that_goes_silent_convicts_no_one(start, fleet):
+    first, last = start(FakeBackend(**PACE), FakeBackend(**PACE))
+    silent = start(fake_backend())
+    last.state = link.STATE_STALLED
+    server = fleet([first, silent, last], "--backend-timeout", 4, "--failover-timeout", 1)
+    wait_until(lambda: server.metric("ready_backends") == 2)
+    first.hold_at, client = 5, stub(server)
+    while not first.sequences:  # until a request lands on the first backend
+        stream = client.GenerateStream(ask(max_tokens=50))
+        next(stream)
+    silent.signal(signal.SIGSTOP)
+    try:
+        first.stop()
+        wait_until(lambda: server.metric("failovers_total") == 1)
+        time.sleep(0.5)  # it is now on the silent backend
+        last.state = link.STATE_SERVING
+        wait_until(lambda: server.metric("failovers_total") == 2)
+        assert text_of(stream).endswith(fake_text(50)[-10:])
+    finally:
+        silent.signal(signal.SIGCONT)
 
 
 def test_max_failovers_bounds_a_request_that_makes_progress(start, fleet):

@@ -18,6 +18,7 @@ from typing import Annotated, Any, ClassVar, NoReturn, TypeVar
 import msgspec
 from msgspec import inspect
 
+from tokenwire._common.input_size import check_json_size
 from tokenwire._common.notes import NoteKind, Notes, misspelling_of
 from tokenwire.errors import RequestError
 
@@ -99,6 +100,7 @@ class JsonReader:
                 text = source if isinstance(source, str) else json.dumps(source, default=_as_dict)
                 source = text.encode(errors="backslashreplace")
             source = source.removeprefix(codecs.BOM_UTF8)
+            check_json_size(source, field)
             try:
                 return msgspec.json.decode(source)
             except msgspec.DecodeError:

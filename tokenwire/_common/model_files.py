@@ -17,12 +17,21 @@ class ModelFiles:
     eos_token_ids: list[int]
     """The union over config.json, generation_config.json and the tokenizer."""
     generation_config: dict[str, Any]
+    adapter_chat_templates: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    """By adapter, for those whose folders have other templates than the model's."""
+
+    def for_adapter(self, name: str) -> Self:
+        templates = self.adapter_chat_templates[name]
+        return dataclasses.replace(self, chat_templates=templates, chat_template_source="the adapter's folder")
 
     def to_bytes(self) -> bytes:
-        return json.dumps(vars(self), sort_keys=True).encode()
+        fields = dict(vars(self))
+        if not self.adapter_chat_templates:
+            del fields["adapter_chat_templates"]  # these bytes go into the digest, which batch runs resume by
+        return json.dumps(fields, sort_keys=True).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        fields = json.loads(data)
-        # A newer backend may send more fields during a rollout.
-        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+        # During a rollout, a backend of another release may send more fields, or fewer.
+        known = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in json.loads(data).items() if name in known})

@@ -178,6 +178,8 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError
     trailers = [("tokenwire-code", error.code.value)]
     if error.field:
         trailers.append(("tokenwire-field", error.field[:200].encode("unicode_escape").decode()))
+    if error.retry_after is not None:
+        trailers.append(("retry-after", str(error.retry_after)))
     await context.abort(_STATUSES[error.code], message, tuple(trailers))
 
 

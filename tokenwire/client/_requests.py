@@ -35,6 +35,7 @@ class Options(ChatOptions, total=False):
 
     priority: int | None
     cache_salt: str | None
+    user: str | None
     add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
     truncation_side: str | None

@@ -119,7 +119,7 @@ class Dispatcher:
         # A request with more sequences than the queue holds needs only an empty queue, or it could never run.
         count = min(count, max(limit, 1)) if count > self._places.capacity else count
         # A message of several tenants is refused if the queue is full. Its frontend then sends each request alone.
-        if self._places.has_room(count) or (len(tenants) == 1 and self._places.is_owed(*tenants, count)):
+        if self._places.has_room(count) or (len(tenants) == 1 and self._places.is_owed(min(tenants), count)):
             return None
         return RequestError(f"the queue is full (--max-waiting-requests {limit})", code=ErrorCode.OVERLOADED)
 
@@ -130,7 +130,9 @@ class Dispatcher:
         sizes = {"prompt_tokens": len(first.prompt_token_ids), "resumed_tokens": len(submit.output_token_ids)}
         span = tracing.Span("sequence", first.traceparent, {"request_id": first.request_id, **sizes})
         tenant = messages.tenant_of(first)
-        self._open_requests[engine_id] = _OpenRequest(connection, submit.id, first.request_id, tenant, span, first.check_only)
+        self._open_requests[engine_id] = _OpenRequest(
+            connection, submit.id, first.request_id, tenant, span, first.check_only
+        )
         self._places.take(tenant)
         return engine_id
 

@@ -1,8 +1,11 @@
 """What every gRPC API shares: the gate before its RPCs, and a RequestContext for each request."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
 
@@ -10,6 +13,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from tokenwire._common import network
+from tokenwire._common.input_size import ALWAYS_FITS, check_protobuf_size
 from tokenwire.errors import RequestError
 from tokenwire_frontend.api.keys import ApiKeys
 from tokenwire_frontend.api.protocol import ApiProtocol
@@ -20,13 +24,17 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 _NOT_PROTOBUF = "the request is not this method's protobuf message, or has a string that is not UTF-8"
 _OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
+_size_checks = ThreadPoolExecutor(1, "size-checks")
+_key_id = ContextVar("key_id", default="")  # from the gate to the RPC's handler
 
 
 def context_for(context: Context, api: str) -> RequestContext:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     left = context.time_remaining()
     deadline = None if left is None else time.monotonic() + left
-    return RequestContext(api, metadata.get("x-request-id", ""), deadline, metadata.get("traceparent", ""))
+    ctx = RequestContext(api, metadata.get("x-request-id", ""), deadline, metadata.get("traceparent", ""))
+    ctx.key_id = _key_id.get()
+    return ctx
 
 
 @contextlib.asynccontextmanager
@@ -66,43 +74,51 @@ class GrpcGate(grpc.aio.ServerInterceptor):
         if self._keys and method not in self._open_methods and not method.startswith(_OPEN_SERVICES):
             metadata: dict[str, Any] = dict(details.invocation_metadata)
             try:
-                self._keys.check(metadata.get("authorization", ""))
+                _key_id.set(self._keys.check(metadata.get("authorization", "")))
             except RequestError as error:
                 return grpc.stream_stream_rpc_method_handler(partial(_refuse, error, api))
         if method not in self._handlers:
             handler = await continuation(details)
             if handler is None or method.startswith("/grpc.reflection."):
                 return handler
-            self._handlers[method] = _parsing(handler, api)
+            self._handlers[method] = _parsing(handler, api, method)
         return self._handlers[method]
 
 
-def _parsing(handler: Any, api: str) -> Any:
+def _parsing(handler: Any, api: str, method: str) -> Any:
     """The handler, with its parsing moved to where a failure can be answered. It must be a coroutine."""
     kind = "_".join("stream" if each else "unary" for each in (handler.request_streaming, handler.response_streaming))
-    answer, parse = getattr(handler, kind), handler.request_deserializer
+    answer = getattr(handler, kind)
+
+    async def parse(data: bytes) -> Any:
+        if len(data) > ALWAYS_FITS:
+            message = _POOL.FindMethodByName(method[1:].replace("/", ".")).input_type
+            await asyncio.get_running_loop().run_in_executor(_size_checks, check_protobuf_size, data, message)
+        try:
+            return handler.request_deserializer(data)
+        except DecodeError:
+            raise RequestError(_NOT_PROTOBUF) from None
 
     async def answer_one(data: bytes, context: Context) -> Any:
         try:
-            request = parse(data)
-        except DecodeError:
-            await _refuse(RequestError(_NOT_PROTOBUF), api, data, context)
+            request = await parse(data)
+        except RequestError as error:
+            await _refuse(error, api, data, context)
         return await answer(request, context)
 
     async def answer_many(stream: AsyncIterator[bytes], context: Context) -> Any:
-        malformed = False
+        refusals: list[RequestError] = []
 
         async def requests() -> AsyncIterator[object]:
-            nonlocal malformed
             try:
                 async for data in stream:
-                    yield parse(data)
-            except DecodeError:
-                malformed = True
+                    yield await parse(data)
+            except RequestError as error:
+                refusals.append(error)
 
         reply = await answer(requests(), context)
-        if malformed:
-            await _refuse(RequestError(_NOT_PROTOBUF), api, stream, context)
+        if refusals:
+            await _refuse(refusals[0], api, stream, context)
         return reply
 
     return handler._replace(

@@ -67,7 +67,8 @@ async def no_route(request: Request, raised: Exception) -> Response:
 
 def _error_response(api: HttpApi, error: RequestError, status: int | None = None) -> Response:
     status = status or STATUSES[error.code]
-    return Response(json.dumps(api.error_body(error, status)), status, _HEADERS.get(status), "application/json")
+    headers = _HEADERS.get(status) if error.retry_after is None else {"retry-after": str(error.retry_after)}
+    return Response(json.dumps(api.error_body(error, status)), status, headers, "application/json")
 
 
 class HttpGate:
@@ -94,8 +95,8 @@ class HttpGate:
         except RequestError as error:
             await _error_response(api, error)(scope, receive, send)
 
-    def _check_key(self, api: HttpApi, headers: Headers) -> None:
-        self._keys.check(headers.get("authorization", ""), headers.get(api.key_header or "", ""))
+    def _check_key(self, api: HttpApi, headers: Headers) -> str:
+        return self._keys.check(headers.get("authorization", ""), headers.get(api.key_header or "", ""))
 
     async def _post(self, ctx: RequestContext, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -112,7 +113,7 @@ class HttpGate:
             await send(message)
 
         try:
-            self._check_key(scope["tokenwire.api"], headers)
+            ctx.key_id = self._check_key(scope["tokenwire.api"], headers)
             self._service.accept(ctx)
             body = await self._receive_body(headers, receive)
             if body is None:

@@ -14,15 +14,20 @@ class ApiKeys:
     def __bool__(self) -> bool:
         return bool(self._hashes)
 
-    def check(self, authorization: str, bare_key: str = "") -> None:
-        """Passes if there are no keys, if `authorization` is `Bearer KEY` for one of them, or if `bare_key` is one."""
+    def check(self, authorization: str, bare_key: str = "") -> str:
+        """Passes if there are no keys, if `authorization` is `Bearer KEY` for one of them, or if `bare_key` is one.
+
+        Returns an id for the key, which is the same on every frontend and is too short to reveal the key.
+        """
         if not self._hashes:
-            return
+            return ""
         scheme, _, bearer = authorization.partition(" ")
         offered = [key for key in (bearer if scheme.lower() == "bearer" else "", bare_key) if key]
         hashes = [hashlib.sha256(key.strip().encode(errors="replace")).digest() for key in offered]
-        if not sum(hmac.compare_digest(given, known) for given in hashes for known in self._hashes):
+        matches = [known for given in hashes for known in self._hashes if hmac.compare_digest(given, known)]
+        if not matches:
             raise RequestError(
                 "the API key is missing or wrong: send it as `authorization: Bearer KEY`",
                 code=ErrorCode.UNAUTHENTICATED,
             )
+        return matches[0][:4].hex()

@@ -42,6 +42,9 @@ class RequestContext:
         """Set this when an error is sent to the client without being raised."""
         self.notes = Notes()
         self.aborted = False
+        self.key_id = ""
+        """Identifies the request's API key, if the server has keys."""
+        self.prepaid_tokens = 0
         self.prompt_tokens = 0
         self.generated_tokens = 0
         self.on_end: list[Callable[[], None]] = []

@@ -3,6 +3,7 @@
 Nothing here changes after construction, waits or does I/O, so any thread may call it.
 """
 
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -79,10 +80,18 @@ class ServedModel:
         if not info.vocab_size:
             info.vocab_size = self.encoder.tokenizer.get_vocab_size()
         self.chat = ChatRenderer(files, info.eos_token_ids, options, self.encoder)
+        self._adapter_chats = {
+            name: ChatRenderer(files.for_adapter(name), info.eos_token_ids, options, self.encoder)
+            for name in files.adapter_chat_templates
+            if not options.chat_template
+        }
         self._sampling = SamplingResolver(files.generation_config, info, options, self.encoder)
 
         eos = ", ".join(f"{id} {self.detokenizer.decode([id])!r}" for id in info.eos_token_ids)
         self.summary = [*self.chat.summary, f"EOS ids: {eos or 'none'}"]
+        self.summary += [
+            f"adapter {name}: {line}" for name, chat in self._adapter_chats.items() for line in chat.summary
+        ]
         if defaults := ", ".join(f"{name}={value:g}" for name, value in self._sampling.default_values.items()):
             self.summary.append(f"sampling defaults: {defaults}")
         self.warnings = [*(warning for _, warning in self.chat.problems), *self._sampling.warnings]
@@ -150,7 +159,10 @@ class ServedModel:
         kind, field = request.WhichOneof("input"), "prompt"
         text, template, reply_format, tools = None, None, ReplyFormat(), None
         if kind == "chat":
-            field, chat = "messages", self.chat.render(request.chat, limit, notes, constrained=bool(answers))
+            field, chat = (
+                "messages",
+                self._chat_for(request.model).render(request.chat, limit, notes, constrained=bool(answers)),
+            )
             own_ids, text, template = chat.token_ids, chat.text, chat.template
             reply_format, tools = chat.reply_format, chat.tools
         elif kind == "prompt":
@@ -184,7 +196,7 @@ class ServedModel:
         self._adapter(request.model)
         notes = Notes(request.notes)
         if request.HasField("chat"):
-            own_ids = self.chat.render(request.chat, self._tokenize_limit, notes).token_ids
+            own_ids = self._chat_for(request.model).render(request.chat, self._tokenize_limit, notes).token_ids
         elif request.HasField("prompt"):
             own_ids = self._encode(request.prompt, self._tokenize_limit, "prompt")
         else:
@@ -248,6 +260,9 @@ class ServedModel:
             response.embeddings.add(values=vector)
         return response
 
+    def _chat_for(self, model: str) -> ChatRenderer:
+        return self._adapter_chats.get(model, self.chat)
+
     def _adapter(self, model: str) -> str:
         if not model or model in self.names:
             return ""
@@ -263,7 +278,10 @@ class ServedModel:
     def _submit(self, request: pb.GenerateRequest | pb.EmbedRequest) -> engine_pb2.Submit:
         adapter = self._adapter(request.model)
         limits.at_most(len(request.cache_salt), limits.MAX_CACHE_SALT_LENGTH, "characters", "cache_salt")
-        return engine_pb2.Submit(adapter=adapter, cache_salt=request.cache_salt, priority=request.priority)
+        user = hashlib.blake2b(request.user.encode(), digest_size=8).hexdigest() if request.user else ""
+        return engine_pb2.Submit(
+            adapter=adapter, cache_salt=request.cache_salt, priority=request.priority, tenant_user=user
+        )
 
     def _encode(self, text: str, limit: int, field: str) -> list[int]:
         self.encoder.refuse_if_far_too_long(text, limit, field)

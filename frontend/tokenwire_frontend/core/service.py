@@ -21,6 +21,7 @@ from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.core import metrics
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.executor import SizeTieredExecutor
+from tokenwire_frontend.core.key_limits import KeyLimits
 from tokenwire_frontend.core.served_model import PreparedRequest
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.output.reply import ReplyBuilder
@@ -80,7 +81,7 @@ class _EmbeddingGroup:
         self.submits = submits
         self.vectors: list[Sequence[float]] = [() for _ in submits]
 
-    def submit(self, index: int) -> engine_pb2.Submit:
+    def submit(self, index: int, may_share: bool) -> engine_pb2.Submit:
         return self.submits[index]
 
     def feed(self, index: int, output: engine_pb2.Output) -> bool:
@@ -94,7 +95,7 @@ class _CheckGroup:
     def __init__(self, prepared: PreparedRequest) -> None:
         self.prepared = prepared
 
-    def submit(self, index: int) -> engine_pb2.Submit:
+    def submit(self, index: int, may_share: bool) -> engine_pb2.Submit:
         submit = engine_pb2.Submit(check_only=True)
         submit.MergeFrom(self.prepared.submit)
         return submit
@@ -114,6 +115,7 @@ class Service:
         self._owns_backend = owns_backend
         self._seeds = random.Random(None if options.seed is None else f"{options.seed} {socket.gethostname()} {worker}")
         self._in_flight: set[RequestContext] = set()
+        self._key_limits = KeyLimits(options)
         self._routed: set[RoutedRequest[Any]] = set()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -141,8 +143,7 @@ class Service:
         """The first step of every request: counts it as in flight until it ends, or refuses it."""
         if self.draining:
             raise RequestError("this server is shutting down: try again", code=ErrorCode.UNAVAILABLE)
-        if len(self._in_flight) >= self.options.max_concurrent_requests:
-            raise RequestError("too many requests are in flight: try again shortly", code=ErrorCode.OVERLOADED)
+        self._key_limits.accept(ctx)
         self._in_flight.add(ctx)
         self._idle.clear()
         ctx.on_end.append(lambda: self._release(ctx))
@@ -230,7 +231,13 @@ class Service:
     ) -> RoutedRequest[G]:
         if self._halted:
             raise RequestError(self._halted.message, code=ErrorCode.UNAVAILABLE)
-        routed = RoutedRequest(self._pool, ctx, name, plan)
+
+        async def plan_and_pay(model: CatalogEntry) -> RoutingPlan[G]:
+            planned = await plan(model)
+            self._key_limits.spend_tokens(ctx, planned.prompt_tokens)
+            return planned
+
+        routed = RoutedRequest(self._pool, ctx, name, plan_and_pay)
         self._routed.add(routed)
         ctx.on_end += [lambda: self._routed.remove(routed), routed.stop]
         try:

@@ -50,10 +50,11 @@ class ReplyBuilder:
     def completion_tokens(self) -> int:
         return sum(len(choice.token_ids) for choice in self._choices)
 
-    def submit(self, index: int) -> engine_pb2.Submit:
+    def submit(self, index: int, may_share: bool = False) -> engine_pb2.Submit:
         """Starts a choice, or resumes it. Outputs of an earlier submit of that choice must not be fed afterwards."""
-        submit = engine_pb2.Submit()
-        submit.CopyFrom(self._submit)
+        submit = engine_pb2.Submit(another_choice=may_share)
+        if not may_share:
+            submit.CopyFrom(self._submit)
         submit.sampling.seed = self._choices[index].seed
         submit.output_token_ids.extend(self._choices[index].token_ids)
         if index == 0 and self._prompt_missing:

@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any
 
+from tokenwire._common.input_size import check_json_size
 from tokenwire.errors import RequestError
 
 MAX_JSON_DEPTH = 64
@@ -28,6 +29,7 @@ def at_most(count: int, limit: int, what: str, field: str, flag: str = "") -> No
 
 def read_object(text: str, field: str) -> dict[str, Any]:
     """Parses a JSON object that is safe to walk recursively and to write out again as UTF-8."""
+    check_json_size(text.encode(errors="replace"), field)
     too_deep = f"{field} is nested more than {MAX_JSON_DEPTH} levels deep"
     try:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite)

@@ -16,6 +16,7 @@ from typing import Protocol
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import SetupError
 from tokenwire_frontend.routing.catalog import CatalogEntry, ModelCatalog
+from tokenwire_frontend.routing.probation import ProbationQueue
 from tokenwire_frontend.routing.transport import LinkBroken, LinkStream, LinkTransport
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class BackendLink:
         self.keys: Counter[bytes] = Counter()
         """This process's requests here, by affinity key."""
         self.ready_since = 0.0
+        self.probation = ProbationQueue()
         self._problem = ""
         self._transport, self._observer, self._timeout = transport, observer, timeout
         self._state = engine_pb2.STATE_UNSPECIFIED
@@ -85,7 +87,7 @@ class BackendLink:
     @property
     def load(self) -> int:
         """The backend's sequences. Ours are counted locally, because its reports lag behind a burst."""
-        return self._other_frontends_load + len(self._sequences)
+        return self._other_frontends_load + len(self._sequences) + self.probation.num_waiting
 
     def submit(self, owner: SequenceOwner, submits: dict[int, engine_pb2.Submit], *, alone: bool) -> dict[int, int]:
         """Takes submits by the owner's own index, and returns their ids by the same.

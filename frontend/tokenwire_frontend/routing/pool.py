@@ -24,8 +24,6 @@ class BackendPool:
         self.options = options
         self.catalog = ModelCatalog(options)
         self.pacer = StreamPacer()
-        self.quarantine = asyncio.Lock()
-        """Held by the one request at a time that is retried under suspicion of killing backends."""
         self.links: dict[str, BackendLink] = {}
         self.ready: list[BackendLink] = []
         self.newest: CatalogEntry | None = None

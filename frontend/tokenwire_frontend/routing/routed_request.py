@@ -5,9 +5,9 @@ to a new one with the tokens received so far. Failover, drains, full queues and 
 Before its first output a request may move to another model. After that it needs the same digest, and it prefers the
 same fingerprint, which gives the same tokens.
 
-Two limits stop a request that crashes backends: --max-failovers in all, and three losses with no output between them.
-After two such losses the request is a suspect. Suspects are retried one at a time, so that an innocent one does not die
-with the culprit again, and never on the only backend that has survived so far.
+A request that loses its backend resumes on probation, which finds one that crashes backends. Where probation proves
+nothing, two limits apply: --max-failovers in all, and three losses in a row. After two in a row, the request is not
+sent to the only backend that has survived so far.
 """
 
 import asyncio
@@ -26,6 +26,7 @@ from tokenwire_frontend.routing.balancer import choose
 from tokenwire_frontend.routing.catalog import CatalogEntry
 from tokenwire_frontend.routing.link import BackendLink
 from tokenwire_frontend.routing.pool import BackendPool
+from tokenwire_frontend.routing.probation import Probation
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,9 @@ _SETTLING_TIME = 0.1
 class SequenceGroup(Protocol):
     """A request's task: what to submit for each sequence, and what to do with its outputs."""
 
-    def submit(self, index: int, /) -> engine_pb2.Submit: ...
+    def submit(self, index: int, may_share: bool, /) -> engine_pb2.Submit:
+        """With `may_share`, it may be `another_choice` of the submit before it."""
+
     def feed(self, index: int, output: engine_pb2.Output, /) -> bool: ...
 
 
@@ -104,13 +107,10 @@ class RoutedRequest(Generic[G]):
         self._losses = 0
         self._losses_in_a_row = 0
         self._first_of_row = 0.0
-        self._in_quarantine = False
+        self._probation: Probation | None = None
+        self._is_culprit = False
         self._caught_up = asyncio.Event()
         self._driver = asyncio.create_task(self._drive())
-
-    @property
-    def _suspect(self) -> bool:
-        return self._losses_in_a_row == _LOSSES_IN_A_ROW - 1
 
     async def admission(self) -> None:
         """Returns once a backend has accepted every sequence, or raises why none would."""
@@ -167,9 +167,9 @@ class RoutedRequest(Generic[G]):
             urgent |= self._metrics.add_tokens(index, count)
             self._ctx.generated_tokens += count
             self.unread += count * self.plan.token_weight
-        if self._losses_in_a_row and (count or ended):
+        if self._probation and count and self._probation.clears(len(self._open)):
             self._losses_in_a_row = 0
-            self._release_quarantine()
+            self._end_probation()
         if ended and self._link is not None:
             self._open.remove(index)
             self._count_end(index, "length" if output.finish == engine_pb2.FINISH_LENGTH else "stop")
@@ -218,6 +218,10 @@ class RoutedRequest(Generic[G]):
             link.keys[self.plan.key] -= 1
             if not link.keys[self.plan.key]:
                 del link.keys[self.plan.key]
+            # A backend that went silent may have been cut off together with the first one, so it proves nothing.
+            failed = reason in ("lost", "stalled") and not link.quiet
+            self._is_culprit = failed and self._probation is not None and self._probation.alone
+            self._end_probation()
             self._link, self._reason = None, reason
             self._caught_up.clear()
             self._left.set()
@@ -228,11 +232,12 @@ class RoutedRequest(Generic[G]):
             since = time.monotonic()
             while not self.ended:
                 link = await self._find_backend(refused, since + self._pool.options.failover_timeout)
-                if self._suspect and not self._in_quarantine:
-                    self._in_quarantine = await self._pool.quarantine.acquire()
-                    if self._pool.ready:
+                if self._losses_in_a_row:
+                    self._probation = await link.probation.enter()
+                    if link not in self._pool.ready or not self.plan.fits(link):
+                        self._end_probation()
                         since = time.monotonic()
-                    continue
+                        continue
                 self._submit(link)
                 await self._left.wait()
                 if self._reason == "full" and not self._alone:
@@ -240,23 +245,22 @@ class RoutedRequest(Generic[G]):
                 elif self._reason in ("full", "drained") and self._unadmitted:
                     refused.add(link)
                 elif not self.ended:
-                    self._release_quarantine()
                     await self._after_leaving(link)
                     refused, since = set(), time.monotonic()
         except Exception as raised:
             self.stop(self._ctx.explain(raised))
         finally:
-            self._release_quarantine()
+            self._end_probation()
 
-    def _release_quarantine(self) -> None:
-        if self._in_quarantine:
-            self._in_quarantine = False
-            self._pool.quarantine.release()
+    def _end_probation(self) -> None:
+        if self._probation:
+            self._probation.end()
+            self._probation = None
 
     async def _find_backend(self, refused: set[BackendLink], deadline: float) -> BackendLink:
         while True:
             links = [link for link in self._pool.ready if link not in refused]
-            if self._suspect and len(self._pool.ready) == 1:
+            if self._losses_in_a_row == _LOSSES_IN_A_ROW - 1 and len(self._pool.ready) == 1:
                 links = [link for link in links if link.ready_since > self._first_of_row]
             if self._open and (fitting := [link for link in links if self.plan.fits(link)]):
                 same = [link for link in fitting if link.engine.fingerprint == self._fingerprint and not link.quiet]
@@ -286,9 +290,11 @@ class RoutedRequest(Generic[G]):
         return choose(candidates, b"").model if candidates else None
 
     def _submit(self, link: BackendLink) -> None:
-        submits = {index: self.plan.group.submit(index) for index in sorted(self._open)}
+        indices, ctx = sorted(self._open), self._ctx
+        submits = {at: self.plan.group.submit(at, link.engine.takes_choices and at != indices[0]) for at in indices}
         for submit in submits.values():
-            submit.request_id, submit.traceparent = self._ctx.request_id, self._ctx.span.traceparent
+            submit.request_id, submit.traceparent = ctx.request_id, ctx.span.traceparent
+            submit.tenant_key, submit.lost_backend = ctx.key_id, self._losses > 0
         self._left.clear()
         self._link, self._ids, self._unadmitted = link, link.submit(self, submits, alone=self._alone), len(submits)
         link.keys[self.plan.key] += 1
@@ -302,6 +308,15 @@ class RoutedRequest(Generic[G]):
         metrics.failovers.labels(reason).inc()
         self._ctx.span.event("failover", {"backend": link.address, "reason": reason})
         log.info("Leaving backend %s (%s)", link.address, reason, extra={"request_id": self._ctx.request_id})
+        if self._is_culprit:
+            log.error(
+                "This request crashes backends, so it is not tried again", extra={"request_id": self._ctx.request_id}
+            )
+            raise RequestError(
+                "this request crashes backends: one failed while running it, and so did the next, "
+                "at the same point. So it is not tried again",
+                code=ErrorCode.FAILED,
+            )
         if reason != "drained":
             self._losses += 1
             self._losses_in_a_row += 1

@@ -98,6 +98,9 @@ class PromptFields(RequestFields):
 
     priority: Int32 = 0
     cache_salt: str = ""
+    user: Any = None
+    safety_identifier: Any = None
+    """OpenAI's newer name for `user`. Clients send numbers too."""
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Limit | None = None
     truncation_side: Literal["left", "right"] | None = None

@@ -166,7 +166,8 @@ def _prompt_settings(fields: bodies.PromptFields) -> dict[str, Any]:
     """The fields that GenerateRequest and EmbedRequest share."""
     names = ("model", "priority", "cache_salt", "add_special_tokens", "truncation_side")
     limit = as_int32(fields.truncate_prompt_tokens)
-    return {name: getattr(fields, name) for name in names} | {"truncate_prompt_tokens": limit}
+    user = str(fields.user or fields.safety_identifier or "")
+    return {name: getattr(fields, name) for name in names} | {"truncate_prompt_tokens": limit, "user": user}
 
 
 def _inputs(given: str | list[Any], field: str) -> list[str | pb.TokenIds]:

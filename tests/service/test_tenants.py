@@ -1,0 +1,71 @@
+"""Who a request is served for, and what each API key may use."""
+
+import grpc
+import httpx
+import pytest
+
+from tests.support.calls import ask, failure, stub
+from tests.support.fake_backend import FakeBackend
+from tests.support.processes import wait_until
+from tokenwire.client import Client
+
+
+def bearer(key):
+    return [("authorization", f"Bearer {key}")]
+
+
+def complete(server, key, **fields):
+    body = {"prompt": "Hi", "max_tokens": 2} | fields
+    return httpx.post(f"{server.url}/v1/completions", json=body, headers=dict(bearer(key)), timeout=60)
+
+
+def test_the_backend_learns_the_same_opaque_tenant_from_every_api(start, fleet):
+    backend = start(FakeBackend())
+    server = fleet([backend], "--api-key", "first-key", "second-key")
+    complete(server, "first-key", user="ada")
+    with Client(server.address, api_key="first-key") as client:
+        client.generate("Hi", max_tokens=2, user="ada")
+        client.embed("Hi", user="ada")
+    complete(server, "first-key", user=7)
+    complete(server, "second-key", safety_identifier="ada")
+    ada, *others, seven, elsewhere = [(each.tenant_key, each.tenant_user) for each in backend.submits]
+    assert others == [ada, ada] and all(ada)
+    assert seven[0] == ada[0] != elsewhere[0] and seven[1] != ada[1] == elsewhere[1]
+    exposed = f"{backend.submits} {httpx.get(f'{server.url}/metrics').text}"
+    assert "first-key" not in exposed and '"ada"' not in exposed
+
+
+@pytest.mark.parametrize("flag", ["--max-concurrent-requests-per-key", "--max-concurrent-requests"])
+def test_one_keys_requests_in_flight_shut_out_no_other_key(start, fleet, flag):
+    backend = start(FakeBackend())
+    backend.hold_at = 5
+    server = fleet([backend], "--api-key", "a", "b", flag, 2)
+    streams = [stub(server).GenerateStream(ask(max_tokens=9), metadata=bearer("a")) for _ in range(2)]
+    wait_until(lambda: len(backend.sequences) == 2)
+    refused = complete(server, "a")
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    assert complete(server, "b").status_code == 200
+    streams[0].cancel()
+    wait_until(lambda: complete(server, "a").status_code == 200)
+
+
+def test_a_key_that_has_used_its_tokens_is_told_how_long_to_wait(start, fleet):
+    server = fleet([start(FakeBackend())], "--api-key", "a", "b", "--max-tokens-per-minute-per-key", 60)
+    assert complete(server, "a", max_tokens=9999999, prompt="x" * 9000).status_code == 400  # costs nothing
+    assert complete(server, "a", max_tokens=358).status_code == 200  # 300 more than the minute's
+    refused = complete(server, "a")
+    assert refused.status_code == 429 and 200 < int(refused.headers["retry-after"]) <= 301
+    error = failure(stub(server).Generate, ask(), metadata=bearer("a"))
+    assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert int(dict(error.trailing_metadata())["retry-after"]) > 200
+    assert complete(server, "b").status_code == 200
+
+
+def test_a_request_of_too_many_values_is_refused_before_it_is_parsed(start, fleet):
+    server = fleet([start(FakeBackend())])
+    many = b'{"prompt": "Hi", "metadata": [' + b"{}," * 2_000_000 + b"{}]}"
+    refused = httpx.post(f"{server.url}/v1/completions", content=many, timeout=60)
+    assert refused.status_code == 400 and "more than 400000 objects" in refused.text
+    request = ask()
+    request.token_ids.ids.extend([5] * 2_200_000)
+    assert "list items" in failure(stub(server).Generate, request).details()
