@@ -123,7 +123,7 @@ def test_a_full_queue_still_takes_another_tenant_and_an_idle_one_takes_any_reque
         assert link.until_ended(7)[-1].error.code == pb.ERROR_CODE_OVERLOADED
         link.submit(8, max_tokens=1, user="another")
         link.cancel(1)
-        assert link.until_ended(8)[-1].finish == pb.FINISH_LENGTH
+        assert [each.finish for each in link.until_ended(8) if each.id == 8] == [pb.FINISH_LENGTH]
     wait_until_empty(server)
 
 
