@@ -141,8 +141,17 @@ def test_offsets_pass_over_a_bos_and_a_space_that_the_tokenizer_added():
     def entries(*texts):
         return [pb.TokenLogprobs(token={"text": text, "raw": text.encode(), "logprob": -1}) for text in texts]
 
-    lists = CompletionLogprobs().lists(entries(" c", "d"), entries("<s>", " a", " b"), "a b")
-    assert lists["text_offset"] == [0, 0, 1, 3, 5]
+    for keeps_added, offsets in [(True, [0, 0, 1, 3, 5]), (False, [0, 1, 3, 5])]:
+        logprobs = CompletionLogprobs()
+        logprobs.add_prompt(entries("<s>", " a", " b"), "a b", keeps_added=keeps_added)
+        assert logprobs.take(entries(" c", "d"))["text_offset"] == offsets
+
+
+def test_a_truncated_prompt_is_echoed_as_it_was_kept(http, say):
+    say("!")
+    body = {"prompt": "abcd", "truncate_prompt_tokens": 2, "echo": True, "logprobs": 0, "max_tokens": 1}
+    (choice,) = http.post("/v1/completions", json=body).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"], "prompt_text" in choice) == ("cd!", [0, 1, 2], False)
 
 
 def test_echo_with_no_tokens_scores_a_prompt(http):

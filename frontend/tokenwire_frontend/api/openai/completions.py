@@ -31,7 +31,9 @@ class _ChoiceWriter:
     def __init__(self, completion: CompletionRequest, index: int) -> None:
         request = completion.requests[index]
         sampling = self._sampling = request.sampling
-        self._prompt = "" if request.HasField("truncate_prompt_tokens") else request.prompt
+        self._is_text = request.HasField("prompt")
+        self._is_truncated = request.HasField("truncate_prompt_tokens")
+        self._shows_prompt_text = completion.body.return_prompt_text
         self._first_index = index * max(sampling.n, 1)
         self._uses_functions = completion.uses_functions
         self._tokens_as_ids = bool(completion.body.return_tokens_as_token_ids)
@@ -40,7 +42,7 @@ class _ChoiceWriter:
         echoed_chat = completion.is_chat and sampling.echo and self._has_logprobs
         self._has_prompt_logprobs = sampling.HasField("prompt_logprobs") or echoed_chat
         self._prompt_ids: list[int] = []
-        self._prompt_text = ""
+        self._prompt_text = "" if sampling.return_prompt_text else request.prompt
         self._prompt_logprobs: list[pb.TokenLogprobs] = []
         self._begun: dict[int, CompletionLogprobs | None] = {}
 
@@ -52,7 +54,7 @@ class _ChoiceWriter:
 
     def prompt_fields(self) -> Json:
         fields: Json = {"prompt_token_ids": self._prompt_ids} if self._sampling.return_token_ids else {}
-        if self._sampling.return_prompt_text:
+        if self._shows_prompt_text:
             fields["prompt_text"] = self._prompt_text
         if self._has_prompt_logprobs:
             fields["prompt_logprobs"] = prompt_logprobs(self._prompt_logprobs)
@@ -66,8 +68,10 @@ class _ChoiceWriter:
             self._begun[choice.index] = CompletionLogprobs(self._tokens_as_ids) if self._has_logprobs else None
             result |= self.prompt_fields()
         if logprobs := self._begun[choice.index]:
-            echoed = (self._prompt_logprobs, self._prompt) if first and self._sampling.echo else ((), "")
-            result["logprobs"] = logprobs.lists(choice.logprobs, *echoed)
+            if first and self._sampling.echo:
+                prompt = self._prompt_text if self._is_text else None
+                logprobs.add_prompt(self._prompt_logprobs, prompt, keeps_added=not self._is_truncated)
+            result["logprobs"] = logprobs.take(choice.logprobs)
         return result
 
     def chat_message(self, choice: pb.Choice) -> Json:

@@ -36,37 +36,43 @@ class CompletionLogprobs:
         self._label = _id_label if tokens_as_ids else _text_label
         self._offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._lists = _empty_lists()
 
-    def lists(
-        self, entries: Iterable[pb.TokenLogprobs], echoed: Iterable[pb.TokenLogprobs] = (), prompt: str = ""
-    ) -> dict[str, list[Any]]:
-        """`echoed` are the prompt's entries if this chunk starts with them, and `prompt` is their text if known."""
-        lists: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for entry in echoed:
-            text = self._append(lists, entry)
-            # The tokenizer may have added a BOS or a leading space, which the echoed text does not have.
-            if not prompt or prompt.startswith(text, self._offset):
-                self._offset += len(text)
-            elif prompt.startswith(text.removeprefix(" "), self._offset):
-                self._offset += len(text) - 1
-        self._offset = max(self._offset, len(prompt))
+    def add_prompt(self, entries: Iterable[pb.TokenLogprobs], prompt: str | None, *, keeps_added: bool = True) -> None:
+        """Starts the lists with an echoed prompt. `prompt` is its text, or None if it came as token ids.
+
+        The tokenizer may have added a BOS or a leading space, which the text does not have. As in vLLM, a truncated
+        prompt's added tokens get no entry.
+        """
         for entry in entries:
-            text = self._append(lists, entry)
-            self._offset += len(text)
+            text = self._decoder.decode(entry.token.raw)
+            forms = (text, text.removeprefix(" "))
+            shown = next((form for form in forms if prompt is None or prompt.startswith(form, self._offset)), None)
+            if shown is not None or keeps_added:
+                self._append(entry, shown or "")
+        self._offset = max(self._offset, len(prompt or ""))
+
+    def take(self, entries: Iterable[pb.TokenLogprobs]) -> dict[str, list[Any]]:
+        """The lists for the next chunk."""
+        for entry in entries:
+            self._append(entry, self._decoder.decode(entry.token.raw))
+        lists, self._lists = self._lists, _empty_lists()
         return lists
 
-    def _append(self, lists: dict[str, list[Any]], entry: pb.TokenLogprobs) -> str:
-        token = entry.token
+    def _append(self, entry: pb.TokenLogprobs, text: str) -> None:
+        token, lists = entry.token, self._lists
         top: dict[str, float] = {}
-        if token.HasField("logprob"):
-            for other in entry.top:
-                top.setdefault(self._label(other), other.logprob)
-            top[self._label(token)] = token.logprob
+        for each in (token, *entry.top) if token.HasField("logprob") else ():
+            top.setdefault(self._label(each), each.logprob)
         lists["tokens"].append(self._label(token))
         lists["token_logprobs"].append(token.logprob if top else None)
         lists["top_logprobs"].append(top or None)
         lists["text_offset"].append(self._offset)
-        return self._decoder.decode(token.raw)
+        self._offset += len(text)
+
+
+def _empty_lists() -> dict[str, list[Any]]:
+    return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
 
 
 def _id_label(token: pb.Logprob) -> str:

@@ -14,7 +14,7 @@ from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
 
 ResponseIterator = AsyncIterator[pb.GenerateResponse]
-IndexedResponse = tuple[int, pb.GenerateResponse]  # a message, after the index of its prompt in the ctx
+IndexedResponse = tuple[int, pb.GenerateResponse]  # with the index of its prompt
 
 
 async def start(service: Service, completion: CompletionRequest, ctx: RequestContext) -> AsyncIterator[IndexedResponse]:

@@ -70,6 +70,8 @@ def read_completion(body: Body, reader: JsonReader | None = None) -> CompletionR
     shared = pb.GenerateRequest(sampling=to_sampling(reader, fields, names), **_prompt_settings(fields))
     if not shared.sampling.HasField("max_tokens"):
         shared.sampling.max_tokens = max(_COMPLETION_TOKENS, shared.sampling.min_tokens)
+    if fields.echo and fields.truncate_prompt_tokens is not None:
+        shared.sampling.return_prompt_text = True  # `text_offset` needs the text that was kept
     # Each prompt gets a copy of the settings, so a small body could otherwise ask for gigabytes.
     if (len(prompts) - 1) * shared.ByteSize() > _MAX_COPIED_BYTES:
         refuse("prompt", f"has too many entries ({len(prompts)}) for settings this large; send fewer at a time")

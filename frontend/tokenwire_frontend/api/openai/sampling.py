@@ -43,7 +43,7 @@ def to_sampling(reader: JsonReader, fields: GenerationFields, names: dict[str, s
     if fields.seed == -1:
         sampling.ClearField("seed")
         reader.notes.add(NoteKind.ADAPTED_VALUE, "seed", "seed is -1, so a random seed was chosen")
-    if fields.stream and fields.stream_options.include_usage and fields.stream_options.continuous_usage_stats:
+    if fields.stream and fields.stream_options.continuous_usage_stats:
         sampling.continuous_usage_stats = True
     if (fields.best_of or 0) > (fields.n or 1):
         reader.leave_out("best_of", "n choices are sampled, and all are returned")
