@@ -12,6 +12,7 @@ import httpx
 import pytest
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 from tests.support.commands import command, read_lines, run_process, write_lines
 from tests.support.fake_backend import FakeBackend, byte_files, letters
@@ -172,6 +173,17 @@ def test_what_the_server_adapts_is_told_once_for_each_kind(batch):
     body = {"messages": HI, "from_a_proxy": 1}
     ran, lines = batch([{"custom_id": name, "url": "/v1/chat/completions", "body": body} for name in "ab"])
     assert (ran.code, len(lines), ran.err.count("from_a_proxy was left out")) == (0, 2, 1)
+
+
+def test_a_batch_line_may_name_the_responses_api(batch, server):
+    body = {"instructions": "Be brief.", "input": "Hi", "seed": 1, "max_output_tokens": 6}
+    bodies = (body, body, body | {"max_output_tokens": 8190}, body | {"previous_response_id": "a"})
+    _, lines = batch([{"custom_id": str(at), "url": "/v1/responses", "body": each} for at, each in enumerate(bodies)])
+    first, second, *refused = (line["response"]["body"] for line in lines)
+    served = httpx.post(server.url + "/v1/responses", json=body, trust_env=False).json()
+    assert Response.model_validate(first).output_text == Response.model_validate(served).output_text
+    assert json.dumps(second) == json.dumps(first).replace("resp_0", "resp_1").replace("msg_0", "msg_1")
+    assert [each["error"]["param"] for each in refused] == ["max_output_tokens", "previous_response_id"]
 
 
 def test_request_model_replaces_the_model_of_a_body(batch):

@@ -166,8 +166,13 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         """As at the end of a drain's grace period."""
         with self._lock:
             self.state = link.STATE_DRAINING
+            self.fail(link.ERROR_CODE_UNAVAILABLE)
+
+    def fail(self, code: "link.ErrorCode.ValueType" = link.ERROR_CODE_FAILED) -> None:
+        """Ends every sequence in an error."""
+        with self._lock:
             for sequence in self.sequences.values():
-                sequence.stream.pending.outputs.add(id=sequence.submit.id).error.code = link.ERROR_CODE_UNAVAILABLE
+                sequence.stream.pending.outputs.add(id=sequence.submit.id).error.code = code
             self.sequences.clear()
             self._flush(everyone=True)
 

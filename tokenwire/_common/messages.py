@@ -117,8 +117,8 @@ class _ToolChoiceObject(_NamedTool):
 
 
 def read_message(reader: JsonReader, value: Any, path: str) -> pb.Message:
-    if isinstance(value, dict) and value.get("role") in ("tool", "function") and _is_data(value.get("content")):
-        value = value | {"content": _spaced_json(value["content"], path)}
+    if isinstance(value, dict) and value.get("role") in ("tool", "function") and is_data(value.get("content")):
+        value = value | {"content": spaced_json(value["content"], path)}
         reader.notes.add(NoteKind.ADAPTED_MESSAGE, f"{path}.content", f"{path}.content was written as JSON text")
     given = reader.read(value, JsonMessage, path)
     calls = [_tool_call(call.function or call, str(call.id), path) for call in given.tool_calls]
@@ -165,7 +165,7 @@ def read_tool_choice(reader: JsonReader, value: Any, path: str = "tool_choice") 
     return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED, name=name)
 
 
-def _is_data(content: Any) -> bool:
+def is_data(content: Any) -> bool:
     """Whether a tool's result is a JSON value of its own, and not text or content parts."""
     if isinstance(content, list):
         return not all(isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in content)
@@ -183,10 +183,10 @@ def _add_part(message: pb.Message, part: str | AnyPart) -> None:
 
 def _tool_call(function: CalledFunction, id: str, path: str) -> pb.ToolCall:
     arguments = function.arguments
-    text = arguments if isinstance(arguments, str) else _spaced_json(arguments, path)
+    text = arguments if isinstance(arguments, str) else spaced_json(arguments, path)
     return pb.ToolCall(id=id, name=function.name, arguments=text)
 
 
-def _spaced_json(value: Any, path: str) -> str:
+def spaced_json(value: Any, path: str) -> str:
     """With a space after each comma and colon, as chat templates write JSON."""
     return msgspec.json.format(json_text(value, path), indent=0)

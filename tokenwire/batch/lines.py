@@ -33,11 +33,7 @@ class SavedLine:
 
 def answer_line(row: Row, responses: Sequence[RowResponse]) -> bytes:
     if row.translation:
-        body = row.translation.reply(responses)
-        body["usage"].pop("prompt_tokens_details", None)
-        if "created" in body:
-            body |= {"id": f"{body['id'].partition('-')[0]}-{row.index}", "created": 0}
-        return _openai_line(row, status=200, body=body)
+        return _openai_line(row, status=200, body=_repeatable(row.translation.reply(responses), row.index))
     [response] = responses
     assert isinstance(response, pb.GenerateResponse)
     line = {"index": row.index, "id": row.id, "outputs": [_output(choice) for choice in response.choices], **row.kept}
@@ -47,6 +43,19 @@ def answer_line(row: Row, responses: Sequence[RowResponse]) -> bytes:
         key: getattr(response.usage, key) for key in ("prompt_tokens", "completion_tokens", "total_tokens")
     }
     return _encode(line)
+
+
+def _repeatable(body: dict[str, Any], index: int) -> dict[str, Any]:
+    """Replaces what would differ between two runs: ids, times and the count of cached tokens."""
+    body["usage"].pop("prompt_tokens_details", None)
+    if "created" in body:
+        body |= {"id": f"{body['id'].partition('-')[0]}-{index}", "created": 0}
+    if body["object"] == "response":
+        body |= {"id": f"resp_{index}", "created_at": 0, "completed_at": None}
+        body["usage"]["input_tokens_details"]["cached_tokens"] = 0
+        for at, item in enumerate(body["output"]):
+            item["id"] = f"{item['id'].partition('_')[0]}_{index}_{at}"
+    return body
 
 
 def error_line(row: Row, failure: RowFailure, *, openai: bool) -> bytes:

@@ -30,7 +30,8 @@ from tokenwire.v1 import inference_pb2 as pb
 RowRequest = pb.GenerateRequest | pb.EmbedRequest
 RowResponse = pb.GenerateResponse | pb.EmbedResponse
 
-CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL = URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
+CHAT_URL, COMPLETIONS_URL, RESPONSES_URL, EMBEDDINGS_URL = URLS
 
 
 class Translation(Protocol):

@@ -15,7 +15,7 @@ from tokenwire._common.terminal import printable
 from tokenwire.batch.dataset import open_dataset
 from tokenwire.batch.job import BatchModel, RemoteModel, run_job
 from tokenwire.batch.options import BatchOptions
-from tokenwire.batch.rows import CHAT_URL, EMBEDDINGS_URL, RowRequest, RowResponse
+from tokenwire.batch.rows import CHAT_URL, EMBEDDINGS_URL, RESPONSES_URL, RowRequest, RowResponse, Translation
 from tokenwire.batch.summary import say
 from tokenwire.cli import serve
 from tokenwire.cli.model_arguments import MODEL_ARGUMENTS, chosen_model
@@ -25,6 +25,8 @@ from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_backend.options import BackendOptions
 from tokenwire_backend.served_files import read_served_files
 from tokenwire_frontend.api.openai import completions, replies, requests
+from tokenwire_frontend.api.responses.replies import ResponseWriter
+from tokenwire_frontend.api.responses.requests import ResponsesRequest, read_responses
 from tokenwire_frontend.options import FrontendOptions
 
 if TYPE_CHECKING:
@@ -164,13 +166,21 @@ def _config_max_model_len(config: dict[str, Any]) -> int | None:
     return positions if isinstance(positions, int) and 0 < positions < 2**31 and not stretched else None
 
 
-def translate(url: str, body: dict[str, Any]) -> "_CompletionTranslation | _EmbeddingsTranslation":
+def translate(url: str, body: dict[str, Any]) -> Translation:
     if url == EMBEDDINGS_URL:
         return _EmbeddingsTranslation(requests.read_embeddings(body))
+    if url == RESPONSES_URL:
+        responses = read_responses(body)
+        _refuse_stream(responses.agent.fields.stream)
+        return _ResponsesTranslation(responses)
     completion = requests.read_chat_completion(body) if url == CHAT_URL else requests.read_completion(body)
-    if completion.stream:
-        raise RequestError("stream must be false in a batch, where each reply is one line", field="stream")
+    _refuse_stream(completion.stream)
     return _CompletionTranslation(completion)
+
+
+def _refuse_stream(stream: bool) -> None:
+    if stream:
+        raise RequestError("stream must be false in a batch, where each reply is one line", field="stream")
 
 
 class _CompletionTranslation:
@@ -182,11 +192,19 @@ class _CompletionTranslation:
         return completions.completion_reply(self._completion, cast(Sequence[pb.GenerateResponse], responses))
 
     def as_sent(self, error: RequestError) -> RequestError:
-        try:
-            with requests.named_as_sent(self._completion.names):
-                raise error
-        except RequestError as renamed:
-            return renamed
+        return requests.as_sent(error, self._completion.names)
+
+
+class _ResponsesTranslation:
+    def __init__(self, responses: ResponsesRequest) -> None:
+        self.requests = [responses.agent.request]
+        self._responses = responses
+
+    def reply(self, responses: Sequence[RowResponse]) -> dict[str, Any]:
+        return ResponseWriter(self._responses).reply(cast(Sequence[pb.GenerateResponse], responses))
+
+    def as_sent(self, error: RequestError) -> RequestError:
+        return self._responses.agent.as_sent(error)
 
 
 class _EmbeddingsTranslation:

@@ -40,6 +40,7 @@ class Options(ChatOptions, total=False):
     truncate_prompt_tokens: int | None
     truncation_side: str | None
     max_tokens: int | None
+    clamp_max_tokens: bool | None
     min_tokens: int | None
     temperature: float | None
     top_p: float | None

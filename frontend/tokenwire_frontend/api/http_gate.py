@@ -106,6 +106,8 @@ class HttpGate:
             if not started:
                 started = True
                 message["headers"] = [*message["headers"], (b"x-request-id", ctx.request_id.encode())]
+                if id_header := scope["tokenwire.api"].request_id_header:
+                    message["headers"].append((id_header.encode(), ctx.request_id.encode()))
                 if ctx.notes:
                     message["headers"].append((b"x-tokenwire-notes", ", ".join(ctx.notes.kinds).encode()))
                 if self._service.draining:

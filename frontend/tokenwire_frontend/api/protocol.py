@@ -22,6 +22,8 @@ class HttpApi:
     """Probes, which need no key."""
     key_header: str | None = None
     """A header that may hold the key, beside `authorization`."""
+    request_id_header: str | None = None
+    """A header that gets the request's id, beside `x-request-id`."""
 
 
 @dataclass(frozen=True)

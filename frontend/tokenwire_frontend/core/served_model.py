@@ -178,7 +178,7 @@ class ServedModel:
             text = self.detokenizer.decode(kept_ids)
             if not truncation.keeps_end:
                 reply_format = replace(reply_format, reasoning_opened=False)
-        self._sampling.fit(sampling, len(token_ids), field, chat=kind == "chat")
+        self._sampling.fit(sampling, len(token_ids), field, notes, chat=kind == "chat")
 
         submit.prompt_token_ids.extend(token_ids)
         self._sampling.for_engine(sampling, submit.sampling)

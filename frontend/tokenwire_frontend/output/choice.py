@@ -73,6 +73,7 @@ class ChoiceState:
         self._settings = settings
         self.seed = seed
         self.token_ids: list[int] = []
+        self.reasoning_tokens = 0
         self.finish = pb.FINISH_REASON_UNSPECIFIED
         self._stop_token: int | None = None
         self._min_tokens = sampling.min_tokens
@@ -163,7 +164,11 @@ class ChoiceState:
         self._add_text(text)
 
     def on_reasoning(self, text: str) -> None:
+        if text:
+            self.reasoning_tokens = len(self.token_ids)
         if self._shows_reasoning:
+            if text and (self._delta.text or self._delta.calls):
+                self._set_aside()
             self._delta.reasoning += text
             self._delta.weight += _CHAR_WEIGHT * len(text)
 
@@ -200,6 +205,8 @@ class ChoiceState:
             self.on_text(text)
 
     def _add_text(self, text: str) -> None:
+        if text and self._delta.calls:
+            self._set_aside()  # a delta's parts are in one order, so readers can tell what came first
         self._delta.add_text(text)
         if self._aligner:
             self._aligner.add_text(len(text))
@@ -207,8 +214,11 @@ class ChoiceState:
 
     def _set_aside_if_full(self) -> None:
         if self._delta.weight >= _DELTA_WEIGHT:
-            self._full_deltas.append(self._delta)
-            self._delta = _PendingDelta()
+            self._set_aside()
+
+    def _set_aside(self) -> None:
+        self._full_deltas.append(self._delta)
+        self._delta = _PendingDelta()
 
     def _shows_stop_token(self, token_id: int) -> bool:
         sampling = self._settings.sampling

@@ -107,6 +107,7 @@ class ReplyBuilder:
             usage.prompt_tokens, usage.completion_tokens = len(self._settings.prompt_ids), self.completion_tokens
             usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
             usage.cached_tokens = self._cached_tokens or 0
+            usage.reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
         return response
 
     def _feed_prompt_logprobs(self, output: engine_pb2.Output) -> None:

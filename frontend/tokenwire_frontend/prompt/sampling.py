@@ -71,7 +71,7 @@ class SamplingResolver:
         limited = sampling.HasField("max_tokens") and sampling.max_tokens != _NO_LIMIT
         return max(1, self._info.max_model_len - (sampling.max_tokens if limited else max(1, sampling.min_tokens)))
 
-    def fit(self, sampling: pb.Sampling, prompt_tokens: int, field: str, *, chat: bool) -> None:
+    def fit(self, sampling: pb.Sampling, prompt_tokens: int, field: str, notes: Notes, *, chat: bool) -> None:
         context = self._info.max_model_len
         room = context - prompt_tokens
         given = sampling.HasField("max_tokens")
@@ -79,6 +79,11 @@ class SamplingResolver:
             raise overflow(context, f"{field} has {prompt_tokens} tokens, which leaves no room for a reply", field)
         if sampling.max_tokens == _NO_LIMIT:
             sampling.max_tokens = room
+        elif sampling.clamp_max_tokens and sampling.max_tokens > room:
+            message = f"max_tokens is {sampling.max_tokens}, and became the {room} that the prompt leaves room for"
+            notes.add(NoteKind.ADAPTED_VALUE, "max_tokens", message)
+            sampling.max_tokens = room
+        sampling.ClearField("clamp_max_tokens")
         for name in ("max_tokens", "min_tokens"):
             if (value := getattr(sampling, name)) > room:
                 sizes = f"you requested {prompt_tokens + value} tokens ({prompt_tokens} in the {field}, {value} in the "

@@ -10,4 +10,5 @@ from tokenwire_frontend.api.openai.endpoints import routes
 from tokenwire_frontend.api.openai.replies import error_body
 from tokenwire_frontend.api.protocol import ApiProtocol, HttpApi
 
-OPENAI = ApiProtocol("openai", HttpApi(routes, paths=re.compile(r".*", re.DOTALL), error_body=error_body))
+# Anthropic's clients list /v1/models too, with their key in x-api-key.
+OPENAI = ApiProtocol("openai", HttpApi(routes, re.compile(r".*", re.DOTALL), error_body, key_header="x-api-key"))

@@ -12,7 +12,6 @@ from starlette.routing import Route
 
 from tokenwire._common.json_reader import shown
 from tokenwire.errors import ErrorCode, RequestError
-from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.http_gate import STATUSES, body_of, context_of
 from tokenwire_frontend.api.http_responses import event, event_stream, json_response
 from tokenwire_frontend.api.openai import completions, prompts, replies, requests
@@ -23,6 +22,8 @@ from tokenwire_frontend.core.service import Service
 T = TypeVar("T")
 _ReadCompletion = Callable[[bytes], CompletionRequest]
 
+ROOTS = ("", "/openai")  # KServe serves OpenAI's routes under /openai
+
 
 def routes(service: Service) -> list[Route]:
     api = _OpenAIRoutes(service)
@@ -30,7 +31,6 @@ def routes(service: Service) -> list[Route]:
         ("POST", "/v1/chat/completions", partial(api.complete, requests.read_chat_completion)),
         ("POST", "/v1/completions", partial(api.complete, requests.read_completion)),
         ("POST", "/v1/embeddings", api.embeddings),
-        ("POST", "/v1/render", api.render),
         ("POST", "/v1/chat/completions/render", partial(api.render_as_vllm, requests.read_chat_completion)),
         ("POST", "/v1/completions/render", partial(api.render_as_vllm, requests.read_completion)),
         ("POST", "/invocations", partial(api.complete, requests.read_chat_or_completion)),  # SageMaker's route
@@ -40,8 +40,7 @@ def routes(service: Service) -> list[Route]:
         ("POST", "/detokenize", api.detokenize),
         ("GET", "/tokenizer_info", api.tokenizer_info),
     ]
-    # KServe serves OpenAI's routes under /openai.
-    return [Route(root + path, handle, methods=[method]) for root in ("", "/openai") for method, path, handle in table]
+    return [Route(root + path, handle, methods=[method]) for root in ROOTS for method, path, handle in table]
 
 
 class _OpenAIRoutes:
@@ -70,13 +69,11 @@ class _OpenAIRoutes:
         response = await self._service.embed(embeddings.request, ctx)
         return await self._write(response.ByteSize(), lambda: replies.embeddings_reply(embeddings, response))
 
-    async def render(self, request: Request) -> Response:
-        (response,) = await self._render(await self._read(request, requests.read_render), context_of(request))
-        return await self._write(response.ByteSize(), lambda: replies.render_reply(response))
-
     async def render_as_vllm(self, read: _ReadCompletion, request: Request) -> Response:
         completion, ctx = await self._read(request, read), context_of(request)
-        responses = await self._render(completion, ctx)
+        ctx.offer_id(completion.body.request_id)
+        with requests.named_as_sent(completion.names):
+            responses = [await self._service.render(request, ctx) for request in completion.requests]
         size = sum(response.ByteSize() for response in responses)
         return await self._write(size, lambda: replies.vllm_render_reply(completion, responses, ctx.request_id))
 
@@ -111,11 +108,6 @@ class _OpenAIRoutes:
 
     async def _write(self, size: int, reply: Callable[[], object]) -> Response:
         return await self._service.offload(size, lambda: json_response(reply()))
-
-    async def _render(self, completion: CompletionRequest, ctx: RequestContext) -> list[pb.RenderResponse]:
-        ctx.offer_id(completion.body.request_id)
-        with requests.named_as_sent(completion.names):
-            return [await self._service.render(request, ctx) for request in completion.requests]
 
     async def _events(
         self, completion: CompletionRequest, stream: AsyncIterator[prompts.IndexedResponse], ctx: RequestContext

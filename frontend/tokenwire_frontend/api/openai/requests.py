@@ -56,7 +56,7 @@ def read_chat_completion(body: Body, reader: JsonReader | None = None) -> Comple
     sampling = to_sampling(reader, fields, names)
     if isinstance(chat.reasoning, bodies.ReasoningOptions) and chat.reasoning.exclude:
         sampling.include_reasoning = False
-    request = pb.GenerateRequest(chat=to_chat(reader, chat), sampling=sampling, **_prompt_settings(fields))
+    request = pb.GenerateRequest(chat=to_chat(reader, chat), sampling=sampling, **prompt_settings(fields))
     request.notes.extend(reader.notes)
     return CompletionRequest([request], fields, names, uses_functions(chat))
 
@@ -67,7 +67,7 @@ def read_completion(body: Body, reader: JsonReader | None = None) -> CompletionR
     fields = reader.read(reader.parse(body), bodies.CompletionBody)
     names: dict[str, str] = {}
     prompts = _inputs(fields.prompt, "prompt")
-    shared = pb.GenerateRequest(sampling=to_sampling(reader, fields, names), **_prompt_settings(fields))
+    shared = pb.GenerateRequest(sampling=to_sampling(reader, fields, names), **prompt_settings(fields))
     if not shared.sampling.HasField("max_tokens"):
         shared.sampling.max_tokens = max(_COMPLETION_TOKENS, shared.sampling.min_tokens)
     if fields.echo and fields.truncate_prompt_tokens is not None:
@@ -105,7 +105,7 @@ def read_embeddings(body: Body) -> EmbeddingsRequest:
         pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=each)
         for each in _inputs(fields.input, "input")
     ]
-    settings = _prompt_settings(fields)
+    settings = prompt_settings(fields)
     return EmbeddingsRequest(
         pb.EmbedRequest(inputs=inputs, dimensions=fields.dimensions, notes=reader.notes, **settings), fields
     )
@@ -143,18 +143,22 @@ def read_chat(body: Body) -> pb.Chat:
     return to_chat(reader, reader.read(fields, bodies.ChatFields))
 
 
+def as_sent(error: RequestError, names: Mapping[str, str]) -> RequestError:
+    """The service's errors name protobuf fields. This renames those for which the request used another name."""
+    for inner, outer in names.items():
+        if found := re.match(rf"{inner}(\.\w+)?\b", error.field):
+            message, count = re.subn(rf"\b{inner}(\.\w+)?\b", outer, error.message, count=1)
+            message = message if count else f"{outer}: {message}"
+            return RequestError(message, field=outer + error.field[found.end() :], code=error.code)
+    return error
+
+
 @contextmanager
 def named_as_sent(names: Mapping[str, str]) -> Iterator[None]:
-    """The service's errors name protobuf fields. This renames those for which the request used another name."""
     try:
         yield
     except RequestError as error:
-        for inner, outer in names.items():
-            if found := re.match(rf"{inner}(\.\w+)?\b", error.field):
-                message, count = re.subn(rf"\b{inner}(\.\w+)?\b", outer, error.message, count=1)
-                message = message if count else f"{outer}: {message}"
-                raise RequestError(message, field=outer + error.field[found.end() :], code=error.code) from None
-        raise
+        raise as_sent(error, names) from None
 
 
 def _has_messages(body: Mapping[str, Any]) -> bool:
@@ -164,7 +168,7 @@ def _has_messages(body: Mapping[str, Any]) -> bool:
     return has_messages
 
 
-def _prompt_settings(fields: bodies.PromptFields) -> dict[str, Any]:
+def prompt_settings(fields: bodies.PromptFields) -> dict[str, Any]:
     """The fields that GenerateRequest and EmbedRequest share."""
     names = ("model", "priority", "cache_salt", "add_special_tokens", "truncation_side")
     limit = as_int32(fields.truncate_prompt_tokens)

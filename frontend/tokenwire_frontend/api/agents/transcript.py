@@ -1,0 +1,102 @@
+"""A conversation that arrives as typed blocks, gathered into the messages and tools of a chat."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from tokenwire._common.json_reader import JsonObject, JsonReader, refuse, shown
+from tokenwire._common.notes import NoteKind
+from tokenwire.v1 import inference_pb2 as pb
+
+Json = dict[str, Any]
+S = TypeVar("S", bound=JsonObject)
+
+TEXT_ONLY = "this server reads only text"
+_PACKED = "tokenwire.1."
+
+
+class Transcript:
+    """Each method takes the `path` of a block in the request, so that errors and notes can name it as it was sent."""
+
+    def __init__(self, reader: JsonReader) -> None:
+        self.reader = reader
+        self.messages: list[pb.Message] = []
+        self.message_paths: list[str] = []
+        self.tools: list[Json] = []
+        self.tool_paths: list[str] = []
+
+    def add_message(self, path: str, role: str, texts: Sequence[str]) -> pb.Message:
+        """A message of any role but the assistant's, whose turn comes in several blocks."""
+        message = self._start(path, role)
+        message.content_parts.extend(pb.ContentPart(text=text) for text in texts or [""])
+        return message
+
+    def add_result(self, path: str, call_id: str, texts: Sequence[str]) -> None:
+        self.add_message(path, "tool", texts).tool_call_id = call_id
+
+    def add_reasoning(self, path: str, text: str) -> None:
+        turn = self._assistant_turn(path, after_text=False)
+        turn.reasoning_content += f"\n\n{text}" if turn.reasoning_content else text
+
+    def add_answer(self, path: str, texts: Sequence[str]) -> None:
+        """Text that follows a call continues the text before it, as it does in a chat completion's `content`."""
+        turn = self._assistant_turn(path, after_text=False)
+        if turn.content_parts and texts:
+            turn.content_parts[-1].text += texts[0]
+            texts = texts[1:]
+        turn.content_parts.extend(pb.ContentPart(text=text) for text in texts if text)
+
+    def add_call(self, path: str, call_id: str, name: str, arguments: str) -> None:
+        self._assistant_turn(path, after_text=True).tool_calls.add(id=call_id, name=name, arguments=arguments)
+
+    def add_tool(self, path: str, name: str, description: str | None, schema: Json | None, strict: bool | None) -> None:
+        """Templates print a tool's JSON, so its keys get the order that models are trained on."""
+        function = {"name": name, "description": description, "parameters": schema, "strict": strict}
+        given = {key: value for key, value in function.items() if value is not None}
+        self.tools.append({"type": "function", "function": given})
+        self.tool_paths.append(path)
+
+    def placeholder(self, path: str, what: str) -> str:
+        """Stands for a tool's result that is not text. Refusing it would end the agent's session for good."""
+        self.reader.notes.add(NoteKind.ADAPTED_MESSAGE, path, f"{path} was replaced by a remark: {TEXT_ONLY}")
+        return f"[The tool returned {what}, which you cannot read.]"
+
+    def _assistant_turn(self, path: str, *, after_text: bool) -> pb.Message:
+        """The last message if the block can join it, or else a new one. Only a result may part a turn with calls."""
+        last = self.messages[-1] if self.messages else None
+        if last and last.role == "assistant" and (after_text or last.tool_calls or not last.content_parts):
+            return last
+        return self._start(path, "assistant")
+
+    def _start(self, path: str, role: str) -> pb.Message:
+        self.messages.append(pb.Message(role=role))
+        self.message_paths.append(path)
+        return self.messages[-1]
+
+
+def read_typed(
+    reader: JsonReader, value: Any, path: str, structs: Mapping[str, type[S]], why_not: Mapping[str, str], advice: str
+) -> S:
+    """Reads an object by its `type`, which defaults to the first in `structs`.
+
+    Any other type is refused, with its reason in `why_not` or else with `advice`.
+    """
+    kind = value.get("type") if isinstance(value, dict) else None
+    if kind is None:
+        return reader.read(value, next(iter(structs.values())), path)
+    if not isinstance(kind, str) or kind not in structs:
+        refuse(f"{path}.type", f"is {shown(kind)}, which is not supported: {why_not.get(str(kind), advice)}")
+    return reader.read({key: each for key, each in value.items() if key != "type"}, structs[kind], path)
+
+
+def pack_reasoning(text: str) -> str:
+    """Reasoning as an opaque string, for a client to send back. This is an encoding: it hides nothing."""
+    return _PACKED + base64.b64encode(text.encode()).decode()
+
+
+def unpack_reasoning(packed: str) -> str:
+    """Empty for a string that another server made."""
+    try:
+        return base64.b64decode(packed.removeprefix(_PACKED)).decode() if packed.startswith(_PACKED) else ""
+    except ValueError:
+        return ""
