@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import grpc
+from google.protobuf import descriptor_pool
 from google.protobuf.message import DecodeError
 
 from tokenwire._common import network
@@ -92,7 +93,7 @@ def _parsing(handler: Any, api: str, method: str) -> Any:
 
     async def parse(data: bytes) -> Any:
         if len(data) > ALWAYS_FITS:
-            message = _POOL.FindMethodByName(method[1:].replace("/", ".")).input_type
+            message = descriptor_pool.Default().FindMethodByName(method[1:].replace("/", ".")).input_type
             await asyncio.get_running_loop().run_in_executor(_size_checks, check_protobuf_size, data, message)
         try:
             return handler.request_deserializer(data)
