@@ -197,6 +197,8 @@ def test_harmony_takes_the_header_that_its_models_write_and_puts_an_answer_in_th
             [{"a": [1, "x", 1]}, {"a": ["x", 1]}],
         ),
         ({"properties": {"a": {"type": "string", "pattern": "b+c"}}}, [{"a": "abbcd"}], [{"a": "ac"}]),
+        ({"properties": {"a": {"const": 2**53 + 1}}}, [{"a": 2**53 + 1}], [{"a": 2**53}]),
+        ({"properties": {"a": {"type": "integer", "not": {"const": 1}}}, "minProperties": 1}, [{"a": 2}], [{"a": 1}]),
     ],
 )
 def test_schemas(name, parameters, good, bad):
@@ -208,5 +210,5 @@ def test_schemas(name, parameters, good, bad):
 
 @pytest.mark.parametrize("name", ["glm47", "gemma4", PYTHONIC[0]])
 def test_a_schema_that_no_value_fits_is_refused(name):
-    with pytest.raises(RequestError, match="tools"):
+    with pytest.raises(RequestError, match="the tool 'f', #/properties/a allows no value"):
         Constrained(name, [tool("f", {"a": False}, ["a"])], tool_choice="required")

@@ -156,7 +156,7 @@ def test_a_template_that_takes_back_one_call_gets_one():
     assert [check_calls(walk(KINDS[0], prepared, rng)) for _ in range(8)] == [["wx"]] * 8
 
 
-def test_tool_schemas_keep_their_references_and_unenforceable_ones_are_refused():
+def test_tool_schemas_keep_their_references_and_exact_parts():
     def required(parameters):
         tool = {"name": "f", "parameters": parameters}
         return prepare(
@@ -165,7 +165,8 @@ def test_tool_schemas_keep_their_references_and_unenforceable_ones_are_refused()
 
     schema = {"$defs": {"one": {"const": 1}}, "properties": {"a": {"$ref": "#/$defs/one"}}, "required": ["a"]}
     assert walk(KINDS[0], required(schema), random.Random(3)).tool_calls[0].arguments == '{"a": 1}'
-    with pytest.raises(RequestError, match=r"tools.*uniqueItems"):
-        compiled(KINDS[0], required({"properties": {"a": {"type": "array", "uniqueItems": True}}}))
+    schema = {"properties": {"a": {"const": 2**53 + 1}, "b": {"const": [None]}}, "required": ["a", "b"]}
+    [call] = walk(KINDS[0], required(schema), random.Random(3)).tool_calls[:1]
+    assert call.arguments == '{"a": 9007199254740993, "b": [null]}'
     with pytest.raises(RequestError, match='type "object"'):
         required({"type": "string"})

@@ -28,9 +28,13 @@ class Child:
         )
         assert self.process.stdin is not None
         self._stdin = self.process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self._stdin.write(json.dumps(settings).encode() + b"\n")
-            self._stdin.flush()
+        self._send(settings)
+
+    def ask(self, question: Any) -> bytes:
+        """Sends one more line of JSON, and waits for a line on the captured stdout. Empty if the child has exited."""
+        assert self.process.stdout is not None
+        self._send(question)
+        return self.process.stdout.readline()
 
     def on_exit(self, callback: Callable[[int], None]) -> None:
         """Calls `callback(exit_code)` on another thread when the child exits."""
@@ -50,6 +54,11 @@ class Child:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
+
+    def _send(self, value: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._stdin.write(json.dumps(value).encode() + b"\n")
+            self._stdin.flush()
 
 
 def read_settings() -> dict[str, Any]:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Self
 
+from tokenwire._common.json_layout import JSON_WHITESPACE
 from tokenwire.errors import RequestError
 from tokenwire_backend.engine.request import Constraint, Grammar, ReasoningBlock, ReasoningMarker
 from tokenwire_backend.sampling.processors import LogitEdits, SequenceProcessor
@@ -17,8 +18,6 @@ from tokenwire_backend.sampling.processors import LogitEdits, SequenceProcessor
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# Enough for compact or indented JSON. With no bound, small models write whitespace until they run out of tokens.
-_JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,20}"
 # llguidance's own test takes Lark's `?start:` for GBNF, and holds the GIL for a time that is quadratic in blank lines.
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _NO_ROLLBACK = re.compile(r"\b(?:stop|max_tokens)\s*=")  # Lark attributes that a matcher cannot undo
@@ -141,7 +140,7 @@ def _translate(constraint: Constraint) -> dict[str, Any]:
         text = LLMatcher.grammar_from_regex(constraint.text)
     elif isinstance(schema := json.loads(constraint.text), dict) or schema is True:
         schema_text = "{}" if schema is True else constraint.text
-        text = LLMatcher.grammar_from_json_schema(schema_text, defaults={"whitespace_pattern": _JSON_WHITESPACE})
+        text = LLMatcher.grammar_from_json_schema(schema_text, defaults={"whitespace_pattern": JSON_WHITESPACE})
     else:
         raise ValueError("a JSON schema must be an object")
     if not text.lstrip().startswith("{"):

@@ -19,11 +19,13 @@ from tokenwire_frontend.formats.base import ReplyFormat
 from tokenwire_frontend.output.choice import OutputSettings
 from tokenwire_frontend.output.detokenizer import Detokenizer
 from tokenwire_frontend.output.reply import ReplyBuilder
+from tokenwire_frontend.output.schema_check import OutputCollector, ReplySchemas
 from tokenwire_frontend.prompt import limits
 from tokenwire_frontend.prompt.chat import ChatRenderer
 from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, too_long
 from tokenwire_frontend.prompt.grammar import answer_forms, build_grammar
 from tokenwire_frontend.prompt.options import PromptOptions
+from tokenwire_frontend.prompt.request_schemas import RequestSchemas
 from tokenwire_frontend.prompt.sampling import SamplingResolver
 from tokenwire_frontend.prompt.truncation import Truncation
 
@@ -42,6 +44,7 @@ class PreparedRequest:
     _text: str | None
     _template: pb.Template | None
     _output: OutputSettings
+    _to_check: ReplySchemas
 
     @property
     def prompt(self) -> str:
@@ -63,7 +66,9 @@ class PreparedRequest:
             first.prompt_token_ids.extend(self.token_ids)
         if sampling.return_prompt_text:
             first.prompt_text = self.prompt
-        return ReplyBuilder(self.submit, self._output, first, self.prompt if sampling.echo else "")
+        echo = self.prompt if sampling.echo else ""
+        collector = OutputCollector(self._to_check, len(echo)) if self._to_check else None
+        return ReplyBuilder(self.submit, self._output, first, echo, collector)
 
 
 class ServedModel:
@@ -153,7 +158,8 @@ class ServedModel:
         """`seed` is for a request that has none."""
         submit, notes = self._submit(request), Notes(request.notes)
         sampling = self._sampling.resolve(request.sampling, seed, notes)
-        answers = answer_forms(sampling, self._options)
+        schemas = RequestSchemas(notes)
+        answers = answer_forms(sampling, self._options, schemas)
         truncation = Truncation.of(request, self._sampling.room_for_prompt(sampling))
         limit = self._tokenize_limit if truncation else self.info.max_model_len
         kind, field = request.WhichOneof("input"), "prompt"
@@ -182,14 +188,14 @@ class ServedModel:
 
         submit.prompt_token_ids.extend(token_ids)
         self._sampling.for_engine(sampling, submit.sampling)
-        if grammar := build_grammar(answers, tools, reply_format, self.detokenizer.added_ids):
+        if grammar := build_grammar(answers, tools, reply_format, self.detokenizer.added_ids, schemas):
             submit.sampling.grammar.CopyFrom(grammar)
         self._refuse_if_strict(notes)
         hidden_ids = self._hidden_ids(sampling, reply_format)
         match_text = kind == "chat" and sampling.HasField("logprobs") and not sampling.return_token_ids
         output = OutputSettings(self.detokenizer, token_ids, sampling, reply_format, hidden_ids, match_text)
         model = submit.adapter or self.names[0]
-        return PreparedRequest(model, token_ids, sampling, notes, submit, text, template, output)
+        return PreparedRequest(model, token_ids, sampling, notes, submit, text, template, output, schemas.to_check)
 
     def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         """Goes past the context length, since clients use it to find out whether a text fits."""

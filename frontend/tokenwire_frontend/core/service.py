@@ -9,7 +9,7 @@ import logging
 import random
 import socket
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -23,8 +23,10 @@ from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.executor import SizeTieredExecutor
 from tokenwire_frontend.core.key_limits import KeyLimits
 from tokenwire_frontend.core.served_model import PreparedRequest
+from tokenwire_frontend.core.validator_pool import ValidatorPool
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.output.reply import ReplyBuilder
+from tokenwire_frontend.output.schema_check import SchemaCheck
 from tokenwire_frontend.routing.balancer import affinity_key
 from tokenwire_frontend.routing.catalog import CatalogEntry
 from tokenwire_frontend.routing.pacer import StreamPacer
@@ -40,8 +42,12 @@ _SEED_BITS = 48
 class ResponseStream:
     """An admitted request's stream of replies. Leaving its `async with` block, or its RequestContext, cancels it."""
 
-    def __init__(self, routed: RoutedRequest[ReplyBuilder], ctx: RequestContext, pacer: StreamPacer) -> None:
-        self._routed, self._ctx, self._pacer = routed, ctx, pacer
+    def __init__(
+        self, routed: RoutedRequest[ReplyBuilder], ctx: RequestContext, pacer: StreamPacer, validators: ValidatorPool
+    ) -> None:
+        self._routed, self._ctx, self._pacer, self._validators = routed, ctx, pacer, validators
+        if routed.plan.group.collector:
+            validators.warm_up()
         self._ahead: pb.GenerateResponse | None = None
 
     async def __aenter__(self) -> Self:
@@ -71,7 +77,19 @@ class ResponseStream:
         if self._ahead is None:
             routed.caught_up()
         response.id, response.digest = self._ctx.request_id, routed.plan.model.engine.digest
+        if collector := routed.plan.group.collector:
+            await self._check(collector.finished(response))
         return response
+
+    async def _check(self, outputs: Iterable[tuple[SchemaCheck, str]]) -> None:
+        """A choice's finish reason is sent only once its output has passed."""
+        try:
+            for check, output in outputs:
+                await self._validators.require_fit(check, output)
+        except RequestError as error:
+            self._ctx.error = error
+            self._routed.stop(error)
+            raise
 
 
 class _EmbeddingGroup:
@@ -113,6 +131,7 @@ class Service:
         """`await offload(size, function, *arguments)` runs CPU-bound work on `size` bytes without stalling streams."""
         self.options, self._pool = options, pool
         self._owns_backend = owns_backend
+        self._validators = ValidatorPool()
         self._seeds = random.Random(None if options.seed is None else f"{options.seed} {socket.gethostname()} {worker}")
         self._in_flight: set[RequestContext] = set()
         self._key_limits = KeyLimits(options)
@@ -168,7 +187,7 @@ class Service:
         """Returns once a backend has admitted the request, so that any refusal comes before a stream begins."""
         seed = self._seeds.getrandbits(_SEED_BITS)
         plan = partial(self.offload, request.ByteSize(), self._plan, request, seed, ctx)
-        return ResponseStream(await self._start(ctx, request.model, plan), ctx, self._pool.pacer)
+        return ResponseStream(await self._start(ctx, request.model, plan), ctx, self._pool.pacer, self._validators)
 
     async def embed(self, request: pb.EmbedRequest, ctx: RequestContext) -> pb.EmbedResponse:
         async def plan(model: CatalogEntry) -> RoutingPlan[_EmbeddingGroup]:

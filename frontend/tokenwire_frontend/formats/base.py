@@ -90,6 +90,8 @@ class ToolFormat(ABC):
     """The marker that its calls start with, if they have one."""
     constants = Constants()
     """How its grammar spells true, false and null, where the arguments are not JSON."""
+    arguments_are_json = True
+    """If not, its grammar follows a schema less closely, so every constrained call is checked once it is finished."""
     includes_reasoning = False
     """Its grammar has the reasoning that may come before the calls."""
 

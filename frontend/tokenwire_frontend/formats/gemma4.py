@@ -22,6 +22,7 @@ _BARE_VALUE = re.compile(r"[^,{}\[\]<]*")
 
 
 class Gemma4Format(ToolFormat):
+    arguments_are_json = False
     names = ("gemma4",)
     signature = re.escape(f"{_OPEN}call:")
     markers = (_OPEN, _CLOSE, _QUOTE)

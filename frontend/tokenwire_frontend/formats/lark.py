@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenwire_frontend.prompt.schema import json_rules
+
 ANY_TEXT = "/(?s:.*)/"
 
 
@@ -51,7 +53,9 @@ class CallGrammarBuilder:
 
     def json_calls(self, heads: Mapping[str, str], tail: str = "") -> list[str]:
         """Defines `call` as a function's head, its arguments as JSON, and `tail`."""
-        rules = [f"arguments_{at}: %json {json.dumps(schema)}" for at, schema in enumerate(self.schemas.values())]
+        rules = [
+            rule for at, schema in enumerate(self.schemas.values()) for rule in json_rules(f"arguments_{at}", schema)
+        ]
         calls = " | ".join(f"{heads[function]} arguments_{at}" for at, function in enumerate(self.schemas))
         return [*rules, f"call: ({calls}) {tail}"]
 

@@ -22,6 +22,7 @@ _KEY = re.compile(r"""[^=,()\[\]{}"'<\n]*""")
 
 
 class _PythonCallFormat(ToolFormat):
+    arguments_are_json = False
     constants = PYTHON_CONSTANTS
 
     def _call_rules(self, builder: CallGrammarBuilder) -> list[str]:

@@ -48,6 +48,7 @@ class Tags:
 
 
 class TaggedFormat(ToolFormat):
+    arguments_are_json = False
     tags: Tags
 
     def __init__(self) -> None:

@@ -1,7 +1,7 @@
 """Lark rules for the arguments of a call, for the formats that do not write them as one JSON object.
 
 llguidance compiles a schema only to JSON. So objects and arrays are laid out here, and whatever is still JSON in the
-format's notation is handed to llguidance as `%json`.
+format's notation is handed to llguidance as `%json`. The schemas are the simple ones that `prompt/schema` writes.
 """
 
 import json
@@ -14,20 +14,13 @@ from tokenwire_frontend.formats.lark import CallGrammarBuilder, literal, text_wi
 from tokenwire_frontend.formats.literals import Constants
 from tokenwire_frontend.formats.schema_branches import Branch, BranchFinder, UnsupportedSchemaError
 from tokenwire_frontend.formats.string_grammar import count_range, string_conditions
+from tokenwire_frontend.prompt.schema import json_rules
 
 MemberWriter = Callable[[str, Any], str]
 """Takes the symbol of a key and the schema of its value, and returns the expression for both."""
 
 _MAX_STEPS = 200_000
 _FREE_KEY = r"/[0-9A-Za-z_\xc0-\x{1fff}\x{3040}-\x{d7ff}]+([ .-][0-9A-Za-z_\xc0-\x{1fff}\x{3040}-\x{d7ff}]+)*/"
-_UNSUPPORTED = {
-    "": ("not", "if", "$dynamicRef"),
-    "array": ("uniqueItems", "contains", "unevaluatedItems"),
-    "object": (
-        *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
-        *("dependencies", "dependentRequired", "dependentSchemas"),
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -95,7 +88,10 @@ class ValueGrammar:
             return f"{self._builder.marker(notation.quote)} {self.raw_string(branch, notation.quote)}"
         as_json = json.dumps(branch | self._json_options)
         if kind not in ("array", "object") or (notation == Notation() and '"$ref"' not in as_json):
-            return self.rule(f"%json {as_json}")
+            if as_json not in self._names:
+                name = self._names[as_json] = f"json_{len(self.rules)}"
+                self.rules += json_rules(name, branch | self._json_options)
+            return self._names[as_json]
         if "enum" in branch:
             return f"({' | '.join(self.branch(_only(value)) for value in branch['enum'])})"
         if kind == "array":
@@ -109,7 +105,6 @@ class ValueGrammar:
 
     def raw_string(self, branch: Branch, closing: str, *reserved: str) -> str:
         """A string with no escapes, and the marker that closes it. It cannot hold that marker, nor `reserved`."""
-        _refuse_unsupported(branch)
         text = " & ".join([*string_conditions(branch), text_without(closing.strip(), *reserved)])
         terminal, rest = self._builder.text_then(text, closing)
         return f"{self._define('STRING', terminal)} {rest}"
@@ -125,7 +120,6 @@ class ValueGrammar:
 
     def _members(self, branch: Branch, member: MemberWriter, separator: str) -> str:
         """Listed keys come in the schema's order, or sorted. Other keys are allowed only where the schema asks."""
-        _refuse_unsupported(branch)
         listed, required = branch.get("properties", {}), set(map(str, branch.get("required", ())))
         others = branch.get("additionalProperties", "properties" not in branch)
         keys = [key for key in listed if listed[key] is not False or key in required] + sorted(required - set(listed))
@@ -151,7 +145,6 @@ class ValueGrammar:
         return self.rule(first)
 
     def _items(self, branch: Branch) -> str:
-        _refuse_unsupported(branch)
         least, most = count_range(branch, "minItems", "maxItems")
         leading, item = branch.get("prefixItems"), branch.get("items")
         if isinstance(item, list):
@@ -179,9 +172,3 @@ def _only(value: list[Any] | dict[str, Any]) -> Branch:
         }
     properties = {key: {"const": each} for key, each in value.items()}
     return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
-
-
-def _refuse_unsupported(branch: Branch) -> None:
-    for keyword in (*_UNSUPPORTED[""], *_UNSUPPORTED.get(branch["type"], ())):
-        if branch.get(keyword):
-            raise UnsupportedSchemaError(f'the keyword "{keyword}" is not supported in this tool format')

@@ -10,6 +10,7 @@ from collections import deque
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.output.choice import LOGPROB_WEIGHT, ChoiceState, OutputSettings, write_logprobs
+from tokenwire_frontend.output.schema_check import OutputCollector
 
 _MESSAGE_WEIGHT = 512 << 10
 
@@ -23,11 +24,18 @@ def choice_seed(seed: int, index: int) -> int:
 
 class ReplyBuilder:
     def __init__(
-        self, submit: engine_pb2.Submit, settings: OutputSettings, first: pb.GenerateResponse, echo: str
+        self,
+        submit: engine_pb2.Submit,
+        settings: OutputSettings,
+        first: pb.GenerateResponse,
+        echo: str,
+        collector: OutputCollector | None,
     ) -> None:
         """`first` has the model's name, and the fields that only the first message carries."""
         sampling = settings.sampling
         self._model = first.model
+        self.collector = collector
+        """Set if finished outputs must be checked against a schema."""
         self._submit = submit
         self._settings = settings
         self._choices = [ChoiceState(settings, choice_seed(sampling.seed, index), echo) for index in range(sampling.n)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
@@ -12,14 +11,12 @@ from tokenwire_frontend.formats.lark import CallGrammarBuilder
 from tokenwire_frontend.prompt import limits
 from tokenwire_frontend.prompt.conversation import ToolUse
 from tokenwire_frontend.prompt.options import PromptOptions
+from tokenwire_frontend.prompt.request_schemas import RequestSchemas
 
 _FIELD = "structured_outputs"
-# Calls get the spacing that templates give them. With free whitespace, a small model may write spaces without end.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 
 
-def answer_forms(sampling: pb.Sampling, options: PromptOptions) -> list[engine_pb2.Constraint]:
+def answer_forms(sampling: pb.Sampling, options: PromptOptions, schemas: RequestSchemas) -> list[engine_pb2.Constraint]:
     """The forms that `structured_outputs` allows. Empty if it is unset."""
     if not sampling.HasField("structured_outputs"):
         return []
@@ -40,13 +37,16 @@ def answer_forms(sampling: pb.Sampling, options: PromptOptions) -> list[engine_p
     if not getattr(given, kinds[0]):
         raise RequestError(f"{_FIELD} has an empty {kinds[0]}", field=_FIELD)
     if given.json:
-        limits.read_object(given.json, _FIELD)
-        return [engine_pb2.Constraint(json_schema=given.json)]
+        return [schemas.for_answer(given.json, _FIELD)]
     return [engine_pb2.Constraint(regex=given.regex) if given.regex else engine_pb2.Constraint(grammar=given.grammar)]
 
 
 def build_grammar(
-    answers: list[engine_pb2.Constraint], tools: ToolUse | None, reply_format: ReplyFormat, added_ids: Mapping[str, int]
+    answers: list[engine_pb2.Constraint],
+    tools: ToolUse | None,
+    reply_format: ReplyFormat,
+    added_ids: Mapping[str, int],
+    request_schemas: RequestSchemas,
 ) -> engine_pb2.Grammar | None:
     """The grammar for the whole reply, or None if it is unconstrained.
 
@@ -57,7 +57,8 @@ def build_grammar(
     builder = CallGrammarBuilder({}, False, False, added_ids, after_reasoning=reasoning is not None)
     strict = tools is not None and any(function.get("strict") for function in tools.functions)
     if tools and reply_format.tools and (tools.required or tools.narrowed or answers or strict):
-        schemas = {function["name"]: _arguments_schema(function) for function in tools.functions}
+        as_json = reply_format.tools.arguments_are_json
+        schemas = {each["name"]: request_schemas.for_arguments(each, as_json=as_json) for each in tools.functions}
         builder = replace(builder, schemas=schemas, one_call=tools.one_call, or_text=not (tools.required or answers))
         calls = reply_format.tools.grammar(builder)
         answers = [] if tools.required else answers
@@ -76,15 +77,3 @@ def build_grammar(
         grammar.reasoning.open.CopyFrom(engine_pb2.Marker(text=markers.open, token_id=added_ids.get(markers.open)))
         grammar.reasoning.close.CopyFrom(engine_pb2.Marker(text=markers.close, token_id=added_ids.get(markers.close)))
     return grammar
-
-
-def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
-    schema = dict(function.get("parameters") or {"properties": {}})
-    if schema.setdefault("type", "object") != "object":
-        raise RequestError(f'the parameters of the tool {function["name"]!r} must have type "object"', field="tools")
-    # JSON Schema allows keys that are not listed, but a function cannot take them.
-    listed, required = schema.get("properties"), schema.get("required", [])
-    plain = schema.keys() <= _PLAIN_OBJECT_KEYS and isinstance(listed, dict) and isinstance(required, list)
-    if plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
-        schema["additionalProperties"] = False
-    return schema | {"x-guidance": _SPACING}
