@@ -52,6 +52,7 @@ class ModelPlan:
     config: ModelConfig
     adapters: list[LoraAdapter]
     pooling: PoolingConfig
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def plan_model(options: EngineOptions) -> ModelPlan:
     for adapter in adapters:
         if options.max_lora_rank and adapter.rank > options.max_lora_rank:
             raise SetupError(f"the adapter {adapter.name!r} has rank {adapter.rank}: raise --max-lora-rank")
-    return ModelPlan(folder, config, adapters, read_pooling(folder, options.pooler_config))
+    pooling = read_pooling(folder, options.pooler_config)
+    return ModelPlan(folder, config, adapters, pooling, _unused_overrides(options, config, folder))
 
 
 def build_backend(options: EngineOptions, device: Device | None = None) -> Backend:
@@ -79,6 +81,8 @@ def build_backend(options: EngineOptions, device: Device | None = None) -> Backe
     device_kind(options.device, options.kernels)  # a missing GPU is reported before any download
     log.info("Reading the config and the tokenizer of %s", options.model)
     plan = plan_model(options)
+    for note in plan.notes:
+        log.warning("%s", note)
     files = read_served_files(options, plan.folder)
     folder = _locate_weights(options)
     log.info("Loading the weights" if folder else "Making random weights, so replies will be nonsense")
@@ -171,6 +175,15 @@ def check_options(options: EngineOptions, config: ModelConfig) -> None:
             f"--max-model-len {options.max_model_len} is more than the model's {positions} positions: lower it, "
             "or give the RoPE scaling that the model's card names with --hf-overrides"
         )
+
+
+def _unused_overrides(options: EngineOptions, config: ModelConfig, folder: Path) -> list[str]:
+    """A note for each key that neither the file nor the architecture has, which is likely a misspelling."""
+    if not options.hf_overrides:
+        return []
+    known = {*read_json(folder / "config.json"), "architectures", "eos_token_id"}
+    unused = [key for key in config.unread() if key in options.hf_overrides and key not in known]
+    return [f"--hf-overrides sets {key}, which this architecture does not read" for key in unused]
 
 
 def _locate_weights(options: EngineOptions) -> Path | None:

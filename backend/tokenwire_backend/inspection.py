@@ -3,7 +3,7 @@
 What no machine could serve raises SetupError. What only this machine cannot is a note in the report.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -32,8 +32,8 @@ class ModelReport:
     cache_bytes_per_token: int
     max_model_len: int
     device: str
+    notes: list[str]
     fits_here: bool = True
-    notes: list[str] = field(default_factory=list)
 
 
 class _LimitlessDevice(Device):
@@ -49,7 +49,8 @@ class _LimitlessDevice(Device):
 
 def inspect_model(options: EngineOptions) -> ModelReport:
     load_processors(options.logits_processors)
-    config, ranks = plan_model(options).config, options.tensor_parallel_size
+    plan = plan_model(options)
+    config, ranks = plan.config, options.tensor_parallel_size
     model = build_model(config, num_ranks=ranks)
     obstacle = None
     try:
@@ -68,6 +69,7 @@ def inspect_model(options: EngineOptions) -> ModelReport:
         cache_bytes_per_token=model.cache_bytes_per_token(choose_cache_dtype(options, dtype)),
         max_model_len=_context_that_fits(options, model, dtype, _LimitlessDevice(device.kind)),
         device=device.name,
+        notes=plan.notes,
     )
     if obstacle is None:
         report.device += f", with the {KernelChoice(options, device, model, threads=1).kernels.name} kernels"

@@ -53,6 +53,7 @@ def test_hf_overrides_act_as_an_edited_config(tiny, tmp_path):
             {"rope_theta": 5},
             {"rope_theta": 5, "rope_parameters": {"rope_theta": 5}},
         ),
+        ({"text_config": {"a": 1}}, {"a": 2}, {"a": 2, "text_config": {"a": 2}}),
         ({"dtype": "float32"}, {"torch_dtype": "float16"}, {"torch_dtype": "float16"}),
         ({"text_config": {"a": 1, "b": 1}}, {"text_config": {"b": 2}}, {"text_config": {"a": 1, "b": 2}}),
     ],

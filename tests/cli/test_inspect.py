@@ -6,9 +6,10 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
+from tests.support import shared_data
 from tests.support.commands import tokenwire as tokenwire
 from tests.support.stand_in import StandIn
-from tests.support.tiny import tiny_checkpoint
+from tests.support.tiny import tiny_adapter, tiny_checkpoint
 from tokenwire.errors import SetupError
 from tokenwire_backend import inspection
 from tokenwire_backend.build import build_backend
@@ -72,6 +73,28 @@ def test_it_gives_every_reason_and_note(inspect):
     causes = ["--pipeline-parallel-size", "--uds", "--max-n", "'bert'"]
     assert all(cause in reason for cause, reason in zip(causes, report["refusals"], strict=True))
     assert [note.split()[0] for note in report["notes"]] == ["--swap-space"]
+
+
+def test_an_override_that_nothing_reads_is_told(inspect):
+    report = inspect("--hf-overrides", '{"max_len": 9, "max_position_embeddings": 99}')
+    assert report["notes"] == ["--hf-overrides sets max_len, which this architecture does not read"]
+    assert report["max_model_len"] == 99
+
+
+def test_adapters_are_checked(inspect, tiny, tmp_path):
+    tiny_adapter(tmp_path / "adapter", tiny)
+    assert inspect("--lora-modules", f"a={tmp_path}/adapter")["accepted"]
+    assert "names both" in inspect("--lora-modules", f"a={tmp_path}/adapter", "--served-model-name", "a")["refusals"][0]
+    assert "there is no folder" in inspect("--lora-modules", f"a={tmp_path}/missing")["refusals"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes"),
+    [("meta-llama--Meta-Llama-3.1-8B", 16), ("Qwen--Qwen3-32B-FP8", 34), ("Qwen--Qwen3-Coder-480B-A35B-Instruct", 960)],
+)
+def test_published_configs(tokenwire, name, gigabytes):
+    report = json.loads(tokenwire("inspect", shared_data(f"configs/{name}"), "--json").out)
+    assert report["weight_bytes"] == pytest.approx(gigabytes * 1e9, rel=0.05)
 
 
 def test_what_this_machine_lacks_is_a_note_and_never_a_yes(inspect, tokenwire, tiny, monkeypatch):

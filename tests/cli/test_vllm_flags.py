@@ -73,11 +73,9 @@ def test_published_command_lines(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("config.yaml").write_text("async-scheduling: true\nno-enable-prefix-caching: true\nmax-model-len: 10240\n")
     lines = [each for each in shared_data("../cases/command-lines.txt").read_text().splitlines() if each[0] != "#"]
-    parser = parser_of(serve)
     assert len(lines) > 20
     for line in lines:
-        args = parser.parse(shlex.split(line)[2:])
-        assert (args.positional_model or args.model) in line
+        assert read(line.removeprefix("vllm serve")).model in line
 
 
 @pytest.mark.parametrize(
@@ -110,6 +108,7 @@ def test_published_command_lines(tmp_path, monkeypatch):
         ("m --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("m --logging-config.log_level CRITICAL --load-format safetensors", {"log_level": "error", "notes": []}),
         ("m --chat-template '- {{ a_b }}' --seed -3", {"chat_template": "- {{ a_b }}", "seed": -3}),
+        ("m --kv-cache-dtype fp8_e5m2 --reasoning-parser ''", {"kv_cache_dtype": "fp8", "reasoning_parser": "auto"}),
         ("m --no-headless --kv-transfer-config '{}' --task generate --response-role assistant", {"model": "m"}),
     ],
 )

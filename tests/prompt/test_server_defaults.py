@@ -47,3 +47,5 @@ def test_a_request_overrides_default_template_variables():
     template = "{{ a }}{{ b }}{% for message in messages %}{{ message.content }}{% endfor %}"
     with_defaults = model(chat_template=template, default_chat_template_kwargs={"a": 1, "b": 2})
     assert [prepare(with_defaults, kwargs).prompt for kwargs in ("", '{"b": 3}')] == ["12Hi", "13Hi"]
+    assert not any("kwargs" in warning for warning in with_defaults.warnings)
+    assert "sets c, which the template does not read" in model(default_chat_template_kwargs={"c": 1}).warnings[-1]

@@ -101,9 +101,10 @@ def _choose_model(args: argparse.Namespace, options: BatchOptions) -> BatchModel
         raise SetupError("give --model MODEL to start one for this run, or --server HOST:PORT") from None
     if args.return_tokens_as_token_ids:
         raise SetupError("--return-tokens-as-token-ids is for a server: put that field in the rows")
+    frontend, backend = serve.read_options(args)
     if flags := given((*_LISTENING_FLAGS, *_TLS_FLAGS)):
         say(f"Ignoring {flags}: the server of --model is private to this run.")
-    return _PrivateModel(*serve.read_options(args))
+    return _PrivateModel(frontend, backend)
 
 
 class _PrivateModel:

@@ -13,6 +13,7 @@ from tokenwire.cli import serve, vllm_flags
 from tokenwire.cli.frontend import check_options
 from tokenwire.cli.model_arguments import read_backend_options, recover_model
 from tokenwire.errors import SetupError
+from tokenwire_frontend.core.served_model import check_names
 from tokenwire_frontend.options import FrontendOptions
 
 if TYPE_CHECKING:
@@ -26,17 +27,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     refusals: list[str] = []
-    report = None
+    frontend, report = FrontendOptions(), None
     recover_model(args)
     with _collecting(refusals):
         vllm_flags.translate(args)
     with _collecting(refusals):
-        check_options(read_flags(args, FrontendOptions))
+        frontend = read_flags(args, FrontendOptions)
+        check_options(frontend)
     with _collecting(refusals):
         options = read_backend_options(args)
         from tokenwire_backend.inspection import inspect_model
 
         report = inspect_model(options)
+        names = frontend.served_model_name + ((frontend.model_name,) if frontend.model_name else ())
+        check_names(names or [options.model], [module.partition("=")[0] for module in options.lora_modules])
 
     refusals = list(dict.fromkeys(refusals))  # both sides check the flags that they share
     notes = [note.message for note in args.notes] + (report.notes if report else [])

@@ -8,7 +8,11 @@ _OTHER_SPELLING = {"rope_parameters": "rope_scaling", "torch_dtype": "dtype", "d
 
 
 def override_config(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A key replaces the file's, except that a sub-model's section, such as `text_config`, is merged key by key."""
+    """A key replaces the file's, except that `text_config` is merged key by key."""
+    if isinstance(values.get("text_config"), dict) and isinstance(nested := overrides.get("text_config", {}), dict):
+        # Only the text model is served, so a setting that the outer config lacks is meant for it.
+        inner = {key: value for key, value in overrides.items() if key not in values}
+        overrides = {**overrides, "text_config": inner | nested}
     replaced = {_OTHER_SPELLING.get(key) for key in overrides}
     merged = {key: value for key, value in values.items() if key not in replaced}
     for key, value in overrides.items():

@@ -29,6 +29,7 @@ class Qwen2(Llama):
 class Qwen3(Qwen2):
     def build_attention(self, scope: Scope, index: int) -> Layer:
         config = self.config
+        config.skip("use_qk_norm")  # Qwen3-Coder's config states it, and transformers applies the norm regardless
         return GroupedQueryAttention(
             scope,
             config.hidden_size,

@@ -5,7 +5,7 @@ Nothing here changes after construction, waits or does I/O, so any thread may ca
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -71,12 +71,16 @@ class PreparedRequest:
         return ReplyBuilder(self.submit, self._output, first, echo, collector)
 
 
+def check_names(model_names: Iterable[str], adapter_names: Iterable[str]) -> None:
+    if clash := set(model_names) & set(adapter_names):
+        raise SetupError(f"{clash.pop()!r} names both the model and an adapter: change --served-model-name")
+
+
 class ServedModel:
     def __init__(self, files: ModelFiles, info: engine_pb2.EngineInfo, options: PromptOptions) -> None:
         self.info = info
         self.names = options.served_model_name or (info.model,)
-        if clash := set(self.names) & set(info.adapters):
-            raise SetupError(f"{clash.pop()!r} names both the model and an adapter: change --served-model-name")
+        check_names(self.names, info.adapters)
         self._options = options
         self._special_tokens = files.special_tokens
         self._tokenize_limit = max(info.max_model_len, limits.MAX_TOKENIZE_TOKENS)
@@ -100,6 +104,9 @@ class ServedModel:
         if defaults := ", ".join(f"{name}={value:g}" for name, value in self._sampling.default_values.items()):
             self.summary.append(f"sampling defaults: {defaults}")
         self.warnings = [*(warning for _, warning in self.chat.problems), *self._sampling.warnings]
+        read = {name for each in self.chat.formats.values() for name in each.template.program.inputs}
+        if unread := ", ".join(sorted(set(options.default_chat_template_kwargs or ()) - read)):
+            self.warnings.append(f"--default-chat-template-kwargs sets {unread}, which the template does not read")
 
     @classmethod
     def without_backend(

@@ -31,11 +31,11 @@ class PromptOptions:
         None, "Sampling defaults that replace those; its max_new_tokens limits every reply"
     )
     tool_call_parser: ToolParserName = flag(
-        "auto", "The format of tool calls in replies; auto reads it from the template"
+        "auto", "The format of tool calls in replies; auto reads it from the template", unset=("",)
     )
     enable_auto_tool_choice: bool = flag(True, "Let the model decide whether to call tools; if off, requests must")
     reasoning_parser: ReasoningParserName = flag(
-        "auto", "The markers around reasoning in replies; auto reads them from the template"
+        "auto", "The markers around reasoning in replies; auto reads them from the template", unset=("",)
     )
     allow_control_tokens: bool = flag(
         False, "Let the text of a control token in any message become that token, as transformers does"

@@ -62,7 +62,7 @@ def translate(args: argparse.Namespace) -> None:
 
     known = {setting.name: (rule, setting) for rule in VARIABLE_RULES for setting in rule.settings}
     for name, value in sorted(os.environ.items()):
-        if name.startswith("VLLM_") and value and not SERVICE_LINK.fullmatch(name):
+        if name.startswith("VLLM_") and value and not SERVICE_LINK.match(f"{name}={value}"):
             translation.decide(*known.get(name, (ANY_OTHER, VllmSetting(name, ""))), value)
     if translation.refusals:
         raise SetupError("\n".join(translation.refusals))

@@ -209,7 +209,7 @@ _NOT_NEEDED: tuple[Rule, ...] = (
         """--enable-sleep-mode --sleep-mode-backend= --sleep-mode-offload-cudagraph --sleep-preserve-parameter-names=...
         --enable-nccl-comm-suspend --weight-transfer-config= --profiler-config= --enable-scale-out
         --enable-server-load-tracking --enable-prompt-token-ids --enable-trace-replay --disable-fastapi-docs
-        --enable-offline-docs --endpoint-plugin-stop-timeout= --anthropic-disabled-thinking-effort=
+        --enable-offline-docs --endpoint-plugin-stop-timeout=
         --enable-per-request-metrics --per-request-spec-decode-metrics= --fingerprint-mode= --fingerprint-value=
         --enable-prompt-adapter --max-prompt-adapters= --max-prompt-adapter-token=""",
     ),
@@ -290,7 +290,10 @@ _REFUSED: tuple[Rule, ...] = (
     Refused("leave the tools out of such a request", "--exclude-tools-when-tool-choice-none"),
     Refused("a tool is enforced where the request marks it strict or requires it", "--tool-strict-level=auto"),
     Refused("the server calls no tools; run them in the client", "--tool-server="),
-    Refused("map the efforts in the template, and pass that with --chat-template", "--reasoning-effort-map="),
+    Refused(
+        "map the efforts in the template, and pass that with --chat-template",
+        "--reasoning-effort-map= --anthropic-disabled-thinking-effort=auto",
+    ),
     Refused("the markers of reasoning come from the template or from --reasoning-parser", "--reasoning-config="),
     Refused(
         "a schema is enforced as it is written, so put the restriction in the schema",

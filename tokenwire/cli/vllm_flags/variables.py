@@ -6,10 +6,10 @@ from tokenwire.cli.vllm_flags import translators
 from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, Refused, Rule, Translated
 from tokenwire.cli.vllm_flags.translators import same_as
 
-# A Service whose name starts with vllm makes Kubernetes set these in every pod.
-SERVICE_LINK = re.compile(r"VLLM(_\w+)?_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_[A-Z]+\w*)?)")
+# Matches NAME=VALUE for what Kubernetes sets in every pod beside a Service whose name starts with vllm.
+SERVICE_LINK = re.compile(r"\w+_(SERVICE_HOST=|SERVICE_PORT\w*=|PORT_\d+_\w+=|PORT=\w+://)")
 
-ANY_OTHER = NotNeeded("it tunes vLLM's own kernels, processes or logs", "VLLM_*=")
+ANY_OTHER = NotNeeded("it is not read; most tune vLLM's own kernels, processes or logs", "VLLM_*=")
 
 VARIABLE_RULES: tuple[Rule, ...] = (
     Honoured(
@@ -33,6 +33,9 @@ VARIABLE_RULES: tuple[Rule, ...] = (
         "the routes that it turns on do not exist; adapters are named at start-up, with --lora-modules",
         """VLLM_ALLOW_RUNTIME_LORA_UPDATING= VLLM_LORA_RESOLVER_CACHE_DIR= VLLM_LORA_RESOLVER_HF_REPO_LIST=
         VLLM_SERVER_DEV_MODE=""",
+    ),
+    NotNeeded(
+        "a tool is enforced where the request marks it strict or requires it", "VLLM_ENFORCE_STRICT_TOOL_CALLING="
     ),
     NotNeeded("no request or reply is stored", "VLLM_ENABLE_RESPONSES_API_STORE="),
     NotNeeded("nothing from a request is ever unpickled", "VLLM_ALLOW_INSECURE_SERIALIZATION="),
