@@ -66,6 +66,12 @@ def test_render_gives_the_servers_ids_and_makes_the_invisible_visible(run, folde
     )
 
 
+def test_render_tells_what_it_adapted(run, folder):
+    messages = '[{"role": "user", "content": "a", "name": "ann", "timestamp": 1}]'
+    code, out = run("render", folder, "--messages", messages)
+    assert code == 0 and "messages[0].timestamp was left out" in out and "messages[0].name was left out" in out
+
+
 def test_check(run, folder, tmp_path):
     assert run("check", folder)[0] == 0
     lacking = template_text("strict").replace("if add_generation_prompt", "if false")

@@ -6,6 +6,7 @@ note says so. It is refused only where a guess could give a wrong answer or weak
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
+from itertools import islice
 
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
@@ -57,7 +58,8 @@ class Notes:
         self._notes[kind, field[:_MAX_FIELD_CHARS], message[:_MAX_MESSAGE_CHARS]] = None
 
     def extend(self, notes: Iterable[pb.Note]) -> None:
-        for note in notes:
+        # No Notes object holds more than this, and a gRPC client could send millions.
+        for note in islice(notes, MAX_NOTES + len(NoteKind)):
             # A newer client may send a kind that this server does not have.
             kind = NoteKind(note.kind) if note.kind in REQUEST_NOTE_KINDS else NoteKind.UNKNOWN_FIELD
             self.add(kind, note.field, note.message)

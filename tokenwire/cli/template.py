@@ -5,11 +5,13 @@ import dataclasses
 import io
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tokenwire._common.checkpoint import locate, read_json, read_model_files
 from tokenwire._common.flags import add_flags, flag, read_flags
+from tokenwire._common.json_reader import JsonReader
 from tokenwire._common.model_files import ModelFiles
 from tokenwire._common.terminal import printable
 from tokenwire.errors import RequestError, SetupError
@@ -165,8 +167,7 @@ def _render(served: ServedModel, chats: dict[str, pb.Chat], args: argparse.Names
             rendered, tokens = _prompt(served, chat)
         except RequestError as error:
             raise RequestError(f"{name}: {error}") from None
-        for note in rendered.notes:
-            print(f"note: {printable(note.message)}", file=sys.stderr)
+        _print_notes(rendered.notes)
         template = {"source": rendered.template.source, "sha256": rendered.template.sha256}
         if args.raw:
             _write_exactly(rendered.prompt)
@@ -250,10 +251,12 @@ def _read_chats(args: argparse.Namespace) -> dict[str, pb.Chat]:
         for message in fields["messages"] if isinstance(fields.get("messages"), list) else ():
             if isinstance(message, dict):
                 message.pop("weight", None)  # in training data, it only says which turns count in the loss
+        reader = JsonReader()
         try:
-            chat = chats[name] = read_chat(fields | {k: v for k, v in overrides.items() if v is not None})
+            chat = chats[name] = read_chat(fields | {k: v for k, v in overrides.items() if v is not None}, reader)
         except (RequestError, UnicodeError, RecursionError) as error:
             raise SetupError(f"{name} is not in the form of OpenAI's chat API: {error}") from None
+        _print_notes(reader.notes)
         # Training adds no generation prompt after a final assistant turn.
         finished = bool(chat.messages) and chat.messages[-1].role == "assistant"
         if args.action == "diff" and finished and not chat.HasField("add_generation_prompt"):
@@ -284,6 +287,11 @@ def _read_text(path: str, flag: str) -> str:
     except UnicodeError:
         raise SetupError(f"{flag} {path} is not UTF-8 text: save it as UTF-8") from None
     return text
+
+
+def _print_notes(notes: Iterable[pb.Note]) -> None:
+    for note in notes:
+        print(f"note: {printable(note.message)}", file=sys.stderr)
 
 
 def _write_exactly(text: str) -> None:

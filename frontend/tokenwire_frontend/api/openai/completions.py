@@ -35,6 +35,7 @@ class _ChoiceWriter:
         self._is_truncated = request.HasField("truncate_prompt_tokens")
         self._shows_prompt_text = completion.body.return_prompt_text
         self._first_index = index * max(sampling.n, 1)
+        self._has_ids = sampling.return_token_ids
         self._uses_functions = completion.uses_functions
         self._tokens_as_ids = bool(completion.body.return_tokens_as_token_ids)
         self._has_logprobs = sampling.HasField("logprobs") or bool(sampling.logprob_token_ids)
@@ -53,7 +54,7 @@ class _ChoiceWriter:
             self._prompt_logprobs.extend(response.prompt_logprobs)
 
     def prompt_fields(self) -> Json:
-        fields: Json = {"prompt_token_ids": self._prompt_ids} if self._sampling.return_token_ids else {}
+        fields: Json = {"prompt_token_ids": self._prompt_ids} if self._has_ids else {}
         if self._shows_prompt_text:
             fields["prompt_text"] = self._prompt_text
         if self._has_prompt_logprobs:
@@ -92,10 +93,10 @@ class _ChoiceWriter:
             message["content"] = text
         if reasoning := choice.reasoning_content:
             message["reasoning_content"] = message["reasoning"] = reasoning
-        if choice.tool_calls and self._uses_functions:
-            message["function_call"] = _function(choice.tool_calls[0])
-        elif choice.tool_calls:
-            message["tool_calls"] = [_tool_call(call, indexed=key == "delta") for call in choice.tool_calls]
+        if (calls := choice.tool_calls) and self._uses_functions:
+            message["function_call"] = _function(calls[0])
+        elif calls:
+            message["tool_calls"] = [_tool_call(call, indexed=key == "delta") for call in calls]
         result = self._common(choice)
         result[key] = message
         if self._has_logprobs and (choice.logprobs or key == "message"):
@@ -107,7 +108,7 @@ class _ChoiceWriter:
         if reason == "tool_calls" and self._uses_functions:
             reason = "function_call"
         result: Json = {"index": self._first_index + choice.index, "logprobs": None, "finish_reason": reason}
-        if self._sampling.return_token_ids:
+        if self._has_ids:
             result["token_ids"] = list(choice.token_ids)
         if reason:
             matched = choice.WhichOneof("matched_stop")
@@ -186,19 +187,19 @@ class ChunkEncoder:
         if not self._start:
             head = _head(self._completion, response, "chat.completion.chunk")
             self._start = b"data: " + _encode(head)[:-1] + b',"choices":['
-        writer, events = self._writers[index], []
+        writer, choices, events = self._writers[index], response.choices[:], []
         writer.keep_prompt_fields(response)
         if self._continuous_usage and index not in self._usages:
             count = response.usage.prompt_tokens
             self._usages[index] = pb.Usage(prompt_tokens=count, total_tokens=count)
-        for choice in response.choices if self._is_chat else ():
+        for choice in choices if self._is_chat else ():
             if opening := writer.chat_opening(choice):
                 events.append(self._event(index, opening, writer.prompt_fields() if self._owes_prompt_fields else {}))
                 self._owes_prompt_fields = False
         if response.HasField("usage"):
             self._usages[index] = response.usage
         write = writer.chat_delta if self._is_chat else writer.completion
-        events += [self._event(index, write(choice), {}) for choice in response.choices]
+        events += [self._event(index, write(choice), {}) for choice in choices]
         return b"".join(events)
 
     def end(self) -> bytes:

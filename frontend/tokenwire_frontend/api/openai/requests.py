@@ -135,9 +135,9 @@ def read_detokenize(body: Body) -> pb.DetokenizeRequest:
     )
 
 
-def read_chat(body: Body) -> pb.Chat:
+def read_chat(body: Body, reader: JsonReader | None = None) -> pb.Chat:
     """The conversation in a body, whatever else the body holds."""
-    reader = JsonReader()
+    reader = reader or JsonReader()
     names = {*bodies.ChatFields.__struct_fields__, *bodies.ChatFields.other_fields}
     fields = {key: value for key, value in reader.parse_object(body).items() if key in names}
     return to_chat(reader, reader.read(fields, bodies.ChatFields))
