@@ -34,12 +34,12 @@ from tokenwire_backend.sampling.grammar import GrammarCompiler
 from tokenwire_backend.sampling.prompt_logprobs import PromptScorer
 from tokenwire_backend.sampling.sampler import Sampler
 from tokenwire_backend.sampling.setup import SamplingSetup
-from tokenwire_backend.served_files import read_served_files
 from tokenwire_backend.speculation.ngram import NgramProposer
 from tokenwire_backend.speculation.speculator import Speculator
 from tokenwire_backend.weights.adapters import LoraAdapter, read_adapters
 from tokenwire_backend.weights.digest import weights_digest
 from tokenwire_backend.weights.formats import check_quantization_flag
+from tokenwire_backend.weights.served_files import read_served_files
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from tests.support.commands import tokenwire as tokenwire
 from tests.support.stand_in import StandIn
 from tests.support.tiny import tiny_adapter, tiny_checkpoint
 from tokenwire.errors import SetupError
-from tokenwire_backend import inspection
 from tokenwire_backend.build import build_backend
 from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.runtime import inspection
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from tests.support import ROOT, shared_data
 from tokenwire.cli import backend, frontend, main, serve, vllm_flags
 from tokenwire.cli.command_line import ServerParser
 from tokenwire.cli.vllm_flags.manual import with_current_tables
-from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, Refused, Widened
+from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, RefusedFlag, Widened
 from tokenwire.cli.vllm_flags.table import FLAG_RULES, SHORT_FORMS
 from tokenwire.errors import SetupError
 
@@ -48,13 +48,13 @@ def test_every_flag_of_vllm_has_one_decision():
     assert honoured <= parser_of(serve)._option_string_actions.keys()
 
 
-@pytest.mark.parametrize("kind", [NotNeeded, Refused])
+@pytest.mark.parametrize("kind", [NotNeeded, RefusedFlag])
 def test_no_flag_is_left_out_in_silence(kind):
     parser = parser_of(serve)
     settings = [each for rule in FLAG_RULES if isinstance(rule, kind) for each in rule.settings]
     for setting in (each for each in settings if not vllm_flags.is_our_option(each)):
         args = parser.parse(["m", setting.name, *(["7"] if setting.takes is not None else [])])
-        if kind is Refused:
+        if kind is RefusedFlag:
             with pytest.raises(SetupError, match=f"^{setting.name} is refused: "):
                 vllm_flags.translate(args)
         else:

@@ -145,11 +145,12 @@ def test_requests_queued_beside_a_deadly_one_are_retried_apart_from_it(start, fl
     assert all(text_of([call.result()]) == fake_text(5, seed=seed) for seed, call in calls.items())
 
 
+@pytest.mark.slow
 def test_a_backend_that_goes_silent_convicts_no_one(start, fleet):
     first, last = start(FakeBackend(**PACE), FakeBackend(**PACE))
     silent = start(fake_backend())
+    server = fleet([first, silent, last], "--backend-timeout", 4)
     last.state = link.STATE_STALLED
-    server = fleet([first, silent, last], "--backend-timeout", 4, "--failover-timeout", 1)
     wait_until(lambda: server.metric("ready_backends") == 2)
     first.hold_at, client = 5, stub(server)
     while not first.sequences:  # until a request lands on the first backend

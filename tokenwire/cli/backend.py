@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 
-from tokenwire._common import children, logs, tracing
+from tokenwire._common import children, logs, network, tracing
 from tokenwire._common.flags import add_flags, restore_options
 from tokenwire.cli import vllm_flags
 from tokenwire.cli.command_line import log_notes
@@ -44,6 +44,13 @@ def _run(options: BackendOptions) -> int:
         run_follower(options)
         return 0
 
+    if options.socket_dir is None:
+        # Report a port in use before loading. The ports stay closed meanwhile, so that probes fail and do not hang.
+        with (
+            network.listen(options.host, options.port, "--port"),
+            network.listen(options.host, options.grpc_port, "--grpc-port"),
+        ):
+            pass
     log.info("Starting the engine: importing torch")
     from tokenwire_backend.server import main
 

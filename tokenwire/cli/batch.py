@@ -23,7 +23,7 @@ from tokenwire.client._flags import ConnectionOptions, SamplingOptions
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_backend.options import BackendOptions
-from tokenwire_backend.served_files import read_served_files
+from tokenwire_backend.weights.served_files import read_served_files
 from tokenwire_frontend.api.openai import completions, replies, requests
 from tokenwire_frontend.api.responses.replies import ResponseWriter
 from tokenwire_frontend.api.responses.requests import ResponsesRequest, read_responses

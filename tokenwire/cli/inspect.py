@@ -17,7 +17,7 @@ from tokenwire_frontend.core.served_model import check_names
 from tokenwire_frontend.options import FrontendOptions
 
 if TYPE_CHECKING:
-    from tokenwire_backend.inspection import ModelReport
+    from tokenwire_backend.runtime.inspection import ModelReport
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         check_options(frontend)
     with _collecting(refusals):
         options = read_backend_options(args)
-        from tokenwire_backend.inspection import inspect_model
+        from tokenwire_backend.runtime.inspection import inspect_model
 
         report = inspect_model(options)
         names = frontend.served_model_name + ((frontend.model_name,) if frontend.model_name else ())

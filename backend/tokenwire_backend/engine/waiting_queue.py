@@ -50,7 +50,7 @@ class WaitingQueue:
 
     def snapshot(self) -> list[Sequence]:
         """A copy, which another thread may take."""
-        return self._by_priority.copy()
+        return self._oldest_first.copy()
 
     def add(self, sequence: Sequence) -> None:
         sequence.account.start_waiting()

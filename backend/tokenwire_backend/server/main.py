@@ -39,13 +39,6 @@ _SERVICE = engine_pb2.DESCRIPTOR.services_by_name["EngineService"].full_name
 def run(options: BackendOptions) -> int:
     """Returns the exit code."""
     tls = network.read_tls("--link", options.link_certfile, options.link_keyfile, options.link_ca_certs)
-    if options.socket_dir is None:
-        # Report a port in use before loading. The ports stay closed meanwhile, so that probes fail and do not hang.
-        with (
-            network.listen(options.host, options.port, "--port"),
-            network.listen(options.host, options.grpc_port, "--grpc-port"),
-        ):
-            pass
     backend = build_backend(options)
     try:
         backend.engine.input_processor.sampling.grammars.load()

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenwire._common.flags import read_json_object
 from tokenwire._common.notes import NoteKind
-from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, Refused, Rule, Translated, VllmSetting, Widened
+from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, RefusedFlag, Rule, Translated, VllmSetting, Widened
 from tokenwire.cli.vllm_flags.table import FLAG_RULES
 from tokenwire.cli.vllm_flags.variables import ANY_OTHER, SERVICE_LINK, VARIABLE_RULES
 from tokenwire.errors import SetupError
@@ -94,9 +94,9 @@ class _Translation:
                     setattr(self._args, option_name(name), rule.rewrite(value, tell))
                 case NotNeeded():
                     tell(f"is not needed: {rule.text}")
-                case Refused() if setting.is_neutral(value):
+                case RefusedFlag() if setting.is_neutral(value):
                     tell("is not needed: that value changes nothing")
-                case Refused():
+                case RefusedFlag():
                     raise SetupError(rule.text)
                 case Translated():
                     for option, translated in rule.translate(value, tell).items():

@@ -55,7 +55,7 @@ class NotNeeded(Rule):
     """Leaving it out weakens no security and gives no wrong result. It gets a line at start-up."""
 
 
-class Refused(Rule):
+class RefusedFlag(Rule):
     """Start-up stops, unless the value is neutral."""
 
 

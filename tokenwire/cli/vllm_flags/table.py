@@ -5,7 +5,7 @@ docs/moving-from-vllm.md shows this table, and `make docs` brings it up to date.
 """
 
 from tokenwire.cli.vllm_flags import translators
-from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, Refused, Rule, Translated, Widened
+from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, RefusedFlag, Rule, Translated, Widened
 from tokenwire.cli.vllm_flags.translators import same_as
 
 SHORT_FORMS = {
@@ -246,69 +246,69 @@ _NOT_NEEDED: tuple[Rule, ...] = (
 
 _REFUSED: tuple[Rule, ...] = (
     # The model
-    Refused(
+    RefusedFlag(
         "every model both generates and embeds, and none classifies or scores",
         "--task=auto|generate|embed|embedding --runner=auto|generate|pooling --convert=auto|embed",
     ),
-    Refused("only the built-in architectures run", "--model-impl=auto|vllm|native --model-class-overrides="),
-    Refused("change the model's own config with --hf-overrides", "--hf-config-path="),
-    Refused("the model's window is always applied; set --max-model-len to its size", "--disable-sliding-window"),
-    Refused("a checkpoint's own settings apply, or those of --quantization", "--quantization-config="),
-    Refused(
+    RefusedFlag("only the built-in architectures run", "--model-impl=auto|vllm|native --model-class-overrides="),
+    RefusedFlag("change the model's own config with --hf-overrides", "--hf-config-path="),
+    RefusedFlag("the model's window is always applied; set --max-model-len to its size", "--disable-sliding-window"),
+    RefusedFlag("a checkpoint's own settings apply, or those of --quantization", "--quantization-config="),
+    RefusedFlag(
         "every layer caches in the type of --kv-cache-dtype, with fixed scales",
         "--kv-cache-dtype-skip-layers=... --quantization-param-path=",
     ),
-    Refused(
+    RefusedFlag(
         "an adapter is a LoRA, and is applied as its own config says",
         "--lora-target-modules=... --long-lora-scaling-factors=... --prompt-adapters=... --qlora-adapter-name-or-path=",
     ),
     # Several devices
-    Refused(
+    RefusedFlag(
         "split the model with --tensor-parallel-size, and multiply that by this number",
         "--pipeline-parallel-size=1 --prefill-context-parallel-size=1",
     ),
-    Refused(
+    RefusedFlag(
         "start a `tokenwire backend` for each replica, and one `tokenwire frontend` over them",
         """--data-parallel-size=1 --data-parallel-size-local=1 --data-parallel-rank=0 --data-parallel-start-rank=0
         --data-parallel-multi-port-external-lb --headless --headless-client-handshake-address=""",
     ),
-    Refused("to span machines, start `tokenwire backend` under torchrun on each", "--nnodes=1 --node-rank=0"),
-    Refused("choose the GPUs with CUDA_VISIBLE_DEVICES", "--device-ids="),
-    Refused(
+    RefusedFlag("to span machines, start `tokenwire backend` under torchrun on each", "--nnodes=1 --node-rank=0"),
+    RefusedFlag("choose the GPUs with CUDA_VISIBLE_DEVICES", "--device-ids="),
+    RefusedFlag(
         "each backend runs whole requests and sends no cache to another; route whole requests to it",
         "--kv-transfer-config= --ec-transfer-config= --mm-encoder-only --tokens-only --checkpoint-prepare-on-startup",
     ),
     # Replies
-    Refused("logprobs are always the model's own, before any processor", "--logprobs-mode=raw_logprobs"),
-    Refused("send logit_bias in requests, or write a processor for --logits-processors", "--masked-token-ids=..."),
-    Refused("write the watermark as a processor for --logits-processors", "--watermark-config="),
-    Refused(
+    RefusedFlag("logprobs are always the model's own, before any processor", "--logprobs-mode=raw_logprobs"),
+    RefusedFlag("send logit_bias in requests, or write a processor for --logits-processors", "--masked-token-ids=..."),
+    RefusedFlag("write the watermark as a processor for --logits-processors", "--watermark-config="),
+    RefusedFlag(
         "replies cannot carry that; ask for logprobs or return_token_ids",
         "--enable-return-routed-experts --return-sampling-mask --aux-output-config=",
     ),
-    Refused("a reply's role is always assistant", "--response-role=assistant"),
-    Refused("leave the tools out of such a request", "--exclude-tools-when-tool-choice-none"),
-    Refused("a tool is enforced where the request marks it strict or requires it", "--tool-strict-level=auto"),
-    Refused("the server calls no tools; run them in the client", "--tool-server="),
-    Refused(
+    RefusedFlag("a reply's role is always assistant", "--response-role=assistant"),
+    RefusedFlag("leave the tools out of such a request", "--exclude-tools-when-tool-choice-none"),
+    RefusedFlag("a tool is enforced where the request marks it strict or requires it", "--tool-strict-level=auto"),
+    RefusedFlag("the server calls no tools; run them in the client", "--tool-server="),
+    RefusedFlag(
         "map the efforts in the template, and pass that with --chat-template",
         "--reasoning-effort-map= --anthropic-disabled-thinking-effort=auto",
     ),
-    Refused("the markers of reasoning come from the template or from --reasoning-parser", "--reasoning-config="),
-    Refused(
+    RefusedFlag("the markers of reasoning come from the template or from --reasoning-parser", "--reasoning-config="),
+    RefusedFlag(
         "a schema is enforced as it is written, so put the restriction in the schema",
         "--guided-decoding-disable-any-whitespace --guided-decoding-disable-additional-properties",
     ),
     # Plug-ins and security
-    Refused(
+    RefusedFlag(
         "vLLM's plug-ins cannot run here; use a built-in parser or --logits-processors",
         """--tool-parser-plugin= --reasoning-parser-plugin= --io-processor-plugin= --scheduler-cls= --worker-cls=auto
         --worker-extension-cls=""",
     ),
-    Refused("it may be what guards this server; use --api-key, or move it to a proxy", "--middleware="),
-    Refused("the server would listen on TCP in its place; use --host 127.0.0.1 with --api-key", "--uds="),
-    Refused("vLLM's gRPC protocol is not served; ours always is, on --grpc-port", "--grpc"),
-    Refused("the ciphers cannot be chosen; end TLS at a proxy", "--ssl-ciphers="),
+    RefusedFlag("it may be what guards this server; use --api-key, or move it to a proxy", "--middleware="),
+    RefusedFlag("the server would listen on TCP in its place; use --host 127.0.0.1 with --api-key", "--uds="),
+    RefusedFlag("vLLM's gRPC protocol is not served; ours always is, on --grpc-port", "--grpc"),
+    RefusedFlag("the ciphers cannot be chosen; end TLS at a proxy", "--ssl-ciphers="),
 )
 
 FLAG_RULES = (*_HONOURED, *_NOT_NEEDED, *_REFUSED)

@@ -3,7 +3,7 @@
 import re
 
 from tokenwire.cli.vllm_flags import translators
-from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, Refused, Rule, Translated
+from tokenwire.cli.vllm_flags.rules import Honoured, NotNeeded, RefusedFlag, Rule, Translated
 from tokenwire.cli.vllm_flags.translators import same_as
 
 # Matches NAME=VALUE for what Kubernetes sets in every pod beside a Service whose name starts with vllm.
@@ -44,15 +44,15 @@ VARIABLE_RULES: tuple[Rule, ...] = (
         """VLLM_MAX_COMPLETION_PROMPTS= VLLM_MAX_STOP_TOKEN_IDS= VLLM_MAX_TOKENIZE_TOKENS= VLLM_MAX_NUM_BAD_WORDS=
         VLLM_MAX_BAD_WORDS_TOTAL_TOKENS=""",
     ),
-    Refused(
+    RefusedFlag(
         "the name would be fetched from Hugging Face, where it may be another model; download it and name its folder",
         "VLLM_USE_MODELSCOPE=0|false VLLM_MODEL_REDIRECT_PATH=",
     ),
-    Refused(
+    RefusedFlag(
         "a request must name a served model; add names with --served-model-name",
         "VLLM_SKIP_MODEL_NAME_VALIDATION=0|false",
     ),
-    Refused("vLLM's plug-ins cannot run here", "VLLM_PLUGINS=lora_filesystem_resolver"),
-    Refused("start a `tokenwire backend` for each replica", "VLLM_DP_SIZE=1"),
+    RefusedFlag("vLLM's plug-ins cannot run here", "VLLM_PLUGINS=lora_filesystem_resolver"),
+    RefusedFlag("start a `tokenwire backend` for each replica", "VLLM_DP_SIZE=1"),
     ANY_OTHER,
 )
