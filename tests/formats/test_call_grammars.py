@@ -8,7 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from tests.support.families import PYTHONIC, TAGGED, TEMPLATES, family, files, parsed_calls, tool, written
+from tests.support.families import PYTHONIC, TAGGED, TEMPLATES, family, files, parsed_calls, reply, tool, written
 from tests.support.text import bytewise, ids_of, play, prepare, user
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
@@ -124,8 +124,8 @@ def test_whatever_the_grammar_allows_is_parsed_and_renders_back(name):
             jsonschema.validate(arguments, SCHEMAS[function] | {"additionalProperties": False})
             seen.add(function)
         again = [(each.name, json.loads(each.arguments), each.id) for each in choice.tool_calls]
-        # JSON has several spellings of a string, and Harmony of a header. Kimi's repeated ids are renumbered.
-        if name in (*TAGGED, "gemma4") or (name != "openai" and "\\" not in text and len(again) == 1):
+        # JSON and Python have several spellings of a string, and Harmony of a header. Kimi's ids are renumbered.
+        if name in (*TAGGED, "gemma4") or (name != "openai" and not {"\\", "'"} & set(text) and len(again) == 1):
             assert written(request.model, TOOLS, *again) == text.lstrip()
     assert "wx" in seen
 
@@ -162,6 +162,21 @@ def test_a_response_format_allows_an_answer_or_a_call(name):
             assert request.accepts(text) == (content == "[]")
 
 
+def test_a_constrained_string_may_hold_markup_that_does_not_end_it():
+    tools = [tool("f", {"a": {"type": "string"}, "b": {"type": "string"}})]
+    request = Constrained("qwen3_coder", tools, tool_choice="required")
+    for value in ("<parameter=b>x</parameter>", "</parameter>\n</a>\n</function>", "<function=f>"):
+        calls = [("f", {"a": value, "b": value})] * 2
+        text = written(request.model, tools, *calls)
+        assert request.accepts(text)
+        assert parsed_calls(reply(request.model, request.prepared, text)) == calls
+
+
+def test_python_strings_may_have_either_quote():
+    request = Constrained("pythonic", tool_choice="required")
+    assert request.accepts("[wx(city='Oslo', day=\"2024-02-29\")]") and not request.accepts("[wx(day='today')]")
+
+
 def test_harmony_takes_the_header_that_its_models_write_and_puts_an_answer_in_the_final_channel():
     request = Constrained("openai", tool_choice="required")
     assert request.accepts("<|channel|>commentary to=functions.wx.now <|constrain|>json<|message|>{}")
@@ -193,7 +208,7 @@ def test_harmony_takes_the_header_that_its_models_write_and_puts_an_answer_in_th
         ),
         (
             {"properties": {"a": {"type": "array", "prefixItems": [{"const": 1}, {"const": "x"}], "items": False}}},
-            [{"a": [1, "x"]}],
+            [{"a": [1, "x"]}, {"a": [1]}, {"a": []}],
             [{"a": [1, "x", 1]}, {"a": ["x", 1]}],
         ),
         ({"properties": {"a": {"type": "string", "pattern": "b+c"}}}, [{"a": "abbcd"}], [{"a": "ac"}]),

@@ -131,11 +131,15 @@ def _parse_header(cursor: TextCursor) -> Parsing[_Header | None]:
             recipient = yield from cursor.span(FUNCTION_NAME)
         elif (yield from cursor.follows(_CONSTRAIN, "")):
             yield from cursor.span(FUNCTION_NAME)
-        elif not recipient or not ((yield from cursor.follows("json")) or (yield from cursor.follows("code"))):
+        elif not (channel or recipient) or not (yield from _content_type(cursor)):
             # A header that was cut off before it named a recipient has nothing in it but markup.
             only_markup = cursor.since(start).lstrip().startswith("<") and not recipient
             return _Header(channel, "") if only_markup and not (yield from cursor.peek()) and cursor.cut_off else None
     return _Header(channel, "" if recipient in ("assistant", "user", "all") else recipient)
+
+
+def _content_type(cursor: TextCursor) -> Parsing[bool]:
+    return (yield from cursor.follows("json")) or (yield from cursor.follows("code"))
 
 
 def _parse_body(cursor: TextCursor, listener: ReplyListener, channel: str) -> Parsing[None]:

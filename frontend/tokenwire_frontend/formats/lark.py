@@ -17,7 +17,11 @@ def literal(text: str) -> str:
 
 def text_without(*markers: str) -> str:
     """A terminal's expression for any text in which none of `markers` is spelt out."""
-    return f"{ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(literal, markers))}) {ANY_TEXT})"
+    return text_without_matches(*map(literal, markers))
+
+
+def text_without_matches(*expressions: str) -> str:
+    return f"{ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(expressions)}) {ANY_TEXT})"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ a call, so a call is announced only once it is complete.
 
 import json
 import re
-from typing import Any
 
 from tokenwire_frontend.formats.argument_types import ArgumentTypes
 from tokenwire_frontend.formats.base import Functions, ReplyListener, ToolFormat
@@ -16,7 +15,7 @@ from tokenwire_frontend.formats.blocks import FUNCTION_NAME, parse_blocks
 from tokenwire_frontend.formats.cursor import Parsing, TextCursor
 from tokenwire_frontend.formats.lark import ANY_TEXT, CallGrammarBuilder, literal
 from tokenwire_frontend.formats.literals import PYTHON_CONSTANTS, LiteralReader, json_string
-from tokenwire_frontend.formats.value_grammar import Notation, ValueGrammar
+from tokenwire_frontend.formats.value_grammar import Notation, Schema, ValueGrammar
 
 _KEY = re.compile(r"""[^=,()\[\]{}"'<\n]*""")
 
@@ -26,9 +25,9 @@ class _PythonCallFormat(ToolFormat):
     constants = PYTHON_CONSTANTS
 
     def _call_rules(self, builder: CallGrammarBuilder) -> list[str]:
-        values = ValueGrammar(builder, Notation(self.constants))
+        values = ValueGrammar(builder, Notation(self.constants, single_quotes=True))
 
-        def member(key: str, schema: Any) -> str:
+        def member(key: str, schema: Schema) -> str:
             return f'{key} "=" {values.value(schema)}'
 
         comma = literal(", ")
@@ -94,7 +93,7 @@ class _MarkedPythonFormat(_PythonCallFormat):
 
 class Lfm2Format(_MarkedPythonFormat):
     names = ("lfm2",)
-    signature = r"<\|tool_call_start\|>\s*\[\s*probecall\("
+    signature = r"<\|tool_call_start\|>\s*\[\s*probecall\(|<\|tool_list_start\|>"
     opening, closing = markers = "<|tool_call_start|>", "<|tool_call_end|>"
     brackets = ("[", "]")
     separator = ", "

@@ -5,15 +5,14 @@ A value is plain text with no escapes. Its type comes from the tool's schema, an
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from tokenwire_frontend.formats.argument_types import ArgumentType, ArgumentTypes
 from tokenwire_frontend.formats.base import Functions, ReplyListener, ToolFormat
 from tokenwire_frontend.formats.blocks import FUNCTION_NAME, parse_blocks
 from tokenwire_frontend.formats.cursor import Emit, Parsing, TextCursor, discard
-from tokenwire_frontend.formats.lark import CallGrammarBuilder, literal
+from tokenwire_frontend.formats.lark import ANY_TEXT, CallGrammarBuilder, literal, text_without_matches
 from tokenwire_frontend.formats.literals import as_string_content, json_string
-from tokenwire_frontend.formats.value_grammar import Notation, ValueGrammar
+from tokenwire_frontend.formats.value_grammar import Notation, Schema, ValueGrammar
 
 _INSIDE_TAG = re.compile(r"[^<>\n]*")
 _QUOTES = re.compile(r"""["' ]*""")
@@ -75,14 +74,21 @@ class TaggedFormat(ToolFormat):
         tags, marker, values = self.tags, builder.marker, ValueGrammar(builder, Notation())
         before_value = tags.key_close + (tags.gap + tags.value_open if tags.value_open else "") + tags.padding
         closing = tags.padding + tags.value_close
+        # A string may hold markup, but nothing that the parser would take for its end or for a quoted call.
+        next_tags = " | ".join(literal(tag) for tag in (tags.key_open, tags.call_close, tags.block_close) if tag)
+        allowed = text_without_matches(
+            literal(closing),
+            rf"{literal(tags.value_close)} /\s*/ ({next_tags})",
+            f"{literal(tags.block_open)} {ANY_TEXT} {literal(tags.key_open)}",
+        )
 
-        def member(key: str, schema: Any) -> str:
+        def member(key: str, schema: Schema) -> str:
             forms = []
-            for branch in values.branches(schema):
-                if is_string := branch["type"] == "string":
-                    value = values.raw_string(branch, closing, tags.block_open)
+            for option in values.options(schema):
+                if is_string := option["type"] == "string":
+                    value = values.raw_string(option, closing, allowed)
                 else:
-                    value = f"{values.branch(branch, self.constants)} {marker(closing)}"
+                    value = f"{values.option(option, self.constants)} {marker(closing)}"
                 forms.append(f"{marker(tags.quote + self.key_attributes(is_string=is_string) + before_value)} {value}")
             return f"{marker(tags.key_open + tags.quote)} {key} ({' | '.join(forms)}) {marker(tags.gap)}"
 

@@ -181,8 +181,10 @@ def probe(program: SandboxedTemplate, special_tokens: Mapping[str, Any]) -> Temp
         null_content=null,
         short_ids=bool(shown) and not prober.calls(arguments, null, ("call_0123456789abcdef",)),
         parallel_calls=not shown or prober.calls(arguments, null, ("abcdef123", "abcdef456")).count("probevalue") > 1,
-        # A template that renders no calls may still tell the model how to write them.
-        tool_format=detect_tool_format(shown or with_tools, prober.calls(_ARGUMENTS | _CONSTANTS, null)),
+        # A template that renders no calls may still tell the model how to write them, or have their markup.
+        tool_format=detect_tool_format(
+            shown or with_tools + (literals if prober.tools else ""), prober.calls(_ARGUMENTS | _CONSTANTS, null)
+        ),
         reasoning=detect_reasoning_format(literals),
         generation_prompt=prober.generation_prompt(),
         turn_end=prober.turn_end(),

@@ -30,9 +30,9 @@ class _RuleWriter:
         self._symbols: dict[str, str] = {}
         self._spacing = spacing = root.get(SPACING, {})
         space = spacing.get("whitespace_pattern") or (r"[ \n\r\t]+" if spacing.get("whitespace_flexible", True) else "")
-        self._gap = gap = f"{self._terminal(_regex(space))}?" if space else ""
-        self._comma = f"{gap} {self._terminal(_regex(spacing.get('item_separator', ',')))} {gap}"
-        self._colon = f"{gap} {self._terminal(_regex(spacing.get('key_separator', ':')))} {gap}"
+        self._gap = gap = f"{self._terminal(lark_regex(space))}?" if space else ""
+        self._comma = f"{gap} {self._terminal(lark_regex(spacing.get('item_separator', ',')))} {gap}"
+        self._colon = f"{gap} {self._terminal(lark_regex(spacing.get('key_separator', ':')))} {gap}"
         self._definitions = {f"#/$defs/{key}": f"{name}_def{n}" for n, key in enumerate(root.get("$defs", ()))}
         for key, schema in root.get("$defs", {}).items():
             self._define(self._definitions[f"#/$defs/{key}"], schema)
@@ -151,7 +151,7 @@ class _RuleWriter:
         return self._rule(" | ".join(ways))
 
 
-def _regex(pattern: str) -> str:
+def lark_regex(pattern: str) -> str:
     """A regex between slashes, on one line."""
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
     return "/{}/".format(re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern))
