@@ -26,10 +26,16 @@ def test_the_backend_learns_the_same_opaque_tenant_from_every_api(start, fleet):
     with Client(server.address, api_key="first-key") as client:
         client.generate("Hi", max_tokens=2, user="ada")
         client.embed("Hi", user="ada")
+    hi = [{"role": "user", "content": "Hi"}]
+    for path, body in [
+        ("responses", {"input": hi, "user": "ada", "max_output_tokens": 2}),
+        ("messages", {"messages": hi, "metadata": {"user_id": "ada"}, "max_tokens": 2}),
+    ]:
+        httpx.post(f"{server.url}/v1/{path}", json=body, headers=dict(bearer("first-key")), timeout=60)
     complete(server, "first-key", user=7)
     complete(server, "second-key", safety_identifier="ada")
     ada, *others, seven, elsewhere = [(each.tenant_key, each.tenant_user) for each in backend.submits]
-    assert others == [ada, ada] and all(ada)
+    assert others == [ada] * 4 and all(ada)
     assert seven[0] == ada[0] != elsewhere[0] and seven[1] != ada[1] == elsewhere[1]
     exposed = f"{backend.submits} {httpx.get(f'{server.url}/metrics').text}"
     assert "first-key" not in exposed and '"ada"' not in exposed

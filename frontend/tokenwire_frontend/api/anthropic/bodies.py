@@ -154,6 +154,7 @@ class MessagesBody(AgentFields, kw_only=True):
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     output_format: ResponseFormat | None = None
+    metadata: Any = None
 
     other_fields = {
         **ON_CHAT,

@@ -87,6 +87,8 @@ def has_messages_shape(body: Mapping[str, Any]) -> bool:
 
 def _read_settings(reader: JsonReader, fields: bodies.MessagesBody) -> None:
     """Moves this API's settings to the fields that a chat has for them."""
+    if isinstance(fields.metadata, dict):
+        fields.user = fields.user or fields.metadata.get("user_id")
     fields.set_format(fields.output_format, "output_format")
     fields.set_format(fields.output_config.format, "output_config.format")
     for config in (fields.output_config, *(message.output_config for message in fields.messages)):
