@@ -251,7 +251,7 @@ _REFUSED: tuple[Rule, ...] = (
         "--task=auto|generate|embed|embedding --runner=auto|generate|pooling --convert=auto|embed",
     ),
     RefusedFlag("only the built-in architectures run", "--model-impl=auto|vllm|native --model-class-overrides="),
-    RefusedFlag("change the model's own config with --hf-overrides", "--hf-config-path="),
+    RefusedFlag("the config comes from the model itself; change it with --hf-overrides", "--hf-config-path="),
     RefusedFlag("the model's window is always applied; set --max-model-len to its size", "--disable-sliding-window"),
     RefusedFlag("a checkpoint's own settings apply, or those of --quantization", "--quantization-config="),
     RefusedFlag(
@@ -264,34 +264,40 @@ _REFUSED: tuple[Rule, ...] = (
     ),
     # Several devices
     RefusedFlag(
-        "split the model with --tensor-parallel-size, and multiply that by this number",
+        "a model is split only by --tensor-parallel-size, so multiply that by this number",
         "--pipeline-parallel-size=1 --prefill-context-parallel-size=1",
     ),
     RefusedFlag(
-        "start a `tokenwire backend` for each replica, and one `tokenwire frontend` over them",
+        "a backend runs one replica; start a `tokenwire backend` for each, and a `tokenwire frontend` over them",
         """--data-parallel-size=1 --data-parallel-size-local=1 --data-parallel-rank=0 --data-parallel-start-rank=0
         --data-parallel-multi-port-external-lb --headless --headless-client-handshake-address=""",
     ),
-    RefusedFlag("to span machines, start `tokenwire backend` under torchrun on each", "--nnodes=1 --node-rank=0"),
-    RefusedFlag("choose the GPUs with CUDA_VISIBLE_DEVICES", "--device-ids="),
+    RefusedFlag("only torchrun joins machines; start `tokenwire backend` under it on each", "--nnodes=1 --node-rank=0"),
+    RefusedFlag("ranks take the visible GPUs in order; choose those with CUDA_VISIBLE_DEVICES", "--device-ids="),
     RefusedFlag(
         "each backend runs whole requests and sends no cache to another; route whole requests to it",
         "--kv-transfer-config= --ec-transfer-config= --mm-encoder-only --tokens-only --checkpoint-prepare-on-startup",
     ),
     # Replies
     RefusedFlag("logprobs are always the model's own, before any processor", "--logprobs-mode=raw_logprobs"),
-    RefusedFlag("send logit_bias in requests, or write a processor for --logits-processors", "--masked-token-ids=..."),
-    RefusedFlag("write the watermark as a processor for --logits-processors", "--watermark-config="),
+    RefusedFlag(
+        "no token is masked for all requests; send logit_bias, or write a processor for --logits-processors",
+        "--masked-token-ids=...",
+    ),
+    RefusedFlag("no watermark is built in; write it as a processor for --logits-processors", "--watermark-config="),
     RefusedFlag(
         "replies cannot carry that; ask for logprobs or return_token_ids",
         "--enable-return-routed-experts --return-sampling-mask --aux-output-config=",
     ),
     RefusedFlag("a reply's role is always assistant", "--response-role=assistant"),
-    RefusedFlag("leave the tools out of such a request", "--exclude-tools-when-tool-choice-none"),
+    RefusedFlag(
+        "the prompt shows the tools that a request sends, so leave them out of such a request",
+        "--exclude-tools-when-tool-choice-none",
+    ),
     RefusedFlag("a tool is enforced where the request marks it strict or requires it", "--tool-strict-level=auto"),
     RefusedFlag("the server calls no tools; run them in the client", "--tool-server="),
     RefusedFlag(
-        "map the efforts in the template, and pass that with --chat-template",
+        "the template decides what an effort means; pass your own with --chat-template",
         "--reasoning-effort-map= --anthropic-disabled-thinking-effort=auto",
     ),
     RefusedFlag("the markers of reasoning come from the template or from --reasoning-parser", "--reasoning-config="),
