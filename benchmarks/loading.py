@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from tokenwire._common.checkpoint import locate
+from tokenwire._common.gguf.finding import is_gguf, split_files
 from tokenwire_backend.models import build_model, load_weights, read_config
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.weights.safetensors_files import weight_files
@@ -45,10 +46,12 @@ def main() -> None:
     load_weights(
         model, folder, kernels, group, dtype=dtype, quantization=args.quantization, max_tokens=16, max_model_len=16
     )
+    file_sizes = [path.stat().st_size for path in (split_files if is_gguf(folder) else weight_files)(folder)]
     figures = {
         "seconds": time.perf_counter() - start,
         "weights_mib": model.weight_bytes(dtype, args.quantization) / 2**20,
-        "largest_shard_mib": max(path.stat().st_size for path in weight_files(folder)) / 2**20,
+        "files_mib": sum(file_sizes) / 2**20,
+        "largest_shard_mib": max(file_sizes) / 2**20,
         "peak_mib": _mib("VmHWM") - before,
         "after_mib": _mib("VmRSS") - before,
     }

@@ -1,4 +1,6 @@
-"""How much `--quantization int8` raises perplexity: `python -m benchmarks.perplexity [MODEL]`.
+"""How much quantization raises perplexity: `python -m benchmarks.perplexity [MODEL [QUANTIZED ...]]`.
+
+Each QUANTIZED is a quantized copy of MODEL, or int8 or fp8 to quantize MODEL as it loads.
 
 The text is Python's own reference manual (`pydoc_data.topics`), so it differs a little between Python
 versions. Windows are spread evenly over it and scored from an empty context, on the CPU kernels.
@@ -18,6 +20,7 @@ from torch import Tensor
 from tokenwire._common.checkpoint import locate, read_model_files
 from tokenwire_backend.models import build_model, load_weights, read_config
 from tokenwire_backend.parallel import TensorParallelGroup
+from tokenwire_backend.weights.formats.base import APPLIED_AT_LOAD
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.cpu.threads import usable_cores
 from tokenwire_kernels.ops import Kernels, TokenBatch
@@ -34,7 +37,9 @@ def manual_windows(folder: Path, count: int, length: int) -> list[list[int]]:
     return [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, stride)][:count]
 
 
-def perplexity(folder: Path, kernels: Kernels, windows: Sequence[Sequence[int]], *, int8: bool) -> float:
+def perplexity(
+    folder: Path, kernels: Kernels, windows: Sequence[Sequence[int]], quantization: str | None = None
+) -> float:
     config, length = read_config(folder), len(windows[0])
     model = build_model(config)
     load_weights(
@@ -43,7 +48,7 @@ def perplexity(folder: Path, kernels: Kernels, windows: Sequence[Sequence[int]],
         kernels,
         TensorParallelGroup(),
         dtype=config.dtype,
-        quantization="int8" if int8 else None,
+        quantization=quantization,
         max_tokens=length,
         max_model_len=length,
     )
@@ -78,6 +83,7 @@ def _prefill(tokens: Sequence[int]) -> TokenBatch:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("quantized", nargs="*", default=["int8", "fp8"])
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--length", type=int, default=512, help="tokens in a window")
     parser.add_argument("--threads", type=int, default=usable_cores())
@@ -85,12 +91,17 @@ def main() -> None:
 
     folder = locate(args.model, weights=True)
     windows, kernels = manual_windows(folder, args.windows, args.length), CpuKernels(args.threads)
-    full, quantized = (perplexity(folder, kernels, windows, int8=int8) for int8 in (False, True))
     print(
         f"{args.model}: {len(windows)} windows of {args.length} tokens of Python {platform.python_version()}'s manual"
     )
-    print(f"{str(read_config(folder).dtype).removeprefix('torch.')} {full:.3f}, int8 {quantized:.3f}: ", end="")
-    print(f"{quantized / full - 1:+.2%}")
+    full = perplexity(folder, kernels, windows)
+    print(f"{str(read_config(folder).dtype).removeprefix('torch.')} {full:.3f}", flush=True)
+    for name in args.quantized:
+        if name in APPLIED_AT_LOAD:
+            result = perplexity(folder, kernels, windows, name)
+        else:
+            result = perplexity(locate(name, weights=True), kernels, windows)
+        print(f"{name} {result:.3f}: {result / full - 1:+.2%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -93,3 +93,14 @@ def test_a_cached_model_starts_while_the_hub_is_down(server, trouble, caplog):
     vars(server).update(trouble)
     assert start(weights=True) == cached
     assert "the cached copy is used" in caplog.text
+
+
+def test_a_gguf_model_is_fetched_by_its_type_and_then_found_in_the_cache(server, monkeypatch):
+    parts = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+    monkeypatch.setitem(globals(), "FILES", [*parts, "m-Q4_K_M.gguf", "README.md"])
+    first = locate("org/name:q8_0", weights=True)
+    assert sorted(first.parents[1].rglob("*.gguf")) == [first.parents[1] / name for name in parts]
+    with pytest.raises(SetupError, match=r"of the type Q3_K\. .* it has .*m-Q4_K_M\.gguf"):
+        locate("org/name:Q3_K", weights=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(f"org/name/{parts[1]}", weights=True) == first

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from tokenwire._common.checkpoint import locate, read_json
+from tokenwire._common.checkpoint import locate, read_config_json
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
 from tokenwire_backend.cache.manager import CacheManager
@@ -193,7 +193,7 @@ def _locate_weights(options: EngineOptions) -> Path | None:
 
 def _hash_weights(plan: ModelPlan, folder: Path | None, abandoned: threading.Event) -> str:
     if folder is None:  # random weights depend on the config alone
-        return json.dumps(["dummy", read_json(plan.folder / "config.json")], sort_keys=True)
+        return json.dumps(["dummy", read_config_json(plan.folder)], sort_keys=True)
     return weights_digest(folder, plan.adapters, abandoned)
 
 

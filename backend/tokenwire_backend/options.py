@@ -11,7 +11,7 @@ from tokenwire._common.service_options import ServiceOptions
 class EngineOptions:
     """What is loaded and how it runs."""
 
-    model: str = flag("", "A hub name or a folder", metavar="MODEL")
+    model: str = flag("", "A hub name, a folder, a GGUF file or REPO:Q4_K_M", metavar="MODEL")
     revision: str | None = flag(None, "A branch, tag or commit of a hub model")
     tokenizer: str | None = flag(None, "Take the tokenizer and chat template from this model", metavar="MODEL")
     tokenizer_revision: str | None = flag(None, "A branch, tag or commit to take the tokenizer from")

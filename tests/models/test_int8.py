@@ -29,7 +29,7 @@ def test_int8_is_batch_invariant(checkpoint, family, cpu_kernels):
 @pytest.mark.slow
 def test_int8_raises_perplexity_by_under_one_percent(smol_folder):
     windows = manual_windows(smol_folder, count=8, length=256)
-    full, quantized = (perplexity(smol_folder, CpuKernels(1), windows, int8=int8) for int8 in (False, True))
+    full, quantized = (perplexity(smol_folder, CpuKernels(1), windows, method) for method in (None, "int8"))
     assert 0 < abs(quantized / full - 1) < 0.01
 
 
@@ -37,4 +37,4 @@ def test_the_benchmark_measures_the_perplexity_that_transformers_does(checkpoint
     windows = manual_windows(checkpoint(), count=3, length=50)
     ids = torch.tensor(windows)
     expected = math.exp(oracle_model(checkpoint())(ids, labels=ids).loss.item())
-    assert perplexity(checkpoint(), cpu_kernels, windows, int8=False) == pytest.approx(expected, rel=1e-4)
+    assert perplexity(checkpoint(), cpu_kernels, windows) == pytest.approx(expected, rel=1e-4)

@@ -12,6 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire._common import hub
+from tokenwire._common.gguf import config as gguf_config
+from tokenwire._common.gguf import tokenizer as gguf_tokenizer
+from tokenwire._common.gguf.finding import find_gguf, is_gguf
+from tokenwire._common.gguf.header import read_header
 from tokenwire._common.model_files import ModelFiles
 from tokenwire._common.weight_names import choose_weight_files
 from tokenwire.errors import SetupError
@@ -25,19 +29,23 @@ _EXIT_SETUP_ERROR = 3  # of the child that loads the tokenizer
 
 
 def locate(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
-    """The model's folder. For a hub name, downloads its small files and, if asked, its safetensors.
+    """The model's folder, or its GGUF file. For a hub name, downloads its small files and, if asked, its weights.
 
     Where the hub cannot be reached, or HF_HUB_OFFLINE is set, a cached copy is used.
     """
     if not model:
         raise SetupError("no model was given: name a folder, or a hub model such as ORG/NAME")
+    if gguf_file := find_gguf(model, revision):
+        return gguf_file
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         if revision is not None:
             raise SetupError(f"--revision is for hub models, and {model} is a folder")
         return path
     if os.path.exists(path):
-        raise SetupError(f"{model} is a file: name the folder that holds config.json and the .safetensors files")
+        raise SetupError(
+            f"{model} is a file, but not GGUF: name the folder that holds config.json and the .safetensors files"
+        )
     if model.startswith((".", "/", "~")) or model.endswith("/") or model.count("/") > 1:
         raise SetupError(f"there is no folder {model}")
 
@@ -68,8 +76,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_config_json(location: Path) -> dict[str, Any]:
+    """A folder's config.json, or what a GGUF file's metadata amounts to."""
+    return gguf_config.model_config(read_header(location)) if is_gguf(location) else read_json(location / "config.json")
+
+
+def read_generation_config(location: Path) -> dict[str, Any]:
+    if is_gguf(location):
+        return gguf_config.generation_config(read_header(location))
+    return read_json(location / "generation_config.json")
+
+
 def read_model_files(folder: Path) -> ModelFiles:
     """Loads the tokenizer, in any format, through transformers, with its chat templates and EOS ids."""
+    if is_gguf(folder):
+        header = read_header(folder)
+        return gguf_tokenizer.model_files(header, gguf_config.generation_config(header))
     if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         raise SetupError(
             f"{folder} has no tokenizer: copy the model's tokenizer.json and tokenizer_config.json into it"

@@ -133,7 +133,7 @@ class _PrivateModel:
                 frontend, served_model_name=(frontend.model_name, *frontend.served_model_name)
             )
         folder = checkpoint.locate(backend.model, backend.revision)
-        config = checkpoint.read_json(folder / "config.json") | (backend.hf_overrides or {})
+        config = checkpoint.read_config_json(folder) | (backend.hf_overrides or {})
         return ServedModel.without_backend(
             backend.model,
             read_served_files(backend, folder),

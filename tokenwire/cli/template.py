@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tokenwire._common.checkpoint import locate, read_json, read_model_files
+from tokenwire._common.checkpoint import locate, read_config_json, read_model_files
 from tokenwire._common.flags import add_flags, flag, read_flags
 from tokenwire._common.json_reader import JsonReader
 from tokenwire._common.model_files import ModelFiles
@@ -222,7 +222,7 @@ def _prompt(served: ServedModel, chat: pb.Chat) -> tuple[pb.RenderResponse, Disp
 
 def _read_model(model: str, revision: str | None) -> tuple[ModelFiles, dict[str, Any]]:
     folder = locate(model, revision)
-    return read_model_files(folder), read_json(folder / "config.json")
+    return read_model_files(folder), read_config_json(folder)
 
 
 def _read_chats(args: argparse.Namespace) -> dict[str, pb.Chat]:

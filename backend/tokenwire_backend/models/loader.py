@@ -15,6 +15,8 @@ from tokenwire_backend.weights.checkpoint import CheckpointWeights
 from tokenwire_backend.weights.dummy import DummyWeights
 from tokenwire_backend.weights.formats import STALE_NOTE
 from tokenwire_backend.weights.formats.base import APPLIED_AT_LOAD
+from tokenwire_backend.weights.formats.gguf import GgufConfig
+from tokenwire_backend.weights.gguf_checkpoint import GgufWeights
 from tokenwire_backend.weights.loader import WeightLoader, WeightSource, loading_progress
 from tokenwire_backend.weights.safetensors_files import FLOATS, SafetensorsFiles, weight_files
 from tokenwire_backend.weights.staging import release_freed_memory
@@ -63,6 +65,8 @@ def load_weights(
 
 def _open_checkpoint(model: CausalLM, folder: Path, dtype: torch.dtype) -> WeightSource:
     """Also settles whether the head is tied: what a checkpoint holds may disagree with its config."""
+    if isinstance(model.config.quantization, GgufConfig):
+        return GgufWeights(model.config.quantization, model.weight_map, dtype, model.config.heads.head_dim)
     files, head = SafetensorsFiles(weight_files(folder), model.weight_map.model_name), model.lm_head
     embedding_name, head_name = (f"{spec.slices[0].module}.weight" for spec in (head.embedding.spec, head.spec))
     tied_in_config = head.tied

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenwire._common.checkpoint import read_json
+from tokenwire._common.gguf.finding import is_gguf
+from tokenwire._common.gguf.header import read_header
 from tokenwire.errors import SetupError
 from tokenwire_backend.weights.json_config import JsonConfig
 
 PoolingMode = Literal["last", "mean"]
 
 _MODES: dict[str, PoolingMode] = {"lasttoken": "last", "mean_tokens": "mean", "mean": "mean"}
+_GGUF_MODES: dict[int, PoolingMode] = {0: "last", 1: "mean", 3: "last"}
 _FLAG_MODES: dict[str, PoolingMode] = {"LAST": "last", "MEAN": "mean"}
 
 
@@ -28,7 +31,7 @@ class PoolingConfig:
 
 def read_pooling(folder: Path, overrides: Mapping[str, Any] | None = None) -> PoolingConfig:
     """`overrides` is --pooler-config. vLLM has renamed both of its keys, and either name is taken."""
-    saved = _read_modules(folder)
+    saved = _read_gguf(folder) if is_gguf(folder) else _read_modules(folder)
     aliases = {"seq_pooling_type": "pooling_type", "use_activation": "normalize"}
     given = JsonConfig(overrides or {}, "--pooler-config", aliases=aliases)
     mode = given.choice("pooling_type", _FLAG_MODES, saved.mode.upper())
@@ -36,6 +39,14 @@ def read_pooling(folder: Path, overrides: Mapping[str, Any] | None = None) -> Po
     for key in given.unread():
         given.refuse(key, "only pooling_type and normalize can be set")
     return PoolingConfig(mode, normalize)
+
+
+def _read_gguf(path: Path) -> PoolingConfig:
+    header = read_header(path)
+    key = f"{header.require('general.architecture', str)}.pooling_type"
+    if (mode := _GGUF_MODES.get(header.get(key, int, 0))) is None:
+        header.refuse(key, "only pooling by the mean (1) or the last token (3) is supported")
+    return PoolingConfig(mode)
 
 
 def _read_modules(folder: Path) -> PoolingConfig:

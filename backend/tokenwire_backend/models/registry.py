@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenwire._common.checkpoint import read_json
+from tokenwire._common.checkpoint import read_config_json
+from tokenwire._common.gguf.finding import is_gguf
 from tokenwire.errors import SetupError
 from tokenwire_backend.layers import Scope
 from tokenwire_backend.models.base import CausalLM
@@ -36,15 +37,15 @@ ARCHITECTURES: dict[str, type[CausalLM]] = {
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """Reads config.json, and refuses a model or a setting that cannot be served. It needs no weights."""
-    path = folder / "config.json"
+    path = folder if is_gguf(folder) else folder / "config.json"
     if not path.exists():
         hint = (
             "it is a LoRA adapter, so serve its base model with --lora-modules NAME=PATH"
             if (folder / "adapter_config.json").exists()
-            else "name a folder that holds a Hugging Face checkpoint"
+            else "name a folder that holds a Hugging Face checkpoint, or a GGUF model as FILE.gguf or REPO:Q4_K_M"
         )
         raise SetupError(f"{folder} has no config.json: {hint}")
-    values, source = read_json(path), str(path)
+    values, source = read_config_json(folder), str(path)
     if overrides:
         values, source = override_config(values, overrides), f"{path} with --hf-overrides"
     _check_architecture(JsonConfig(values, source))

@@ -8,7 +8,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 
-from tokenwire._common.checkpoint import read_json
+from tokenwire._common.checkpoint import read_config_json, read_json
+from tokenwire._common.gguf.finding import is_gguf, split_files
 from tokenwire.errors import SetupError
 from tokenwire_backend.weights.adapters import LoraAdapter
 from tokenwire_backend.weights.safetensors_files import weight_files
@@ -20,7 +21,9 @@ def weights_digest(folder: Path, adapters: Sequence[LoraAdapter], abandoned: Eve
     Hashing a large model takes minutes. If start-up fails meanwhile, setting `abandoned` ends it with CancelledError.
     """
     by_name = sorted(adapters, key=lambda adapter: adapter.name)
-    configs, paths = [read_json(folder / "config.json")], weight_files(folder)
+    configs, paths = (
+        ([], split_files(folder)) if is_gguf(folder) else ([read_config_json(folder)], weight_files(folder))
+    )
     for adapter in by_name:
         configs.append({"name": adapter.name, "config": read_json(adapter.folder / "adapter_config.json")})
         paths += weight_files(adapter.folder, "adapter_model")

@@ -71,7 +71,7 @@ class SafetensorsFiles:
                 )
         if missing := [name for name in shapes if name not in self.tensors]:
             raise SetupError(
-                f"the weights in {self.folder} lack {_first_few(missing)}: "
+                f"the weights in {self.folder} lack {first_few(missing)}: "
                 "the checkpoint is incomplete, or config.json belongs to another model"
             )
         for name, shape in shapes.items():
@@ -83,7 +83,7 @@ class SafetensorsFiles:
         others = (name for name in self.tensors if name not in shapes and name not in checked)
         if extra := [self.tensors[name].name for name in others if not re.search(unused, name)]:
             raise SetupError(
-                f"the weights in {self.folder} include {_first_few(extra)}, which the model in config.json has no use "
+                f"the weights in {self.folder} include {first_few(extra)}, which the model in config.json has no use "
                 "for: the two must come from one model"
             )
 
@@ -118,16 +118,16 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
         return [folder / name for name in names]
     index = f"{stem}.safetensors.index.json"
     if missing := [name for name in indexed if name not in present]:
-        raise SetupError(f"{folder} lacks {_first_few(missing)}, listed in {index}: download the checkpoint again")
+        raise SetupError(f"{folder} lacks {first_few(missing)}, listed in {index}: download the checkpoint again")
     if shards := sorted(path.name for path in folder.glob(f"{stem}*-of-*.safetensors")):
         raise SetupError(
-            f"{folder} has no {index}, and {_first_few(shards)} are not one complete set of shards: "
+            f"{folder} has no {index}, and {first_few(shards)} are not one complete set of shards: "
             "download what is missing, or remove what is left from an older checkpoint"
         )
     others = sorted(path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth", ".gguf"))
-    found = f", only {_first_few(others)}" if others else ""
+    found = f", only {first_few(others)}" if others else ""
     raise SetupError(
-        f"{folder} has no {stem}.safetensors or {index}{found}. Only safetensors are loaded: "
+        f"{folder} has no {stem}.safetensors or {index}{found}. Only safetensors and GGUF are loaded: "
         "to convert a checkpoint, load it and call save_pretrained"
     )
 
@@ -150,5 +150,5 @@ def _open(path: Path) -> Any:
         ) from None
 
 
-def _first_few(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

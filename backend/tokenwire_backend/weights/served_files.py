@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from tokenwire._common.checkpoint import locate, read_json, read_model_files
+from tokenwire._common.checkpoint import locate, read_config_json, read_generation_config, read_json, read_model_files
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import EngineOptions
@@ -15,8 +15,8 @@ def read_served_files(options: EngineOptions, folder: Path) -> ModelFiles:
     files = read_model_files(tokenizer_folder)
     eos_token_ids = set(files.eos_token_ids) | _eos_token_ids(options.hf_overrides or {})
     if tokenizer_folder != folder:
-        files = dataclasses.replace(files, generation_config=read_json(folder / "generation_config.json"))
-        eos_token_ids |= _eos_token_ids(read_json(folder / "config.json")) | _eos_token_ids(files.generation_config)
+        files = dataclasses.replace(files, generation_config=read_generation_config(folder))
+        eos_token_ids |= _eos_token_ids(read_config_json(folder)) | _eos_token_ids(files.generation_config)
     adapters = (entry.partition("=")[::2] for entry in options.lora_modules)
     templates = {name: _chat_templates(locate(path)) for name, path in adapters if path}
     changed = {name: own for name, own in templates.items() if own and own != files.chat_templates}

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokenwire._common.checkpoint import read_json
+from tokenwire._common.gguf.finding import is_gguf
+from tokenwire._common.gguf.header import read_header
 from tokenwire.errors import SetupError
 from tokenwire_backend.weights.formats.auto_round import AutoRoundConfig
 from tokenwire_backend.weights.formats.awq import AwqConfig
 from tokenwire_backend.weights.formats.base import APPLIED_AT_LOAD, QuantizationConfig
 from tokenwire_backend.weights.formats.compressed_tensors import CompressedTensorsConfig
 from tokenwire_backend.weights.formats.fp8 import Fp8Config
+from tokenwire_backend.weights.formats.gguf import GgufConfig
 from tokenwire_backend.weights.formats.gptq import GptqConfig
 from tokenwire_backend.weights.formats.modelopt import ModelOptConfig
 from tokenwire_backend.weights.formats.mxfp4 import Mxfp4Config
@@ -40,6 +43,8 @@ _FLOAT_TENSOR = re.compile(r"(\.weight|bias|_proj|\.[kv]_scale|\.inv_freq)$")
 
 def read_quantization(folder: Path | None, *sections: JsonConfig) -> QuantizationConfig:
     """`sections` are the parts of config.json that may hold a `quantization_config`."""
+    if folder and is_gguf(folder):
+        return GgufConfig(read_header(folder))
     found = _find_settings(folder, sections)
     if found is None:
         return QuantizationConfig()
