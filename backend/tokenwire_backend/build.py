@@ -181,7 +181,7 @@ def _unused_overrides(options: EngineOptions, config: ModelConfig, folder: Path)
     """A note for each key that neither the file nor the architecture has, which is likely a misspelling."""
     if not options.hf_overrides:
         return []
-    known = {*read_json(folder / "config.json"), "architectures", "eos_token_id"}
+    known = {*read_config_json(folder), "architectures", "eos_token_id"}
     unused = [key for key in config.unread() if key in options.hf_overrides and key not in known]
     return [f"--hf-overrides sets {key}, which this architecture does not read" for key in unused]
 
