@@ -26,8 +26,8 @@ KERNELS = {
 COMMON = ["matmul", "int8", "experts", "lora", "lora-experts", "cap", "rows", "sampling"]
 TARGETS = {
     (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128", "fp8-block"],
-    (80, "float16"): [*COMMON, "attention-80", "bias", "attention-fp8"],
-    (89, "bfloat16"): [*COMMON, "attention-256", "exact-attention-256", "int8-experts", "q5_k"],
+    (80, "float16"): [*COMMON, "attention-80", "bias"],
+    (89, "bfloat16"): [*COMMON, "attention-256", "exact-attention-256", "int8-experts", "q5_k", "attention-fp8"],
     (89, "float16"): [*COMMON, "attention-128", "exact-attention-96", "gptq-act-order"],
     (90, "bfloat16"): [*COMMON, "attention-96", "exact-attention-128", "mxfp4-experts"],
     (90, "float16"): [*COMMON, "attention-64", "exact-attention-64", "nvfp4"],

@@ -31,6 +31,7 @@ def quantized_model(kernels):
     return {"matrices": [kernels.pack(random_weight(*each)) for each in weights], "cache_dtype": torch.float8_e4m3fn}
 
 
+@pytest.mark.slow
 def test_deterministic_triton_passes_with_quantized_weights_and_an_fp8_cache(fresh_deterministic):
     assert check(fresh_deterministic, torch.float16, **quantized_model(fresh_deterministic)) == {}
 
