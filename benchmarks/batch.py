@@ -1,6 +1,8 @@
 """Measures `tokenwire batch`, from its start to its exit.
 
-scale       Time and peak memory at two sizes of each file format, against a backend that costs nothing.
+reading     Peak memory of a dry run, which reads and checks every row, at two sizes of each file format.
+            Target: ten times the rows take about the same.
+scale       Time and peak memory at two sizes, against a backend that costs nothing.
             Targets: time grows linearly, and memory stays under 300 MiB.
 throughput  Against a real model, as a share of what the server gives when all requests are sent at once.
             Target: at least 90%.
@@ -16,7 +18,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,37 +48,54 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
             file.writelines(json.dumps(row) + "\n" for row in table.to_pylist())
 
 
-def run_batch(address: str, rows: Iterable[Any], *flags: object, suffix: str = "jsonl") -> tuple[float, float, int]:
+def measure(*arguments: object) -> tuple[float, float]:
+    """Seconds and peak MiB of `tokenwire batch`."""
+    words = [sys.executable, "-m", "tokenwire", "batch", *map(str, arguments)]
+    began, peak = time.perf_counter(), 0
+    with tempfile.NamedTemporaryFile() as log, psutil.Popen(words, stdout=log, stderr=log) as process:
+        # The kernel's own peak for a child starts at its parent's size, which has just held every row.
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.05)
+        if process.returncode:
+            sys.exit(f"the run failed:\n{Path(log.name).read_text()}")
+    return time.perf_counter() - began, peak / (1 << 20)
+
+
+def run_batch(address: str, rows: Iterable[Any], *flags: object) -> tuple[float, float, int]:
     """Seconds, peak MiB and generated tokens."""
     with tempfile.TemporaryDirectory() as folder:
-        source, output, log = Path(folder, f"in.{suffix}"), Path(folder, "out.jsonl"), Path(folder, "log")
+        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         write_rows(source, rows)
-        words = [sys.executable, "-m", "tokenwire", "batch", source, "--output", output, "--server", address, *flags]
-        began, peak = time.perf_counter(), 0
-        with log.open("w") as sink, psutil.Popen([str(word) for word in words], stderr=sink) as process:
-            # The kernel's own peak for a child starts at its parent's size, which has just held every row.
-            while process.poll() is None:
-                peak = max(peak, process.memory_info().rss)
-                time.sleep(0.02)
-        seconds = time.perf_counter() - began
-        if process.returncode:
-            sys.exit(f"the run failed:\n{log.read_text()}")
+        seconds, memory = measure(source, "--output", output, "--server", address, *flags)
         with output.open() as lines:
-            tokens = sum(json.loads(line)["usage"]["completion_tokens"] for line in lines)
-    return seconds, peak / (1 << 20), tokens
+            return seconds, memory, sum(json.loads(line)["usage"]["completion_tokens"] for line in lines)
+
+
+def conversations(count: int) -> Iterator[dict[str, Any]]:
+    for index in range(count):
+        turns = (("user", f"What is {index}?"), ("assistant", random.randbytes(225).hex()))  # which compresses badly
+        yield {"id": f"row-{index}", "messages": [{"role": role, "content": text} for role, text in turns]}
+
+
+def reading(args: argparse.Namespace) -> None:
+    for suffix, size in itertools.product(args.formats, args.sizes):
+        with tempfile.TemporaryDirectory() as folder:
+            write_rows(source := Path(folder, f"in.{suffix}"), conversations(size))
+            seconds, memory = measure(source, "--dry-run")
+        print(f"{suffix:8}{size:>9,} rows: {seconds:6.1f} s, peak {memory:.0f} MiB", flush=True)
 
 
 def scale(args: argparse.Namespace) -> None:
-    def row(index: int) -> Any:
-        turns = (("user", f"What is {index}?"), ("assistant", random.randbytes(225).hex()))  # no format shrinks it much
-        return {"id": f"row-{index}", "messages": [{"role": role, "content": text} for role, text in turns]}
-
+    paces = []
     with fake_backend() as backend, frontend(backend, "--disable-log-requests") as server:
-        for suffix, size in itertools.product(args.formats, args.sizes):
-            rows, flags = map(row, range(size)), ("--max-tokens", 1, "--seed", 0)
-            seconds, memory, _ = run_batch(server.address, rows, *flags, suffix=suffix)
-            pace = f"{seconds:6.1f} s, {1e6 * seconds / size:5.0f} us a row"
-            print(f"{suffix:8}{size:>9,} rows: {pace}, peak {memory:.0f} MiB", flush=True)
+        for size in args.sizes:
+            seconds, memory, _ = run_batch(server.address, conversations(size), "--max-tokens", 1, "--seed", 0)
+            paces.append(seconds / size)
+            print(
+                f"{size:>9,} rows: {seconds:6.1f} s, {1e6 * paces[-1]:5.0f} us a row, peak {memory:.0f} MiB", flush=True
+            )
+    print(f"Time for a row, at the last size over the first: {paces[-1] / paces[0]:.2f}")
 
 
 def throughput(args: argparse.Namespace) -> None:
@@ -111,7 +130,7 @@ def throughput(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", nargs="?", choices=["scale", "throughput"], help="by default, both")
+    parser.add_argument("part", nargs="?", choices=["reading", "scale", "throughput"], help="by default, all")
     parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -121,7 +140,7 @@ def main() -> None:
     parser.add_argument("--output-len", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
-    for part in (scale, throughput):
+    for part in (reading, scale, throughput):
         if args.part in (None, part.__name__):
             part(args)
 

@@ -247,7 +247,7 @@ def test_no_row_raises(tmp_path_factory, data):
         (ARRAY[:-3], "cut short"),
         ("My test set\n" + ARRAY, "line 1, near 'My test set"),
         ('{"type": "text_only",\n"instances": [{"text": a}]}', "line 2"),
-        (gzip.compress(LINES.encode())[:-20], "cannot read"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-20], "cannot read"),
         (b"PAR1\x15\x04", "Parquet"),
     ],
     ids=lambda value: str(value)[:20],
