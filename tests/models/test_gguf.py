@@ -20,9 +20,9 @@ from tests.support.tiny import VOCAB_SIZE, tiny_adapter, tiny_checkpoint
 from tokenwire._common.checkpoint import locate
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import build_backend
-from tokenwire_backend.inspection import inspect_model
 from tokenwire_backend.models import read_pooling
 from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.runtime.inspection import inspect_model
 from tokenwire_backend.weights.formats.ggml_blocks import GgmlLayout, is_readable
 
 TOKENS = some_tokens(40)
