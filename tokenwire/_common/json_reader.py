@@ -117,7 +117,8 @@ class JsonReader:
 
     def read(self, value: Any, struct: type[S], path: str = "", *, also_known: Collection[str] = ()) -> S:
         """`path` is where `value` is in the request. `also_known` has more names to check misspellings against."""
-        fields, given = _fields_of(struct), {}
+        fields = _fields_of(struct)
+        given: dict[str, Any] = {}
         for key, each in _object(value, path).items():
             if each is None or key == struct.__struct_config__.tag_field:
                 continue

@@ -10,7 +10,6 @@ import random
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, Self
 
 from google.protobuf import text_format
@@ -186,7 +185,10 @@ class Service:
     async def generate(self, request: pb.GenerateRequest, ctx: RequestContext) -> ResponseStream:
         """Returns once a backend has admitted the request, so that any refusal comes before a stream begins."""
         seed = self._seeds.getrandbits(_SEED_BITS)
-        plan = partial(self.offload, request.ByteSize(), self._plan, request, seed, ctx)
+
+        async def plan(model: CatalogEntry) -> RoutingPlan[ReplyBuilder]:
+            return await self.offload(request.ByteSize(), self._plan, request, seed, ctx, model)
+
         return ResponseStream(await self._start(ctx, request.model, plan), ctx, self._pool.pacer, self._validators)
 
     async def embed(self, request: pb.EmbedRequest, ctx: RequestContext) -> pb.EmbedResponse:
