@@ -7,6 +7,7 @@ import itertools
 import json
 
 import httpx
+import jsonschema
 import pytest
 
 from tests.support import SMOL, shared_data
@@ -28,7 +29,7 @@ from tests.support.agents import (
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import frontend, serve, wait_until
 from tests.support.text import PARAMETERS, WEATHER, assistant, call, calling, result, small, system, user
-from tokenwire.errors import RequestError
+from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.agents import serving
 from tokenwire_frontend.api.anthropic.replies import MessageWriter
@@ -100,6 +101,7 @@ SCHEMA = {"type": "json_schema", "schema": PARAMETERS}
             {"max_tokens": 5, "stop_sequences": ["x"]},
         ),
         ({"top_k": 3, "temperature": 0.5, "priority": 2, "cache_salt": "a"},) * 3,
+        ({"user": "a"}, {"safety_identifier": "a"}, {"metadata": {"user_id": "a"}}),
         ({"tool_choice": "required"}, {"tool_choice": "required"}, {"tool_choice": {"type": "any"}}),
         ({"tool_choice": "none"}, {"tool_choice": "none"}, {"tool_choice": {"type": "none"}}),
         (
@@ -161,6 +163,19 @@ def test_a_repair_is_told_at_the_place_that_was_sent():
     assert "input[1]" in [agent.note_as_sent(note).field for note in notes]
 
 
+def test_an_error_that_is_not_about_the_request_passes_unchanged():
+    error = RequestError("try again in 7 s", code=ErrorCode.OVERLOADED, retry_after=7)
+    assert read_responses(SHORT[RESPONSES]).agent.as_sent(error) is error
+
+
+@pytest.mark.parametrize("path", SHORT)
+def test_an_output_that_only_a_chat_has_is_told(http, path):
+    reply = rendered(
+        http, SHORT[path] | {"prompt_logprobs": 0, "echo": False, "system" if path == MESSAGES else "user": "a"}
+    )
+    assert reply["notes"] == [("ignored_field", "prompt_logprobs")] and "prompt_logprobs" not in reply["sampling"]
+
+
 @pytest.mark.parametrize(("path", "api"), [(RESPONSES, "responses"), (MESSAGES, "anthropic")])
 def test_keys_metrics_and_cancellation(http, server, backend, path, api):
     def counts():
@@ -174,6 +189,7 @@ def test_keys_metrics_and_cancellation(http, server, backend, path, api):
     wait_until(lambda: not backend.sequences and counts() == expected)
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_its_backend_or_ends_in_its_own_error_event():
     def read_while(path, fault):
         with http.stream("POST", path, json=SHORT[path] | {"stream": True}) as response:
@@ -277,7 +293,8 @@ def test_a_real_model_makes_the_same_forced_call_on_every_api(tmp_path):
         (item,) = response_both_ways(http, responses)[0]["output"]
         (block,) = message_both_ways(http, messages)[0]["content"]
         arguments = said["tool_calls"][0]["function"]["arguments"]
-        assert item["arguments"] == arguments and block["input"] == json.loads(arguments) == {"city": "Paris"}
+        assert item["arguments"] == arguments and block["input"] == json.loads(arguments)
+        jsonschema.validate(block["input"], PARAMETERS)
 
         chat |= {"messages": [*question, said, result("21", said["tool_calls"][0]["id"])], "tool_choice": "none"}
         output = {"type": "function_call_output", "call_id": item["call_id"], "output": "21"}

@@ -20,6 +20,7 @@ from tests.support.agents import (
     response_both_ways,
 )
 from tokenwire_frontend.api.responses.bodies import ResponsesBody
+from tokenwire_frontend.api.responses.requests import read_responses
 
 ASK = {"input": "Hi", "tools": [RESPONSES_TOOL]}
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "+"'}}
@@ -117,6 +118,12 @@ def test_each_kind_of_tool_gets_its_own_item_which_renders_back_as_written(http,
     (output,) = response_both_ways(http, body)[0]["output"]
     assert item.items() <= output.items()
     assert rendered(http, body)["prompt"] + written in rendered(http, body | {"input": [*HI, output]})["prompt"]
+
+
+@pytest.mark.parametrize("chosen", [{"name": "find"}, {"name": "crm.find"}, {"name": "find", "namespace": "crm"}])
+def test_tool_choice_finds_a_tool_in_a_namespace(chosen):
+    body = {"input": "Hi", "tools": [RESPONSES_TOOL, CRM], "tool_choice": {"type": "function", **chosen}}
+    assert read_responses(body).agent.request.chat.tool_choice.name == "crm__find"
 
 
 def test_a_deferred_tool_is_shown_once_a_search_has_found_it(http):

@@ -1,12 +1,12 @@
 """A request for one reply to a transcript, translated to `tokenwire.v1` by the code that chat completions use."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tokenwire._common.json_reader import refuse
-from tokenwire.errors import RequestError
+from tokenwire._common.json_reader import JsonReader, refuse
+from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.agents.transcript import Transcript
 from tokenwire_frontend.api.openai.bodies import ChatFields, GenerationFields, ResponseFormat
@@ -14,8 +14,10 @@ from tokenwire_frontend.api.openai.chat import to_chat
 from tokenwire_frontend.api.openai.requests import as_sent, prompt_settings
 from tokenwire_frontend.api.openai.sampling import to_sampling
 
-_CHAT_ONLY_OUTPUTS = ("echo", "prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids", "return_prompt_text")
-_ONLY_IN_A_CHAT = "only /v1/chat/completions has a place for it in the reply"
+_CHAT_ONLY_OUTPUTS = (
+    *("echo", "prompt_logprobs", "logprob_token_ids"),
+    *("return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"),
+)
 _POSITION = re.compile(r"\b(messages|tools)\[(\d+)\](?:\.\w+(?:\[\d+\])?)*")
 
 
@@ -27,6 +29,13 @@ class AgentFields(GenerationFields):
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+
+    def leave_out_outputs(self, reader: JsonReader, names: Iterable[str]) -> None:
+        unset = AgentFields()
+        for name in names:
+            if (value := getattr(self, name)) is not False and value != getattr(unset, name):
+                reader.leave_out(name, "only /v1/chat/completions has a place for it in the reply")
+            setattr(self, name, getattr(unset, name))
 
     def set_format(self, given: ResponseFormat | None, field: str) -> None:
         if given is None:
@@ -62,13 +71,7 @@ class AgentRequest:
         reader = transcript.reader
         if fields.n not in (None, 1):
             refuse("n", "must be 1 here: /v1/chat/completions gives several choices")
-        if fields.logprob_token_ids:
-            reader.leave_out("logprob_token_ids", _ONLY_IN_A_CHAT)
-            fields.logprob_token_ids = []
-        for name in _CHAT_ONLY_OUTPUTS:
-            if (value := getattr(fields, name)) is not None and value is not False:
-                reader.leave_out(name, _ONLY_IN_A_CHAT)
-                setattr(fields, name, None)
+        fields.leave_out_outputs(reader, _CHAT_ONLY_OUTPUTS)
         chat_fields = ChatFields(
             messages=[],
             tools=transcript.tools,
@@ -85,10 +88,10 @@ class AgentRequest:
         if prewarm:
             sampling.max_tokens = 1
         request = pb.GenerateRequest(chat=to_chat(reader, chat_fields), sampling=sampling, **prompt_settings(fields))
-        request.chat.messages.extend(transcript.messages)
+        request.chat.messages.extend(draft.finished() for draft in transcript.messages)
         request.notes.extend(reader.notes)
         own_names = {**names, **{inner: names.get(outer, outer) for inner, outer in chat_names.items()}}
-        paths = {"messages": transcript.message_paths, "tools": transcript.tool_paths}
+        paths = {"messages": [draft.path for draft in transcript.messages], "tools": transcript.tool_paths}
         return cls(request, fields, prewarm, own_names, paths)
 
     def as_sent(self, error: RequestError) -> RequestError:
@@ -98,10 +101,11 @@ class AgentRequest:
             paths, index = self._paths[found[1]], int(found[2][:9])
             return paths[index] if index < len(paths) else found[0]
 
-        if any(error.message.endswith(note.message) for note in self.request.notes):
-            return error  # one of the adapter's own notes
+        is_own_note = any(error.message.endswith(note.message) for note in self.request.notes)
+        if error.code is not ErrorCode.INVALID or is_own_note:
+            return error
         message, field = _POSITION.sub(path, error.message), _POSITION.sub(path, error.field)
-        renamed = RequestError(message, field=field, code=error.code)
+        renamed = RequestError(message, field=field)
         return renamed if _POSITION.match(error.field) else as_sent(renamed, self._names)
 
     def note_as_sent(self, note: pb.Note) -> pb.Note:

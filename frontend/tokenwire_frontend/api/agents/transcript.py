@@ -2,9 +2,11 @@
 
 import base64
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tokenwire._common.json_reader import JsonObject, JsonReader, refuse, shown
+from tokenwire._common.messages import spaced_json
 from tokenwire._common.notes import NoteKind
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -15,39 +17,59 @@ TEXT_ONLY = "this server reads only text"
 _PACKED = "tokenwire.1."
 
 
+@dataclass
+class DraftMessage:
+    """A message that blocks are still joining. Its texts stay in pieces, so that many blocks cost linear time."""
+
+    path: str
+    role: str
+    parts: list[list[str]] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[pb.ToolCall] = field(default_factory=list)
+    call_id: str | None = None
+
+    def finished(self) -> pb.Message:
+        texts = ["".join(pieces) for pieces in self.parts]
+        return pb.Message(
+            role=self.role,
+            content=texts[0] if len(texts) == 1 else None,
+            content_parts=[pb.ContentPart(text=text) for text in texts] if len(texts) > 1 else None,
+            reasoning_content="\n\n".join(self.reasoning) or None,
+            tool_calls=self.calls,
+            tool_call_id=self.call_id,
+        )
+
+
 class Transcript:
     """Each method takes the `path` of a block in the request, so that errors and notes can name it as it was sent."""
 
     def __init__(self, reader: JsonReader) -> None:
         self.reader = reader
-        self.messages: list[pb.Message] = []
-        self.message_paths: list[str] = []
+        self.messages: list[DraftMessage] = []
         self.tools: list[Json] = []
         self.tool_paths: list[str] = []
 
-    def add_message(self, path: str, role: str, texts: Sequence[str]) -> pb.Message:
+    def add_message(self, path: str, role: str, texts: Sequence[str], call_id: str | None = None) -> None:
         """A message of any role but the assistant's, whose turn comes in several blocks."""
-        message = self._start(path, role)
-        message.content_parts.extend(pb.ContentPart(text=text) for text in texts or [""])
-        return message
+        self.messages.append(DraftMessage(path, role, [[text] for text in texts or [""]], call_id=call_id))
 
     def add_result(self, path: str, call_id: str, texts: Sequence[str]) -> None:
-        self.add_message(path, "tool", texts).tool_call_id = call_id
+        self.add_message(path, "tool", texts, call_id)
 
     def add_reasoning(self, path: str, text: str) -> None:
-        turn = self._assistant_turn(path, after_text=False)
-        turn.reasoning_content += f"\n\n{text}" if turn.reasoning_content else text
+        self._assistant_turn(path, after_text=False).reasoning.append(text)
 
     def add_answer(self, path: str, texts: Sequence[str]) -> None:
         """Text that follows a call continues the text before it, as it does in a chat completion's `content`."""
         turn = self._assistant_turn(path, after_text=False)
-        if turn.content_parts and texts:
-            turn.content_parts[-1].text += texts[0]
+        if turn.parts and texts:
+            turn.parts[-1].append(texts[0])
             texts = texts[1:]
-        turn.content_parts.extend(pb.ContentPart(text=text) for text in texts if text)
+        turn.parts += ([text] for text in texts if text)
 
-    def add_call(self, path: str, call_id: str, name: str, arguments: str) -> None:
-        self._assistant_turn(path, after_text=True).tool_calls.add(id=call_id, name=name, arguments=arguments)
+    def add_call(self, path: str, call_id: str, name: str, arguments: str | Json) -> None:
+        text = arguments if isinstance(arguments, str) else spaced_json(arguments, path)
+        self._assistant_turn(path, after_text=True).calls.append(pb.ToolCall(id=call_id, name=name, arguments=text))
 
     def add_tool(self, path: str, name: str, description: str | None, schema: Json | None, strict: bool | None) -> None:
         """Templates print a tool's JSON, so its keys get the order that models are trained on."""
@@ -61,16 +83,11 @@ class Transcript:
         self.reader.notes.add(NoteKind.ADAPTED_MESSAGE, path, f"{path} was replaced by a remark: {TEXT_ONLY}")
         return f"[The tool returned {what}, which you cannot read.]"
 
-    def _assistant_turn(self, path: str, *, after_text: bool) -> pb.Message:
-        """The last message if the block can join it, or else a new one. Only a result may part a turn with calls."""
+    def _assistant_turn(self, path: str, *, after_text: bool) -> DraftMessage:
+        """The last message if the block can join it, or else a new one. Nothing may come between calls and results."""
         last = self.messages[-1] if self.messages else None
-        if last and last.role == "assistant" and (after_text or last.tool_calls or not last.content_parts):
-            return last
-        return self._start(path, "assistant")
-
-    def _start(self, path: str, role: str) -> pb.Message:
-        self.messages.append(pb.Message(role=role))
-        self.message_paths.append(path)
+        if not (last and last.role == "assistant" and (after_text or last.calls or not last.parts)):
+            self.messages.append(DraftMessage(path, "assistant"))
         return self.messages[-1]
 
 

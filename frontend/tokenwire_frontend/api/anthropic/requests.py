@@ -1,6 +1,5 @@
 """A Messages body, translated to `tokenwire.v1`."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -100,17 +99,15 @@ def _read_settings(reader: JsonReader, fields: bodies.MessagesBody) -> None:
             reader.notes.add(NoteKind.ADAPTED_VALUE, "thinking.type", "thinking.type between_tools was read as enabled")
         if thinking.display in ("updates", "titles"):
             reader.leave_out("thinking.display", "thinking comes whole, or is omitted")
-    if fields.logprobs not in (None, False) or fields.top_logprobs:
-        reader.leave_out("logprobs", "only OpenAI's routes have a place for it in the reply")
-    fields.logprobs = fields.top_logprobs = None
+    fields.leave_out_outputs(reader, ("logprobs", "top_logprobs"))
 
 
 def _continue_a_prefill(transcript: Transcript, fields: bodies.MessagesBody) -> None:
     """In this API, a conversation that ends with the assistant's text asks the model to go on from there."""
     if fields.continue_final_message is None and fields.add_generation_prompt is None and transcript.messages:
         last = transcript.messages[-1]
-        if last.role == "assistant" and not last.tool_calls:
-            if last.content_parts or last.reasoning_content:
+        if last.role == "assistant" and not last.calls:
+            if last.parts or last.reasoning:
                 fields.continue_final_message = True
             else:
                 transcript.messages.pop()
@@ -169,9 +166,7 @@ class _HistoryReader:
                 if texts:
                     self._transcript.add_answer(path, texts)
                     texts = []
-                given = block.input
-                arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-                self._transcript.add_call(path, block.id, block.name, arguments)
+                self._transcript.add_call(path, block.id, block.name, block.input)
                 self._tools.load(block.name)
             elif isinstance(block, bodies.ThinkingBlock) and (
                 reasoning := block.thinking or unpack_reasoning(block.signature)

@@ -1,9 +1,9 @@
 """The tools that the model sees, which a Messages conversation can change as it goes."""
 
-import json
 from typing import Any
 
 from tokenwire._common.json_reader import JsonReader, refuse, shown
+from tokenwire._common.messages import spaced_json
 from tokenwire_frontend.api.agents.transcript import Transcript, read_typed
 from tokenwire_frontend.api.anthropic import bodies
 
@@ -52,12 +52,12 @@ class ToolCatalog:
     def add_to(self, transcript: Transcript) -> None:
         for name, (path, tool) in self._tools.items():
             if name not in self._removed and (self._loads_all or name in self._loaded or not tool.defer_loading):
-                transcript.add_tool(path, name, _description(tool), tool.input_schema, tool.strict)
+                transcript.add_tool(path, name, _description(tool, path), tool.input_schema, tool.strict)
 
     def _read(self, value: dict[str, Any], path: str) -> bodies.ClientTool:
         return read_typed(self._reader, value, path, {"custom": bodies.ClientTool}, {}, _ADVICE)
 
 
-def _description(tool: bodies.ClientTool) -> str | None:
-    examples = [f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in tool.input_examples]
+def _description(tool: bodies.ClientTool, path: str) -> str | None:
+    examples = [f"Example input: {spaced_json(example, path)}" for example in tool.input_examples]
     return "\n".join(filter(None, [tool.description, *examples])) if examples else tool.description

@@ -120,7 +120,7 @@ class CustomTool(ToolDeclaration, kw_only=True):
 
 
 class NamespaceTool(ToolDeclaration, kw_only=True):
-    name: str
+    name: Annotated[str, Meta(max_length=128, description="a string of at most 128 characters")]
     tools: list[dict[str, Any]]
 
 
@@ -174,6 +174,7 @@ class ResponsesBody(AgentFields, kw_only=True):
     reasoning: ReasoningConfig = msgspec.field(default_factory=ReasoningConfig)
     text: TextConfig = msgspec.field(default_factory=TextConfig)
     include: list[str] = []
+    metadata: Annotated[dict[str, str | int | float | bool | None], Meta(description="an object of strings")] = {}
     prompt_cache_options: dict[str, Any] = {}
 
     other_fields = {

@@ -1,12 +1,11 @@
 """A Responses body, translated to `tokenwire.v1`. These are pure functions, which batch files use too."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tokenwire._common.json_reader import JsonReader, refuse, shown
-from tokenwire._common.messages import is_data
+from tokenwire._common.messages import is_data, spaced_json
 from tokenwire._common.notes import NoteKind
 from tokenwire_frontend.api.agents.request import AgentRequest
 from tokenwire_frontend.api.agents.transcript import TEXT_ONLY, Json, Transcript, read_typed, unpack_reasoning
@@ -116,8 +115,8 @@ def _repeated_settings(fields: bodies.ResponsesBody, sent: Json) -> Json:
         "max_output_tokens": fields.max_tokens,
         "reasoning": {"effort": fields.reasoning_effort, "summary": None},
         "text": {"format": sent["text"]["format"] if fields.text.format else {"type": "text"}},
-        "metadata": sent.get("metadata") or {},
-        **{name: sent.get(name) for name in _LABELS},
+        "metadata": fields.metadata,
+        **{name: label for name in _LABELS if isinstance(label := sent.get(name), str)},
         "previous_response_id": None,
         "store": False,
         "background": False,
@@ -137,12 +136,12 @@ def _read_item(transcript: Transcript, tools: ToolTable, value: Any, path: str) 
         case bodies.ReasoningItem():
             _read_reasoning(transcript, item, path)
         case bodies.FunctionCallItem():
-            transcript.add_call(path, item.call_id, function_name(item.namespace, item.name), _as_text(item.arguments))
+            transcript.add_call(path, item.call_id, function_name(item.namespace, item.name), item.arguments)
         case bodies.CustomCallItem():
-            arguments = _as_text({CUSTOM_INPUT: item.input})
+            arguments = {CUSTOM_INPUT: item.input}
             transcript.add_call(path, item.call_id, function_name(item.namespace, item.name), arguments)
         case bodies.ToolSearchCallItem():
-            transcript.add_call(path, item.call_id, TOOL_SEARCH, _as_text(item.arguments))
+            transcript.add_call(path, item.call_id, TOOL_SEARCH, item.arguments)
         case bodies.CallOutputItem():
             transcript.add_result(path, item.call_id, _output_texts(transcript, item.output, f"{path}.output"))
         case bodies.ToolSearchOutputItem():
@@ -169,7 +168,7 @@ def _read_reasoning(transcript: Transcript, item: bodies.ReasoningItem, path: st
 def _output_texts(transcript: Transcript, output: Any, path: str) -> list[str]:
     if is_data(output):
         transcript.reader.notes.add(NoteKind.ADAPTED_MESSAGE, path, f"{path} was written as JSON text")
-        return [_as_text(output)]
+        return [spaced_json(output, path)]
     return _texts(transcript, [output] if isinstance(output, dict) else output, path, from_tool=True)
 
 
@@ -185,7 +184,3 @@ def _texts(transcript: Transcript, content: bodies.Content, path: str, *, from_t
         return read.text if isinstance(read, bodies.TextContent) else read.refusal
 
     return [content] if isinstance(content, str) else [text(part, f"{path}[{at}]") for at, part in enumerate(content)]
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -57,6 +57,8 @@ class ToolTable:
         self._transcript, self._reader = transcript, transcript.reader
         self.targets: dict[str, CallTarget] = {}
         """By the function's name."""
+        self._in_namespaces: dict[str, list[str]] = {}
+        """The functions that a client may mean by `NAME` or `NAMESPACE.NAME`."""
         self._defers = any(tool.get("type") == TOOL_SEARCH and tool.get("execution") == "client" for tool in values)
         for at, value in enumerate(values):
             self._add(value, f"tools[{at}]", loaded=False)
@@ -81,7 +83,7 @@ class ToolTable:
         if not name:
             refuse(f"{path}.name", "is required: the name of one of the tools")
         if name not in self.targets:
-            inside = [key for key, each in self.targets.items() if name in (each.name, f"{each.namespace}.{each.name}")]
+            inside = self._in_namespaces.get(name, [])
             name = inside[0] if len(inside) == 1 else name
         return {"type": "function", "name": name}
 
@@ -94,12 +96,14 @@ class ToolTable:
         if not isinstance(tool, bodies.NamespaceTool):
             return self._add_function(tool, path, "", loaded=loaded)
         names: list[str] = []
+        first = len(self._transcript.tools)
         for at, inner in enumerate(tool.tools):
             inner_path = f"{path}.tools[{at}]"
             member = read_typed(self._reader, inner, inner_path, _IN_NAMESPACE, {}, "give a function or a custom tool")
-            if tool.description and not names:  # the model reads it once, before the first tool
-                member.description = _paragraphs(tool.description, member.description)
             names += self._add_function(member, inner_path, tool.name, loaded=loaded)
+        if tool.description and len(self._transcript.tools) > first:  # the model reads it once, before the first tool
+            function = self._transcript.tools[first]["function"]
+            function["description"] = _paragraphs(tool.description, function.get("description"))
         return names
 
     def _add_function(self, tool: bodies.ToolDeclaration, path: str, namespace: str, *, loaded: bool) -> list[str]:
@@ -120,6 +124,8 @@ class ToolTable:
         name = function_name(namespace, target.name)
         if name not in self.targets:
             self.targets[name] = target
+            for alias in (target.name, f"{namespace}.{target.name}") if namespace else ():
+                self._in_namespaces.setdefault(alias, []).append(name)
             self._transcript.add_tool(path, name, description, schema, strict)
         elif not loaded or self.targets[name] != target:
             refuse(path, f"has the same name as an earlier tool, {shown(name)}")
