@@ -141,7 +141,7 @@ def test_the_grammar_starts_after_the_reasoning(answers, tokenizer, close, opene
         ("json_schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
         ("json_schema", '{"properties": {"a": {"not": {}}}}', '"not"'),
         ("json_schema", '{"if": {}, "then": {}}', '"if"'),
-        ("json_schema", '{"type": "string", "pattern": "(?=a)b"}', '"pattern".*look-around'),
+        ("json_schema", '{"type": "string", "pattern": "(?=a)b"}', "look-around"),
         ("json_schema", '{"type": "string", "format": "colour"}', "format"),
         ("json_schema", '{"oneOf": [{"type": "integer"}, {"type": "number"}]}', "oneOf"),
         ("json_schema", '{"type": "integer", "minimum": 2, "maximum": 1}', "minimum"),

@@ -9,6 +9,7 @@ tokens. That is right for a CPU, which computes as it is called, and for a propo
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
     from tokenwire_backend.runtime.runner import ModelRunner
     from tokenwire_backend.sampling.sampler import SampledTokens, Sampler
+
+_IDLE_SECONDS = 0.001
 
 
 class PromptReader(Protocol):
@@ -97,6 +100,8 @@ class Engine:
             logits = self.runner.logits(0, step.num_samples)
             self._commit()
             self._sample([chunk for chunk in plan if chunk.samples], logits)
+        elif self._in_flight is None and self.scheduler.running:
+            time.sleep(_IDLE_SECONDS)  # every sequence is waiting for a processor
         if not plan or not self.overlap:
             self._commit()
         self.stats.steps += 1

@@ -8,6 +8,7 @@ Invariants:
   with one prefix computes that prefix once.
 - Preemption is settled before any token is planned, and a step that preempts admits nothing.
 - Decoding sequences are served first, and every sequence that is part-way through its prompt advances in each step.
+- A sequence whose next token cannot be sampled yet stays one token behind, and keeps its place.
 - Prompts are read one after another, which finishes each soonest. Only a much shorter prompt, or another tenant's,
   starts beside one that needs several steps.
 """
@@ -97,7 +98,7 @@ class Scheduler:
             if not self._admit(sequence, self._match(sequence)):
                 break
             plan += self._prefill(sequence, budget)
-            part_way = _tokens_left(sequence) > 0
+            part_way = _tokens_left(sequence) > 1  # one token is left while a mask is awaited
         return plan
 
     def add_drafts(self, plan: list[ScheduledChunk], propose: ProposeDrafts) -> None:
@@ -201,6 +202,10 @@ class Scheduler:
             self._stats.partial_chunks += 1
         else:
             stop = length
+            if sequence.processors and length < sequence.max_len and not sequence.can_sample():
+                stop -= 1
+                if stop == start:
+                    return None
         sequence.num_computed = stop
         chunk = ScheduledChunk(sequence, start, stop, stop == length < sequence.max_len)
         if needed := sequence.hidden_positions:

@@ -61,6 +61,11 @@ class Sequence:
         self.hidden_positions = range(0)  # prompt positions whose hidden states are still needed
         self.pooler_state: Any = None
 
+    def can_sample(self) -> bool:
+        """False while a processor, such as a slow grammar, is still working on another thread."""
+        in_flight = self.in_flight_row is not None
+        return all(processor.is_ready(token_in_flight=in_flight) for processor in self.processors)
+
     def next_output(self) -> EngineOutput:
         """The output that collects new tokens until the engine sends it."""
         if self.unsent_output is None:

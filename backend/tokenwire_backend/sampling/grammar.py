@@ -1,198 +1,157 @@
 """Structured output: llguidance says which tokens keep the output inside a grammar.
 
+A mask usually takes microseconds, and is computed on the engine's thread. A request whose masks take longer than their
+allowance runs up a debt. While that is high, a worker computes its masks, and its sequences sit out the steps in
+between. Where a mask is computed changes no token.
+
 A matcher that is given an invalid token fails for good, so drafts are trimmed before it sees them.
 """
 
 import copy
-import json
+import os
 import re
 import threading
+import time
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, Self
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
 
-from tokenwire._common.json_layout import JSON_WHITESPACE
-from tokenwire.errors import RequestError
-from tokenwire_backend.engine.request import Constraint, Grammar, ReasoningBlock, ReasoningMarker
+from tokenwire_backend.engine.request import Grammar
+from tokenwire_backend.sampling.grammar_source import MatcherFactory, fault_of
 from tokenwire_backend.sampling.processors import LogitEdits, SequenceProcessor
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
-# llguidance's own test takes Lark's `?start:` for GBNF, and holds the GIL for a time that is quadratic in blank lines.
-_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+# In seconds of CPU time.
+_MASK_ALLOWANCE = 0.001
+_MAX_DEBT = 0.025
+_MAX_MASK_TIME = 1.0
+_COSTLY_BUILD = 0.1
+
+_MAX_TOKENS_BEHIND = 32  # a resumed sequence with more catches up on a worker
 _NO_ROLLBACK = re.compile(r"\b(?:stop|max_tokens)\s*=")  # Lark attributes that a matcher cannot undo
-_BRACKETED = re.compile(r"<[^<>\s]{1,64}>|\[[\w/]{1,64}\]")  # as special tokens are written
 
 
 class GrammarCompiler:
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        self._tokenizer_json = tokenizer_json
+        self.tokenizer_json = tokenizer_json
+        self.eos_token_ids = sorted(eos_token_ids)
+        self.mask_workers: Executor = ThreadPoolExecutor(min(4, 1 + (os.cpu_count() or 1) // 8), "masks")
         self._vocab_size = vocab_size
-        self._eos_token_ids = sorted(eos_token_ids)
-        self._tokenizer: LLTokenizer | None = None
-        self._special_texts: frozenset[str] = frozenset()
+        self._factory: MatcherFactory | None = None
         self._lock = threading.Lock()
 
-    def load(self) -> "LLTokenizer":
+    def load(self) -> MatcherFactory:
         """Indexes the vocabulary, once. That can hold the GIL for seconds, so a server does it before it is ready."""
         with self._lock:
-            if self._tokenizer is None:
-                from llguidance import LLTokenizer
-
-                if not self._eos_token_ids:
-                    raise RequestError("structured output needs an EOS token, and this model has none")
-                try:
-                    self._tokenizer = LLTokenizer(self._tokenizer_json, eos_token=self._eos_token_ids)
-                except ValueError as error:
-                    raise RequestError(f"structured output cannot use this model's tokenizer: {error}") from None
-                added = json.loads(self._tokenizer_json)["added_tokens"]
-                self._special_texts = frozenset(token["content"] for token in added if token["special"])
-                self._tokenizer_json = ""
-            return self._tokenizer
+            self._factory = self._factory or MatcherFactory(self.tokenizer_json, self.eos_token_ids)
+            return self._factory
 
     def compile(self, grammar: Grammar, no_eos_before: int) -> "GrammarMask":
-        from llguidance import LLMatcher, LLParserLimits
-
-        tokenizer = self.load()
-        # llguidance tokenizes forced text like a prompt, so text that spells a special token would become that token.
-        named = {text for each in grammar.any_of for text in _BRACKETED.findall(each.text.replace("\\", ""))}
-        try:
-            text = _combine(grammar, forcing=named.isdisjoint(self._special_texts))
-        except (ValueError, RecursionError) as error:
-            raise _unenforceable(grammar, str(error)) from None
-        matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()  # the first is the slowest, and can show that the grammar is too complex
-        if matcher.is_error():
-            raise _unenforceable(grammar, matcher.get_error())
+        """This cannot be interrupted, so a server first puts the grammar on trial in another process."""
         takes_drafts = not any(each.kind == "grammar" and _NO_ROLLBACK.search(each.text) for each in grammar.any_of)
-        return GrammarMask(matcher, self._vocab_size, self._eos_token_ids, no_eos_before, takes_drafts)
+        mask_bytes = 4 * -(-self._vocab_size // 32)
+        shared = _SharedByChoices(self.mask_workers, mask_bytes, self.eos_token_ids, no_eos_before, takes_drafts)
+        factory, started = self.load(), time.thread_time()
+        mask = GrammarMask(factory.build(grammar), shared)
+        if time.thread_time() - started > _COSTLY_BUILD:
+            shared.debt = 2 * _MAX_DEBT  # its masks must first show that they are quick
+        return mask
+
+
+@dataclass
+class _SharedByChoices:
+    """Copies of a matcher share a lexer and its lock, so a request's choices go to the workers together.
+
+    They have one job there at a time, which also makes requests take turns.
+    """
+
+    workers: Executor
+    mask_bytes: int
+    eos_token_ids: list[int]
+    no_eos_before: int
+    takes_drafts: bool
+    debt: float = 0.0
+    job: Future[None] | None = None
+
+    @property
+    def has_job(self) -> bool:
+        return self.job is not None and not self.job.done()
 
 
 class GrammarMask(SequenceProcessor):
-    def __init__(
-        self, matcher: "LLMatcher", vocab_size: int, eos_token_ids: list[int], no_eos_before: int, takes_drafts: bool
-    ) -> None:
+    def __init__(self, matcher: "LLMatcher", shared: _SharedByChoices) -> None:
         self._matcher = matcher
-        self._takes_drafts = takes_drafts
-        self._bytes = 4 * -(-vocab_size // 32)
-        self._eos_token_ids = eos_token_ids
-        self._no_eos_before = no_eos_before
+        self._shared = shared
         self._length = 0
+        self._unconsumed: list[int] = []  # the last tokens, which the matcher has not seen yet
+        self._mask: bytes | None = None  # for the next token
+        self._failure: str | None = None
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._unconsumed.append(token)
         self._length += 1
+        self._mask = None
 
     def rewind(self, count: int) -> None:
-        self._matcher.rollback(count)
+        self._matcher.rollback(count)  # `emit` has consumed every draft
         self._length -= count
+        self._mask = None
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
+        other._matcher, other._unconsumed = self._matcher.deep_copy(), list(self._unconsumed)
         return other
 
+    def is_ready(self, *, token_in_flight: bool) -> bool:
+        shared = self._shared
+        if self._mask is not None and not token_in_flight:
+            return True
+        if shared.has_job:
+            return False
+        is_cheap = shared.debt <= _MAX_DEBT and len(self._unconsumed) <= _MAX_TOKENS_BEHIND
+        if not token_in_flight:
+            if is_cheap:
+                self._compute_mask()
+            else:
+                shared.job = shared.workers.submit(self._compute_mask)
+        return is_cheap
+
     def trim(self, drafts: list[int]) -> list[int]:
-        return drafts[: self._matcher.validate_tokens(drafts)] if drafts and self._takes_drafts else []
+        shared = self._shared
+        if not drafts or not shared.takes_drafts or shared.debt or shared.has_job or self._unconsumed:
+            return []
+        return drafts[: self._matcher.validate_tokens(drafts)]
 
     def emit(self, edits: LogitEdits, row: int) -> None:
-        mask = self._matcher.compute_bitmask()[: self._bytes].ljust(self._bytes, b"\0")
-        if self._matcher.is_error():
-            edits.failures[row] = f"the grammar could not be followed: {_summary(self._matcher.get_error())}"
-            return
-        edits.masks.append((row, self._without_eos(mask) if self._length < self._no_eos_before else mask))
+        if self._mask is None:
+            self._compute_mask()
+        if self._failure or self._mask is None:
+            edits.failures[row] = f"the grammar could not be followed: {self._failure}"
+        else:
+            edits.masks.append((row, self._mask))
+
+    def _compute_mask(self) -> None:
+        shared, matcher, started = self._shared, self._matcher, time.thread_time()
+        tokens, self._unconsumed = self._unconsumed, []
+        for token in tokens:
+            matcher.consume_token(token)
+        mask_started = time.thread_time() if len(tokens) > 1 else started
+        mask = matcher.compute_bitmask()[: shared.mask_bytes].ljust(shared.mask_bytes, b"\0")
+        ended = time.thread_time()
+        shared.debt = max(0.0, shared.debt + ended - started - _MASK_ALLOWANCE * max(1, len(tokens)))
+        if matcher.is_error():
+            self._failure = fault_of(matcher)
+        elif ended - mask_started > _MAX_MASK_TIME:
+            self._failure = f"finding the allowed tokens took more than {_MAX_MASK_TIME:g} s"
+        # This is last, since it tells the engine's thread that the work is done.
+        self._mask = self._without_eos(mask) if self._length < shared.no_eos_before else mask
 
     def _without_eos(self, mask: bytes) -> bytes:
         """Bans EOS, unless nothing else is allowed."""
         others = bytearray(mask)
-        for token in self._eos_token_ids:
+        for token in self._shared.eos_token_ids:
             others[token // 8] &= ~(1 << token % 8)
         return mask if others == bytes(len(mask)) else bytes(others)
-
-
-def _combine(grammar: Grammar, *, forcing: bool) -> str:
-    """One llguidance grammar: the reasoning, if any, and then one of the answers."""
-    if not grammar.any_of:
-        raise ValueError("it allows no answer")
-    # Literals make one lexeme, since thousands of choices would be too many alternatives for the parser.
-    literals = [_quoted(each.text) for each in grammar.any_of if each.kind == "literal"]
-    parts = [_translate(each) for each in grammar.any_of if each.kind != "literal"]
-    if literals:
-        parts.append({"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(literals)}"})
-    if len(parts) == 1 and grammar.reasoning is None and not grammar.frame and forcing:
-        return json.dumps({"grammars": parts})
-    answer = " | ".join(f"@answer{index}" for index in range(len(parts)))
-    rules = f"start: reasoning ({answer})\n{_reasoning(grammar.reasoning)}" if grammar.reasoning else f"start: {answer}"
-    if grammar.frame:
-        rules = f"{grammar.frame}\nanswer: {answer}"
-    if not forcing:
-        rules = f'%llguidance {{"no_forcing": true}}\n{rules}'
-    named = [{**part, "name": f"answer{index}"} for index, part in enumerate(parts)]
-    return json.dumps({"grammars": [{"lark_grammar": rules}, *named]})
-
-
-def _translate(constraint: Constraint) -> dict[str, Any]:
-    from llguidance import LLMatcher
-
-    if constraint.kind == "grammar":
-        return {"lark_grammar": _as_lark(constraint.text)}
-    if constraint.kind == "regex":
-        text = LLMatcher.grammar_from_regex(constraint.text)
-    elif isinstance(schema := json.loads(constraint.text), dict) or schema is True:
-        schema_text = "{}" if schema is True else constraint.text
-        text = LLMatcher.grammar_from_json_schema(schema_text, defaults={"whitespace_pattern": JSON_WHITESPACE})
-    else:
-        raise ValueError("a JSON schema must be an object")
-    if not text.lstrip().startswith("{"):
-        return {"lark_grammar": text}
-    part: dict[str, Any] = json.loads(text)["grammars"][0]
-    return part
-
-
-def _as_lark(text: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    if text.lstrip().startswith("{"):
-        raise ValueError("a grammar is written in Lark or GBNF, and this looks like JSON")
-    if not _GBNF_RULE.search(text):
-        return text
-    try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # it raises plain ones
-        raise ValueError(f"it is not valid GBNF: {error}") from None
-
-
-def _reasoning(reasoning: ReasoningBlock) -> str:
-    opening = "" if reasoning.opened else _symbol(reasoning.open)
-    # The model may also spell the closing marker with ordinary tokens. The frontend takes that as the end too.
-    by_token = "" if reasoning.close.token_id is None else f" | TEXT {_symbol(reasoning.close)}"
-    return "\n".join(
-        [
-            f"reasoning: ({opening} thought GAP?){'' if reasoning.opened else '?'}",
-            f"thought: spelt{by_token}",
-            f"spelt[lazy]: TEXT {_symbol(ReasoningMarker(reasoning.close.text))}",
-            "TEXT: /(?s:.*)/",
-            r"GAP: /\n{1,2}/",
-        ]
-    )
-
-
-def _symbol(marker: ReasoningMarker) -> str:
-    return _quoted(marker.text) if marker.token_id is None else f"<[{marker.token_id}]>"
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark's lexer takes no bare DEL
-
-
-def _unenforceable(grammar: Grammar, reason: str) -> RequestError:
-    reason = _summary(reason).replace("Unimplemented keys", "unsupported keywords")
-    if "regex parse error" in reason and any(each.kind == "json_schema" for each in grammar.any_of):
-        reason = f'the keyword "pattern" or "patternProperties": {reason}'
-    return RequestError(f"{grammar.field} cannot be enforced: {reason}", field=grammar.field)
-
-
-def _summary(reason: str) -> str:
-    if reason.startswith("NoExtensionBias"):
-        return "no text satisfies it"
-    return " ".join(reason.split())[:1000]

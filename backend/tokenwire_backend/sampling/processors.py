@@ -60,6 +60,13 @@ class SequenceProcessor(ABC):
     def fork(self) -> Self:
         """A processor for another choice of the request, sharing all that never changes. Call it before `advance`."""
 
+    def is_ready(self, *, token_in_flight: bool) -> bool:
+        """Whether `emit` will be quick for the next token. If not, the sequence sits out this step and asks again.
+
+        With `token_in_flight`, one more `advance` comes before that `emit`.
+        """
+        return True
+
     def trim(self, drafts: list[int]) -> list[int]:
         """The longest prefix of `drafts` that `advance` can take."""
         return drafts

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections.abc import Callable
 from collections.abc import Sequence as Items
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from tokenwire_backend.options import BackendOptions
 from tokenwire_backend.server import messages
 from tokenwire_backend.server.connection import FrontendConnection
 from tokenwire_backend.server.engine_thread import EngineThread
+from tokenwire_backend.server.grammar_trials import GrammarTrials
 from tokenwire_backend.server.metrics import BackendMetrics
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class _OpenRequest:
     tenant: Tenant
     span: tracing.Span
     check_only: bool
+    on_close: Callable[[], None] | None = None
     prefill_since: float | None = None  # until the first token
 
 
@@ -52,6 +55,8 @@ class Dispatcher:
         self._places = FairPlaces(engine.runner.limits.max_seqs + options.max_waiting_requests)
         self._engine_ids = itertools.count()
         self._compilers = ThreadPoolExecutor(4, thread_name_prefix="prepare")
+        self._slow_compiler = ThreadPoolExecutor(1, thread_name_prefix="prepare-slow")
+        self.grammar_trials = GrammarTrials(engine.input_processor.sampling.grammars)
         self._tasks: set[asyncio.Task[None]] = set()
         self.thread = EngineThread(engine, self._on_step, self._on_crash)
 
@@ -84,9 +89,7 @@ class Dispatcher:
         for group in groups:
             choices = messages.read_choices(group, [self._open(connection, submit, group[0]) for submit in group])
             if self._engine.input_processor.is_slow(choices):
-                task = asyncio.create_task(self._admit_slowly(choices))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+                self._start_admitting(choices)
             else:
                 ready.append((choices, self._prepare(choices)))
         self._admit(ready)
@@ -140,6 +143,8 @@ class Dispatcher:
         entry = self._open_requests.pop(engine_id)
         self._places.give_back(entry.tenant)
         del entry.connection.engine_ids[entry.frontend_id]
+        if entry.on_close:
+            entry.on_close()
         entry.span.end({"outcome": outcome}, error=error.code.value if error else "")
         if error is not None and error.code == ErrorCode.FAILED:
             log.warning("A sequence failed: %s", error.message, extra={"request_id": entry.request_id})
@@ -155,8 +160,30 @@ class Dispatcher:
             log.exception("A request could not be prepared")
             return RequestError(f"the request could not be prepared: {type(error).__name__}", code=ErrorCode.FAILED)
 
+    def _start_admitting(self, choices: list[EngineRequest]) -> None:
+        """The task is cancelled when the last of the choices closes."""
+        task = asyncio.create_task(self._admit_slowly(choices))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        ids = [request.id for request in choices]
+
+        def cancel_if_last() -> None:
+            if not task.done() and not any(each in self._open_requests for each in reversed(ids)):
+                task.cancel()
+
+        for each in ids:
+            if entry := self._open_requests.get(each):
+                entry.on_close = cancel_if_last
+
     async def _admit_slowly(self, choices: list[EngineRequest]) -> None:
-        self._admit([(choices, await self._loop.run_in_executor(self._compilers, self._prepare, choices))])
+        grammar = choices[0].params.grammar
+        try:
+            is_costly = grammar is not None and await self.grammar_trials.judge(grammar, choices[0].tenant)
+        except RequestError as error:
+            self._admit([(choices, error)])
+            return
+        threads = self._slow_compiler if is_costly else self._compilers
+        self._admit([(choices, await self._loop.run_in_executor(threads, self._prepare, choices))])
 
     def _admit(self, prepared: list[tuple[list[EngineRequest], list[Sequence] | RequestError]]) -> None:
         sequences = []

@@ -54,6 +54,7 @@ def run(options: BackendOptions) -> int:
 async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | None) -> int:
     metrics = BackendMetrics(backend)
     dispatcher = Dispatcher(backend.engine, options, metrics)
+    dispatcher.grammar_trials.warm_up()
     server, checks = network.grpc_server(), health.aio.HealthServicer()
     service = LinkService(dispatcher, messages.engine_info(backend, options), backend.files.to_bytes())
     engine_pb2_grpc.add_EngineServiceServicer_to_server(EngineServicer(service), server)
