@@ -47,7 +47,7 @@ def said(*messages):
         ({"mirostat": 0, "typical_p": 1.0, "cache_prompt": True, "grammar": "", "store": False, "lora": []}, {}),
         ({"tool_choice": {"type": "auto"}, "response_format": {}, "add_special_tokens": False}, {}),
         ({"response_format": {"type": "json_object", "schema": {"type": "null"}}}, {"guided_json": {"type": "null"}}),
-        ({"response_format": {"type": "json_object"}, "json_schema": {"a": 1}}, {"guided_json": {"a": 1}}),
+        ({"response_format": {"type": "json_object"}, "json_schema": {"const": 1}}, {"guided_json": {"const": 1}}),
         ({"functions": [{"name": "f"}]}, {"tools": [{"type": "function", "function": {"name": "f"}}]}),
         ({"messages": [{"role": "user", "content": {"type": "input_text", "text": "Hi"}}]}, {}),
         (said({"role": "assistant", "refusal": "No."}), said({"role": "assistant", "content": "No."})),
