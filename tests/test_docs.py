@@ -15,7 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_every_server_flag_is_documented(command):
     parser = argparse.ArgumentParser(add_help=False)
     importlib.import_module(f"tokenwire.cli.{command}").configure(parser)
-    documented = set(re.findall(r"--[\w-]+", (ROOT / "docs/configuration.md").read_text().replace("_", "-")))
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("configuration.md", "moving-from-vllm.md"))
+    documented = set(re.findall(r"--[\w-]+", text.replace("_", "-")))
     assert {action.option_strings[0] for action in parser._actions if action.option_strings} <= documented
 
 

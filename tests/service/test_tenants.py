@@ -72,6 +72,11 @@ def test_a_request_of_too_many_values_is_refused_before_it_is_parsed(start, flee
     many = b'{"prompt": "Hi", "metadata": [' + b"{}," * 2_000_000 + b"{}]}"
     refused = httpx.post(f"{server.url}/v1/completions", content=many, timeout=60)
     assert refused.status_code == 400 and "more than 400000 objects" in refused.text
+    # The last item is malformed, which only reading every item would find.
+    items = [{"role": "user", "content": "Hi"}] * 30_000 + [{"role": 5}]
+    for path, field in [("chat/completions", "messages"), ("messages", "messages"), ("responses", "input")]:
+        refused = httpx.post(f"{server.url}/v1/{path}", json={field: items}, timeout=60)
+        assert refused.status_code == 400 and f"{field} has 30001 entries" in refused.text
     request = ask()
     request.token_ids.ids.extend([5] * 2_200_000)
     assert "list items" in failure(stub(server).Generate, request).details()

@@ -17,8 +17,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenwire._common.input_size import ALWAYS_FITS
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.api.message_count import check_message_count
 from tokenwire_frontend.api.protocol import ApiProtocol, HttpApi
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
@@ -121,6 +123,8 @@ class HttpGate:
             if body is None:
                 ctx.aborted = True
                 return
+            if len(body) > ALWAYS_FITS:
+                await self._service.offload(len(body), check_message_count, body, self._service.options.max_messages)
             scope["tokenwire.context"], scope["tokenwire.body"] = ctx, body
             await self._run(ctx, scope, receive, send_with_headers)
         except Exception as raised:
