@@ -8,7 +8,6 @@ import gguf
 import numpy
 import pytest
 import torch
-from tokenwire_backend.inspection import inspect_model
 from torch.testing import assert_close
 
 from tests.support.commands import read_lines, write_lines
