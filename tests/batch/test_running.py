@@ -81,6 +81,15 @@ def test_a_failure_that_does_not_repeat_is_not_saved(batch, backend):
     assert batch([{"prompt": "Hi"}])[0].code == 0
 
 
+def test_an_output_that_fails_its_schema_gets_an_error_line(batch, backend):
+    backend.script = lambda submit: list(bytes(submit.prompt_token_ids))
+    body = {"guided_json": {"uniqueItems": True}, "max_tokens": 9}
+    rows = [{"custom_id": text, "url": "/v1/completions", "body": body | {"prompt": text}} for text in ("[1]", "[1,1]")]
+    _, (good, bad) = batch([row | {"method": "POST"} for row in rows], "--max-wait", 0)
+    assert good["response"]["body"]["choices"][0]["text"] == "[1]"
+    assert "non-unique elements" in json.dumps(bad) and "choices" not in json.dumps(bad)
+
+
 def test_a_failing_row_of_an_embedding_model_gets_an_error_line(batch, backend):
     def script(submit):
         if not submit.embed:

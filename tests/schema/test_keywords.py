@@ -59,6 +59,7 @@ ENFORCED = {
     "unevaluated items": {"type": "array", "allOf": [{"prefixItems": [TEXT]}], "unevaluatedItems": INT},
     "recursion beside keywords": closed(a={"$ref": "#", "maxProperties": 1}, b=INT),
     "an impossible definition": closed(a={"$ref": "#/$defs/no"}, b=INT) | {"$defs": {"no": False}},
+    "an impossible string": closed(a=TEXT | {"pattern": "^.?$", "minLength": 2}, b={"const": 2**53 + 1}),
     "an anchor": {"type": "array", "items": {"$ref": "#it"}, "$defs": {"x": INT | {"$anchor": "it"}}},
 }
 CHECKED = {

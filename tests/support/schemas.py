@@ -48,6 +48,9 @@ class SchemaGrammar:
             if matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.2):
                 return written.decode()
             options = [id for id in options if id < _EOS]
+            if not options:
+                assert matcher.is_accepting(), written
+                return written.decode()
             liked = [id for id in options if 32 < id < 127]
             endings = [id for id in _ENDINGS if id in options]
             written.append(rng.choice(endings if endings and rng.random() < 0.3 else liked or options))

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
 from tokenwire.errors import ErrorCode, RequestError
+from tokenwire.v1 import inference_pb2 as pb
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -17,6 +18,13 @@ Arguments = TypeVarTuple("Arguments")
 _SMALL = 4 << 10
 _MODERATE = 64 << 10
 _MAX_WAITING_BYTES = 256 << 20
+_SMALL_SCHEMAS = 256
+
+
+def size_to_prepare(request: pb.GenerateRequest) -> int:
+    """Its size, except that a request with schemas is not small: a few of their bytes can mean much work."""
+    schemas = len(request.sampling.structured_outputs.json) + sum(map(len, request.chat.tools))
+    return max(request.ByteSize(), _SMALL + 1 if schemas > _SMALL_SCHEMAS else 0)
 
 
 class SizeTieredExecutor:

@@ -19,7 +19,7 @@ from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.core import metrics
 from tokenwire_frontend.core.context import RequestContext
-from tokenwire_frontend.core.executor import SizeTieredExecutor
+from tokenwire_frontend.core.executor import SizeTieredExecutor, size_to_prepare
 from tokenwire_frontend.core.key_limits import KeyLimits
 from tokenwire_frontend.core.served_model import PreparedRequest
 from tokenwire_frontend.core.validator_pool import ValidatorPool
@@ -187,7 +187,7 @@ class Service:
         seed = self._seeds.getrandbits(_SEED_BITS)
 
         async def plan(model: CatalogEntry) -> RoutingPlan[ReplyBuilder]:
-            return await self.offload(request.ByteSize(), self._plan, request, seed, ctx, model)
+            return await self.offload(size_to_prepare(request), self._plan, request, seed, ctx, model)
 
         return ResponseStream(await self._start(ctx, request.model, plan), ctx, self._pool.pacer, self._validators)
 
@@ -211,7 +211,7 @@ class Service:
         seed = self._seeds.getrandbits(_SEED_BITS)
 
         async def plan(model: CatalogEntry) -> RoutingPlan[_CheckGroup]:
-            prepared = await self.offload(request.ByteSize(), self._prepare, model, request, seed, ctx)
+            prepared = await self.offload(size_to_prepare(request), self._prepare, model, request, seed, ctx)
             return RoutingPlan(model, _CheckGroup(prepared), 1, prompt_tokens=0, context=len(prepared.token_ids))
 
         try:

@@ -9,8 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tokenwire_frontend.prompt.schema.lexemes import json_literal, string_lexeme
-from tokenwire_frontend.prompt.schema.regular import ANY_TEXT, quantifier
+from tokenwire_frontend.prompt.schema.lexemes import ANY_STRING, json_literal
+from tokenwire_frontend.prompt.schema.regular import quantifier
 from tokenwire_frontend.prompt.schema.writer import EXACT
 
 SPACING = "x-guidance"
@@ -144,7 +144,7 @@ class _RuleWriter:
         if others is None:
             if (schema := rules.get("additionalProperties", {})) is False:
                 return None
-            others = [(string_lexeme(ANY_TEXT), schema)]
+            others = [(ANY_STRING, schema)]
         taken = " | ".join(map(json_literal, rules.get("properties", ())))
         unlisted = f" & ~{self._terminal(taken)}" if taken else ""
         ways = [f"{self._terminal(f'({names}){unlisted}')} {self._colon} {self._value(each)}" for names, each in others]

@@ -1,8 +1,10 @@
 """Terminals, in llguidance's Lark dialect, for JSON text that its schema compiler cannot describe."""
 
+import functools
 import json
 
-from tokenwire_frontend.prompt.schema.regular import ANY_TEXT, Expression, Op, has_char, quantifier
+from tokenwire_frontend.prompt.schema.regular import ANY_TEXT, Expression, Op, class_has, quantifier
+from tokenwire_frontend.prompt.schema.report import SchemaReport
 
 # The characters that a JSON string must escape. Each has one spelling here, so that intersections and complements
 # of the spelt text are those of the strings.
@@ -15,8 +17,11 @@ def json_literal(value: object) -> str:
     return json.dumps(json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f"), ensure_ascii=False)
 
 
-def string_lexeme(expression: Expression) -> str:
-    return rf'"\"" {_terminal(expression)} "\""'
+def string_lexeme(expression: Expression, report: SchemaReport, path: str) -> str:
+    report.spend(expression.size // 4, path)
+    terminal = _terminal(expression)
+    report.spend(len(terminal) // 32, path)  # with its escapes, one class can take hundreds of characters
+    return rf'"\"" {terminal} "\""'
 
 
 def _terminal(node: Expression) -> str:
@@ -33,15 +38,20 @@ def _spelt(node: Expression) -> str:
     if node.char:
         return _ESCAPES.get(node.char, node.char_class)
     if node.op is Op.CHAR:
-        escapes = [spelling for char, spelling in _ESCAPES.items() if has_char(node, char)]
-        if not escapes:
-            return node.char_class
-        flag, char_class = ("i", node.char_class[4:-1]) if node.char_class.startswith("(") else ("", node.char_class)
-        return f"(?:(?{flag}:[{char_class}&&{_UNESCAPED}])|{'|'.join(escapes)})"
+        return _spelt_class(node.char_class)
     parts = map(_spelt, node.items)
     if node.op is Op.REPEAT:
         return f"(?:{next(parts)}){quantifier(node.low, node.high)}"
     return "".join(parts) if node.op is Op.CONCAT else f"(?:{'|'.join(parts) or '[a&&b]'})"
+
+
+@functools.lru_cache(256)
+def _spelt_class(char_class: str) -> str:
+    escapes = [spelling for char, spelling in _ESCAPES.items() if class_has(char_class, char)]
+    if not escapes:
+        return char_class
+    flag, members = ("i", char_class[4:-1]) if char_class.startswith("(") else ("", char_class)
+    return f"(?:(?{flag}:[{members}&&{_UNESCAPED}])|{'|'.join(escapes)})"
 
 
 def integer_lexeme(low: int | None, high: int | None) -> str:
@@ -69,3 +79,6 @@ def _naturals(low: int, high: int | None) -> str:
         blocks.append(f"{head or ''}[{first}-{last}][0-9]{{{free}}}")
         low += (last - first + 1) * 10**free
     return f"(?:{'|'.join(blocks)})"
+
+
+ANY_STRING = rf'"\"" {_terminal(ANY_TEXT)} "\""'

@@ -46,14 +46,9 @@ class ShapeBuilder:
             raise SchemaError(fault_in(top), "allows no value, so no output can fit the schema")
         for (_, node), rivals in self._rivals.items():
             pairs = ((one, other) for (n, one), (m, other) in itertools.combinations(rivals, 2) if n != m)
-            if not all(are_disjoint(one, other, self._spend_on_overlap) for one, other in pairs):
+            if not all(are_disjoint(one, other, lambda: self._report.afford(1)) for one, other in pairs):
                 self._report.unenforced(node.path, "oneOf")
         return top
-
-    def _spend_on_overlap(self) -> bool:
-        """Running out here is no error: the `oneOf` is then left to the check. Half of the steps stay for writing."""
-        self._report.steps_left -= 1
-        return self._report.steps_left > self._report.steps // 2
 
     def _shape(self, nodes: Iterable[Subschema]) -> Shape:
         parts = tuple(dict.fromkeys(_referred(node) for node in nodes if node.keywords))
@@ -178,10 +173,15 @@ class ShapeBuilder:
 
     def _countable(self, low: int, high: int | None, properties: int, path: str) -> tuple[int, int | None]:
         """The grammar counts with a rule for each property and each count, so it cannot count far."""
-        if high is not None and min(high, properties) * properties > _MAX_COUNTING_RULES:
+
+        def affordable(count: int) -> bool:
+            rules = min(count, properties) * properties
+            return rules <= _MAX_COUNTING_RULES and self._report.afford(rules)
+
+        if high is not None and not affordable(high):
             self._report.unenforced(path, "maxProperties")
             high = None
-        if min(low, properties) * properties > _MAX_COUNTING_RULES:
+        if low and not affordable(low):
             self._report.unenforced(path, "minProperties")
             low = 0
         return low, high

@@ -3,6 +3,7 @@
 A keyword counts whichever draft the schema declares, since generators mix them. Nothing is ever fetched.
 """
 
+import contextlib
 import json
 import re
 from collections import deque
@@ -56,9 +57,12 @@ class SchemaReader:
             self._specification = specification_with(str(schema.get("$schema")), default=DRAFT202012)
         self._dynamic = "$dynamicRef" in text or "$recursiveRef" in text
         resource = self._specification.create_resource(schema)
-        if not isinstance(schema.get("$id", ""), str):
-            raise SchemaError("#/$id", "must be a string")
-        root = self._target(schema, "#", REGISTRY.resolver_with_root(resource))
+        if not isinstance(schema.get("$id", schema.get("id", "")), str):
+            resource = Specification.OPAQUE.create_resource(schema)
+        registry = REGISTRY.with_resource(base := resource.id() or "", resource)
+        with contextlib.suppress(Exception):  # a malformed part is refused by its path, once it is read
+            registry = registry.crawl()  # or else each reference to an anchor would search the whole schema
+        root = self._target(schema, "#", registry.resolver(base))
         while self._unread:
             self._fill(*self._unread.popleft())
         return root

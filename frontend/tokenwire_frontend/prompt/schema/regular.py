@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -65,6 +66,24 @@ class Expression:
             case Op.COMPLEMENT:
                 return not all(each)
         return True
+
+    @functools.cached_property
+    def lengths(self) -> tuple[float, float]:
+        """Bounds on the length of a match."""
+        shortest, longest = ([item.lengths[end] for item in self.items] for end in (0, 1))
+        match self.op:
+            case Op.CHAR:
+                return 1, 1
+            case Op.CONCAT:
+                return sum(shortest), sum(longest)
+            case Op.UNION:
+                return min(shortest, default=math.inf), max(longest, default=0)
+            case Op.INTERSECT:
+                return max(shortest), min(longest)
+            case Op.REPEAT:
+                most = math.inf if self.high is None else float(self.high)
+                return self.low and float(self.low) * shortest[0], most and longest[0] and most * longest[0]
+        return 0, math.inf
 
     @property
     def has_assertions(self) -> bool:
@@ -141,10 +160,8 @@ def to_regex(expression: Expression) -> str:
     return f"(?:{'|'.join(parts)})" if expression.items else r"[^\x00-\U0010ffff]"
 
 
-def has_char(expression: Expression, char: str) -> bool:
-    if expression.char:
-        return char == expression.char
-    return expression is ANY_CHAR or _compiled(expression.char_class).match(char) is not None
+def class_has(char_class: str, char: str) -> bool:
+    return _compiled(char_class).match(char) is not None
 
 
 @functools.lru_cache(256)
@@ -162,8 +179,10 @@ def matches(expression: Expression, text: str, spend: Callable[[int], None]) -> 
         if node is ANY_TEXT:
             return set(range(min(starts), len(text) + 1))
         match node.op:
+            case Op.CHAR if node.char:
+                return {at + 1 for at in starts if text.startswith(node.char, at)}
             case Op.CHAR:
-                return {at + 1 for at in starts if at < len(text) and has_char(node, text[at])}
+                return {at + 1 for at in starts if at < len(text) and class_has(node.char_class, text[at])}
             case Op.CONCAT:
                 for item in node.items:
                     if not (starts := ends(item, starts)):

@@ -28,6 +28,12 @@ class SchemaReport:
         if self.steps_left < 0:
             raise SchemaError(path, TOO_COMPLEX)
 
+    def afford(self, steps: int) -> bool:
+        """Spends steps on enforcing something that could be left to the check, while over half of all are left."""
+        if affordable := self.steps_left - steps > self.steps // 2:
+            self.steps_left -= steps
+        return affordable
+
     def unenforced(self, path: str, keyword: str) -> None:
         message = f"{path}/{keyword} is not fully enforced while generating, and is checked on the finished output"
         if not self.needs_check or len(self.notes) < MAX_NOTES:

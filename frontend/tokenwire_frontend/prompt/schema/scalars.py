@@ -43,7 +43,9 @@ class StringRules:
         if self._high is not None and self._low > self._high:
             return regular.NOTHING
         formats = (format_pattern(name).expression for name in self._formats)
-        return regular.intersect(*self._patterns, *formats, regular.repeat(regular.ANY_CHAR, self._low, self._high))
+        whole = regular.intersect(*self._patterns, *formats, regular.repeat(regular.ANY_CHAR, self._low, self._high))
+        shortest, longest = whole.lengths
+        return whole if shortest <= longest else regular.NOTHING
 
     def option(self, values: list[str] | None) -> ScalarOption | None:
         if values is None:
@@ -55,7 +57,7 @@ class StringRules:
             return None
         self._report.spend(sum(pattern.size for pattern in self._patterns) // 4, self._path)
         if not all(pattern.is_plain for pattern in self._patterns):
-            return ScalarOption("string", lexeme=string_lexeme(self.expression))
+            return ScalarOption("string", lexeme=string_lexeme(self.expression, self._report, self._path))
         built_in = [name for name in self._formats if name in LLGUIDANCE_FORMATS]
         patterns = self._patterns + [format_pattern(name).expression for name in self._formats if name not in built_in]
         rules = [{"pattern": f"^{regular.to_regex(each)}$"} for each in patterns]

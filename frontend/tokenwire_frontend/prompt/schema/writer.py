@@ -87,8 +87,7 @@ class SchemaWriter:
         exact: dict[str, Any] = counts if max(array.low, high or 0) > len(prefix) + _MAX_UNROLLED_ITEMS else {}
         if array.unique_in is not None and (high is None or high > 1):
             values = None if prefix else _few_values(array.rest)
-            if values is not None and array.low <= len(values):
-                self._report.spend(1 << len(values), array.unique_in)
+            if values is not None and array.low <= len(values) and self._report.afford(len(values) << len(values) >> 1):
                 exact = exact | {"unique": values}
             else:
                 self._report.unenforced(array.unique_in, "uniqueItems")
@@ -111,8 +110,9 @@ class SchemaWriter:
             out |= {"patternProperties": {pattern: self._shape(others[0][1], depth)}, "additionalProperties": False}
         else:
             out["additionalProperties"] = {}
-            self._report.spend(sum(names.size for names, _ in others) // 4, path)
-            exact["others"] = [[string_lexeme(names), self._shape(shape, depth)] for names, shape in others]
+            exact["others"] = [
+                [string_lexeme(names, self._report, path), self._shape(shape, depth)] for names, shape in others
+            ]
 
         high = None if option.high is None or (not others and option.high >= len(listed)) else option.high
         counts = _counts("Properties", option.low if option.low > len(required) else 0, high)
