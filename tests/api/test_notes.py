@@ -82,7 +82,7 @@ def test_another_spelling_means_the_same_and_needs_no_note(http, sent, clean):
         *[({"max_tokens": limit}, {}, "adapted_value", "max_tokens") for limit in (-1, 512, 10**12)],
         ({"top_p": 0}, {"top_k": 1}, "adapted_value", "top_p"),
         ({"logit_bias": {"5": -1000}}, {"logit_bias": {"5": -100}}, "adapted_value", "logit_bias"),
-        ({"logprobs": True, "top_logprobs": -1}, {"logprobs": 20}, "adapted_value", "logprobs"),
+        ({"logprobs": True, "top_logprobs": -1}, {"logprobs": 20}, "adapted_value", "top_logprobs"),
         ({"stop": ["\ud83d \\ud83d \U0001f336"]}, {"stop": ["\ufffd \\ud83d \U0001f336"]}, "adapted_value", ""),
         (
             said({"role": "tool", "content": {"a": 1}}),
@@ -173,3 +173,20 @@ def test_requests_from_public_reports_give_a_prompt():
             assert model.prepare_embed(requests.read_embeddings(case["body"]).request)
         else:
             assert model.prepare(requests.read_render(case["body"]).requests[0], 0).token_ids, case["report"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "field"),
+    [
+        ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"kv_transfer_params": {"prompt_token_ids": [1, 2]}}, "kv_transfer_params.prompt_token_ids"),
+        ({"use_beam_search": True, "top_p": 0.5}, "top_p"),
+        ({"length_penalty": 2}, "length_penalty"),
+    ],
+)
+@pytest.mark.parametrize("path", ["/v1/render", f"{CHAT}/render"])
+def test_a_note_names_the_field_as_it_was_sent(http, path, extra, field):
+    reply = http.post(path, json=BODY | extra).json()
+    (note,) = reply["notes"]
+    assert note["field"] == note["message"].split()[0] == field
+    assert reply["token_ids"] == rendered(http, BODY)[0][0]

@@ -227,7 +227,7 @@ def user(**fields):
         (CHAT, user(audio={"id": "a"}), "messages[0].audio"),
         (CHAT, user(content=[{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0].type"),
         (COMPLETE, {"suffix": "end"}, "suffix"),
-        (COMPLETE, {"use_beam_search": True}, "use_beam_search"),
+        (COMPLETE, {"use_beam_search": True, "bad_words": ["a"]}, "bad_words"),
         (COMPLETE, {"tools": [TOOL]}, "tools"),
         *[
             (COMPLETE, {"prompt": prompt}, "prompt")

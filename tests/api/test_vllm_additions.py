@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.text import KINDS, complete, prepare, small, user
-from tokenwire.client import Client
+from tests.support.text import KINDS, chat, complete, prepare, small, user
+from tokenwire.client import Client, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 
 CHAT, MODEL = "/v1/chat/completions", "org/fake"
@@ -151,3 +151,29 @@ def test_the_tokenizer_is_described(http, server):
     with Client(server.address) as client:
         assert "<tool_call>" in client.tokenizer_info().chat_template == info["chat_template"]
     assert http.post("/tokenize", json={"prompt": "a b", "return_token_strs": True}).json()["token_strs"] == list("aĠb")
+
+
+def test_equal_greedy_requests_get_equal_choices(http):
+    body = {"messages": HI, "temperature": 0, "max_tokens": 3}
+    first, second = (http.post(CHAT, json=body).json() for _ in range(2))
+    assert first["choices"] == second["choices"]
+    assert "metrics" not in first
+
+
+def test_beams_end_no_earlier_than_min_tokens_and_stream_at_the_end(http, say):
+    say("a")  # then EOS is the likeliest token at every position
+    body = {"prompt": ["x", "y"], "use_beam_search": True, "n": 2, "min_tokens": 3, "return_token_ids": True}
+    choices = [chunk["choices"][0] for chunk in chunks(http, "/v1/completions", body)]
+    assert sorted(choice["index"] for choice in choices) == [0, 1, 2, 3]
+    assert {choice["finish_reason"] for choice in choices} == {"stop"}
+    assert min(len(choice["token_ids"]) for choice in choices) == 4  # three, and EOS
+
+
+def test_tools_that_the_template_has_no_place_for_count_as_no_tokens():
+    model = small(template="{% for each in messages %}{{ each.content }}{% endfor %}")
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    counted = model.tokenize(pb.TokenizeRequest(chat=chat(user("Hi"), tools=tools)))
+    assert counted.token_ids == prepare(model, user("Hi")).token_ids
+    assert [(note.kind, note.field) for note in counted.notes] == [("ignored_field", "tools")]
+    with pytest.raises(RequestError, match="would drop tools"):
+        prepare(model, user("Hi"), tools=tools)

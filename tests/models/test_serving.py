@@ -1,4 +1,4 @@
-"""Adapters and embeddings through a real frontend and backend, against peft and transformers."""
+"""Adapters, beam search and embeddings through a real frontend and backend, against peft and transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -37,12 +37,13 @@ def servers(tmp_path_factory):
     sentence_transformers_files(headless, {"pooling_mode_mean_tokens": True})
 
     entries = [f"{name}={path}" for name, path in loras.items()]
-    chat = serve(base, *SMALL_STEPS, "--served-model-name", "base", "--lora-modules", *entries)
+    switches = ["--enable-per-request-metrics", "--enable-prompt-token-ids"]
+    chat = serve(base, *SMALL_STEPS, *switches, "--served-model-name", "base", "--lora-modules", *entries)
     embedder = serve(headless, *SMALL_STEPS, "--served-model-name", "embedder")
     try:
         with chat, embedder:
             oracles = {name: oracle_model(base, path) for name, path in {"base": None, **loras}.items()}
-            yield SimpleNamespace(chat=chat, embedder=embedder, oracles=oracles)
+            yield SimpleNamespace(chat=chat, embedder=embedder, oracles=oracles, loras=loras)
     finally:
         embedder.stop()
 
@@ -136,3 +137,47 @@ def test_a_model_without_a_head_refuses_to_generate(servers):
     with Client(servers.embedder.address) as client, pytest.raises(RequestError, match="embed") as raised:
         client.generate("a")
     assert raised.value.code == ErrorCode.INVALID
+
+
+def test_an_adapters_root_is_its_path(servers):
+    roots = {card.id: card.root for card in openai_client(servers.chat).models.list()}
+    assert roots == {"base": "base", **{name: str(path) for name, path in servers.loras.items()}}
+
+
+@pytest.mark.parametrize("length_penalty", [0.0, 1.0])
+def test_beam_search_finds_the_beams_of_transformers(servers, client, length_penalty):
+    prompt, settings = some_tokens(20), {"n": 3, "max_tokens": 6, "use_beam_search": True, **GREEDY}
+    stop = client.generate(prompt, **settings).choices[0].token_ids[2]  # so that some beams end early
+    reply = client.generate(prompt, stop_token_ids=[stop], length_penalty=length_penalty, logprobs=1, **settings)
+    search = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 6, "length_penalty": length_penalty}
+    rows = servers.oracles["base"].generate(torch.tensor([prompt]), eos_token_id=stop, do_sample=False, **search)
+    beams = [row[: row.index(stop) + 1] if stop in row else row for row in rows[:, len(prompt) :].tolist()]
+    assert [choice.token_ids for choice in reply.choices] == beams
+    assert [[entry.token.token_id for entry in choice.logprobs] for choice in reply.choices] == beams
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (20, sum(map(len, beams)))
+
+
+def test_a_reply_with_one_choice_has_its_timings(servers):
+    create = openai_client(servers.chat).completions.create
+    request = {"model": "base", "prompt": "a", "max_tokens": 5, "extra_body": GREEDY}
+    *chunks, last = create(**request, stream=True, stream_options={"include_usage": True})
+    for metrics in (create(**request).metrics, last.metrics):
+        assert metrics["queue_time_ms"] > 0
+        assert metrics["generation_time_ms"] == pytest.approx(4 * metrics["mean_itl_ms"])
+        milliseconds = metrics["time_to_first_token_ms"] + metrics["generation_time_ms"]
+        assert metrics["tokens_per_second"] == pytest.approx(5000 / milliseconds)
+    assert not any("metrics" in each.model_extra for each in (*chunks, create(**request, n=2)))
+
+
+def test_a_chat_may_bring_its_prompt_as_token_ids(servers, client):
+    prompt = some_tokens(12)
+    reply = openai_client(servers.chat).chat.completions.create(
+        model="poet",
+        messages=[{"role": "user", "content": "Hi"}],
+        max_tokens=4,
+        extra_body={"kv_transfer_params": {"prompt_token_ids": prompt}, **GREEDY},
+    )
+    assert reply.prompt_token_ids == prompt
+    assert (
+        reply.choices[0].token_ids == client.generate(prompt, model="poet", max_tokens=4, **GREEDY).choices[0].token_ids
+    )

@@ -36,6 +36,7 @@ _SERVER_ONLY = (
     "max_n",
     "max_logprobs",
     "max_stop_strings",
+    "enable_prompt_token_ids",
 )
 
 _USER = {"role": "user", "content": "What is the capital of France?"}

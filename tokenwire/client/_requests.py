@@ -69,6 +69,8 @@ class Options(ChatOptions, total=False):
     include_reasoning: bool | None
     continuous_usage_stats: bool | None
     return_prompt_text: bool | None
+    use_beam_search: bool | None
+    length_penalty: float | None
 
 
 _REQUEST_OPTIONS = Options.__optional_keys__.intersection(pb.GenerateRequest.DESCRIPTOR.fields_by_name)

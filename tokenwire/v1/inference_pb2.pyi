@@ -227,6 +227,7 @@ class Chat(_message.Message):
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     parallel_tool_calls: _builtins.bool
     """False allows at most one call in a reply. Default: true."""
     add_generation_prompt: _builtins.bool
@@ -247,6 +248,12 @@ class Chat(_message.Message):
 
     @_builtins.property
     def tool_choice(self) -> Global___ToolChoice: ...
+    @_builtins.property
+    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The prompt as a router has already rendered and tokenized it. The fields above then only say how
+        to read the reply. Without --enable-prompt-token-ids it is left out, with a note.
+        """
+
     def __init__(
         self,
         *,
@@ -257,10 +264,11 @@ class Chat(_message.Message):
         add_generation_prompt: _builtins.bool | None = ...,
         continue_final_message: _builtins.bool = ...,
         chat_template_kwargs: _builtins.str = ...,
+        prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "prompt_token_ids", b"prompt_token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -500,6 +508,8 @@ class Sampling(_message.Message):
     RETURN_PROMPT_TEXT_FIELD_NUMBER: _builtins.int
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    USE_BEAM_SEARCH_FIELD_NUMBER: _builtins.int
+    LENGTH_PENALTY_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate for each choice. Default: until EOS or the end of the context.
     -1, or a number as large as the whole context, means the same.
@@ -519,7 +529,9 @@ class Sampling(_message.Message):
     min_p: _builtins.float
     """Drops tokens less likely than this share of the likeliest. In [0, 1]. Default: 0."""
     seed: _builtins.int
-    """The same request with the same seed gives the same tokens. Default: chosen by the server."""
+    """The same request with the same seed gives the same tokens. Default: chosen by the server,
+    and 0 at temperature 0.
+    """
     n: _builtins.int
     """The number of choices. Default: 1."""
     ignore_eos: _builtins.bool
@@ -550,6 +562,10 @@ class Sampling(_message.Message):
     """Puts the usage so far in every message of a stream. Default: false."""
     return_prompt_text: _builtins.bool
     """Returns the text of the rendered prompt. Default: false."""
+    use_beam_search: _builtins.bool
+    """Returns the best `n` replies of a beam search of width `n`, best first. Default: false."""
+    length_penalty: _builtins.float
+    """A beam's score is its logprob divided by its length to this power. In [-10, 10]. Default: 1."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Strings that end the reply. They apply to the answer, not to the reasoning."""
@@ -619,10 +635,12 @@ class Sampling(_message.Message):
         return_prompt_text: _builtins.bool | None = ...,
         allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        use_beam_search: _builtins.bool | None = ...,
+        length_penalty: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_clamp_max_tokens", b"_clamp_max_tokens", "_continuous_usage_stats", b"_continuous_usage_stats", "_echo", b"_echo", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_reasoning", b"_include_reasoning", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_return_prompt_text", b"_return_prompt_text", "_return_token_ids", b"_return_token_ids", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "clamp_max_tokens", b"clamp_max_tokens", "continuous_usage_stats", b"continuous_usage_stats", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_reasoning", b"include_reasoning", "include_stop_str_in_output", b"include_stop_str_in_output", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_clamp_max_tokens", b"_clamp_max_tokens", "_continuous_usage_stats", b"_continuous_usage_stats", "_echo", b"_echo", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_reasoning", b"_include_reasoning", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_return_prompt_text", b"_return_prompt_text", "_return_token_ids", b"_return_token_ids", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_use_beam_search", b"_use_beam_search", "clamp_max_tokens", b"clamp_max_tokens", "continuous_usage_stats", b"continuous_usage_stats", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_reasoning", b"include_reasoning", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "use_beam_search", b"use_beam_search"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clamp_max_tokens", b"_clamp_max_tokens", "_continuous_usage_stats", b"_continuous_usage_stats", "_echo", b"_echo", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_reasoning", b"_include_reasoning", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_return_prompt_text", b"_return_prompt_text", "_return_token_ids", b"_return_token_ids", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "clamp_max_tokens", b"clamp_max_tokens", "continuous_usage_stats", b"continuous_usage_stats", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_reasoning", b"include_reasoning", "include_stop_str_in_output", b"include_stop_str_in_output", "logit_bias", b"logit_bias", "logits_processors", b"logits_processors", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clamp_max_tokens", b"_clamp_max_tokens", "_continuous_usage_stats", b"_continuous_usage_stats", "_echo", b"_echo", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_reasoning", b"_include_reasoning", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_return_prompt_text", b"_return_prompt_text", "_return_token_ids", b"_return_token_ids", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_use_beam_search", b"_use_beam_search", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "clamp_max_tokens", b"clamp_max_tokens", "continuous_usage_stats", b"continuous_usage_stats", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_reasoning", b"include_reasoning", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logits_processors", b"logits_processors", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "use_beam_search", b"use_beam_search"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__clamp_max_tokens: _TypeAlias = _typing.Literal["clamp_max_tokens"]  # noqa: Y015
     _WhichOneofArgType__clamp_max_tokens: _TypeAlias = _typing.Literal["_clamp_max_tokens", b"_clamp_max_tokens"]  # noqa: Y015
@@ -638,6 +656,8 @@ class Sampling(_message.Message):
     _WhichOneofArgType__include_reasoning: _TypeAlias = _typing.Literal["_include_reasoning", b"_include_reasoning"]  # noqa: Y015
     _WhichOneofReturnType__include_stop_str_in_output: _TypeAlias = _typing.Literal["include_stop_str_in_output"]  # noqa: Y015
     _WhichOneofArgType__include_stop_str_in_output: _TypeAlias = _typing.Literal["_include_stop_str_in_output", b"_include_stop_str_in_output"]  # noqa: Y015
+    _WhichOneofReturnType__length_penalty: _TypeAlias = _typing.Literal["length_penalty"]  # noqa: Y015
+    _WhichOneofArgType__length_penalty: _TypeAlias = _typing.Literal["_length_penalty", b"_length_penalty"]  # noqa: Y015
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
@@ -668,6 +688,8 @@ class Sampling(_message.Message):
     _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
+    _WhichOneofReturnType__use_beam_search: _TypeAlias = _typing.Literal["use_beam_search"]  # noqa: Y015
+    _WhichOneofArgType__use_beam_search: _TypeAlias = _typing.Literal["_use_beam_search", b"_use_beam_search"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__clamp_max_tokens) -> _WhichOneofReturnType__clamp_max_tokens | None: ...
     @_typing.overload
@@ -682,6 +704,8 @@ class Sampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__include_reasoning) -> _WhichOneofReturnType__include_reasoning | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__include_stop_str_in_output) -> _WhichOneofReturnType__include_stop_str_in_output | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__length_penalty) -> _WhichOneofReturnType__length_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
@@ -712,6 +736,8 @@ class Sampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k) -> _WhichOneofReturnType__top_k | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_beam_search) -> _WhichOneofReturnType__use_beam_search | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
@@ -787,6 +813,7 @@ class GenerateResponse(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     PROMPT_TEXT_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The request's id, as in the server's logs."""
     model: _builtins.str
@@ -816,6 +843,12 @@ class GenerateResponse(_message.Message):
     def notes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Note]:
         """In a stream: only in the first message."""
 
+    @_builtins.property
+    def metrics(self) -> Global___RequestMetrics:
+        """With --enable-per-request-metrics, for one choice and no beam search. In a stream: only in the
+        last message.
+        """
+
     def __init__(
         self,
         *,
@@ -828,14 +861,80 @@ class GenerateResponse(_message.Message):
         digest: _builtins.str = ...,
         notes: _abc.Iterable[Global___Note] | None = ...,
         prompt_text: _builtins.str = ...,
+        metrics: Global___RequestMetrics | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "digest", b"digest", "id", b"id", "model", b"model", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "digest", b"digest", "id", b"id", "metrics", b"metrics", "model", b"model", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class RequestMetrics(_message.Message):
+    """How long a request took. A field is unset where there was nothing to measure."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_TIME_MS_FIELD_NUMBER: _builtins.int
+    TIME_TO_FIRST_TOKEN_MS_FIELD_NUMBER: _builtins.int
+    TIME_TO_FIRST_CONTENT_TOKEN_MS_FIELD_NUMBER: _builtins.int
+    GENERATION_TIME_MS_FIELD_NUMBER: _builtins.int
+    MEAN_ITL_MS_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    queue_time_ms: _builtins.float
+    """The wait in a backend's queue."""
+    time_to_first_token_ms: _builtins.float
+    """From the end of that wait to the first token."""
+    time_to_first_content_token_ms: _builtins.float
+    """From the end of that wait to the first of the answer's text, which comes after any reasoning."""
+    generation_time_ms: _builtins.float
+    """From the first token to the last."""
+    mean_itl_ms: _builtins.float
+    """The mean time between two tokens."""
+    tokens_per_second: _builtins.float
+    """Generated tokens, over the time from the end of the wait to the last token."""
+    def __init__(
+        self,
+        *,
+        queue_time_ms: _builtins.float | None = ...,
+        time_to_first_token_ms: _builtins.float | None = ...,
+        time_to_first_content_token_ms: _builtins.float | None = ...,
+        generation_time_ms: _builtins.float | None = ...,
+        mean_itl_ms: _builtins.float | None = ...,
+        tokens_per_second: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_generation_time_ms", b"_generation_time_ms", "_mean_itl_ms", b"_mean_itl_ms", "_queue_time_ms", b"_queue_time_ms", "_time_to_first_content_token_ms", b"_time_to_first_content_token_ms", "_time_to_first_token_ms", b"_time_to_first_token_ms", "_tokens_per_second", b"_tokens_per_second", "generation_time_ms", b"generation_time_ms", "mean_itl_ms", b"mean_itl_ms", "queue_time_ms", b"queue_time_ms", "time_to_first_content_token_ms", b"time_to_first_content_token_ms", "time_to_first_token_ms", b"time_to_first_token_ms", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_generation_time_ms", b"_generation_time_ms", "_mean_itl_ms", b"_mean_itl_ms", "_queue_time_ms", b"_queue_time_ms", "_time_to_first_content_token_ms", b"_time_to_first_content_token_ms", "_time_to_first_token_ms", b"_time_to_first_token_ms", "_tokens_per_second", b"_tokens_per_second", "generation_time_ms", b"generation_time_ms", "mean_itl_ms", b"mean_itl_ms", "queue_time_ms", b"queue_time_ms", "time_to_first_content_token_ms", b"time_to_first_content_token_ms", "time_to_first_token_ms", b"time_to_first_token_ms", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__generation_time_ms: _TypeAlias = _typing.Literal["generation_time_ms"]  # noqa: Y015
+    _WhichOneofArgType__generation_time_ms: _TypeAlias = _typing.Literal["_generation_time_ms", b"_generation_time_ms"]  # noqa: Y015
+    _WhichOneofReturnType__mean_itl_ms: _TypeAlias = _typing.Literal["mean_itl_ms"]  # noqa: Y015
+    _WhichOneofArgType__mean_itl_ms: _TypeAlias = _typing.Literal["_mean_itl_ms", b"_mean_itl_ms"]  # noqa: Y015
+    _WhichOneofReturnType__queue_time_ms: _TypeAlias = _typing.Literal["queue_time_ms"]  # noqa: Y015
+    _WhichOneofArgType__queue_time_ms: _TypeAlias = _typing.Literal["_queue_time_ms", b"_queue_time_ms"]  # noqa: Y015
+    _WhichOneofReturnType__time_to_first_content_token_ms: _TypeAlias = _typing.Literal["time_to_first_content_token_ms"]  # noqa: Y015
+    _WhichOneofArgType__time_to_first_content_token_ms: _TypeAlias = _typing.Literal["_time_to_first_content_token_ms", b"_time_to_first_content_token_ms"]  # noqa: Y015
+    _WhichOneofReturnType__time_to_first_token_ms: _TypeAlias = _typing.Literal["time_to_first_token_ms"]  # noqa: Y015
+    _WhichOneofArgType__time_to_first_token_ms: _TypeAlias = _typing.Literal["_time_to_first_token_ms", b"_time_to_first_token_ms"]  # noqa: Y015
+    _WhichOneofReturnType__tokens_per_second: _TypeAlias = _typing.Literal["tokens_per_second"]  # noqa: Y015
+    _WhichOneofArgType__tokens_per_second: _TypeAlias = _typing.Literal["_tokens_per_second", b"_tokens_per_second"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__generation_time_ms) -> _WhichOneofReturnType__generation_time_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_itl_ms) -> _WhichOneofReturnType__mean_itl_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__queue_time_ms) -> _WhichOneofReturnType__queue_time_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__time_to_first_content_token_ms) -> _WhichOneofReturnType__time_to_first_content_token_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__time_to_first_token_ms) -> _WhichOneofReturnType__time_to_first_token_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens_per_second) -> _WhichOneofReturnType__tokens_per_second | None: ...
+
+Global___RequestMetrics: _TypeAlias = RequestMetrics  # noqa: Y015
 
 @_typing.final
 class Choice(_message.Message):
@@ -1401,6 +1500,26 @@ class GetModelInfoResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AdapterPathsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
@@ -1414,6 +1533,7 @@ class GetModelInfoResponse(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_PATHS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served name."""
     max_model_len: _builtins.int
@@ -1446,6 +1566,10 @@ class GetModelInfoResponse(_message.Message):
     def template(self) -> Global___Template:
         """Unset if the model has no chat template."""
 
+    @_builtins.property
+    def adapter_paths(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The folder or hub name that each adapter came from, by its name."""
+
     def __init__(
         self,
         *,
@@ -1462,10 +1586,11 @@ class GetModelInfoResponse(_message.Message):
         device: _builtins.str = ...,
         kernels: _builtins.str = ...,
         version: _builtins.str = ...,
+        adapter_paths: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["template", b"template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "device", b"device", "digest", b"digest", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "kernels", b"kernels", "max_model_len", b"max_model_len", "model", b"model", "quantization", b"quantization", "template", b"template", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_paths", b"adapter_paths", "adapters", b"adapters", "aliases", b"aliases", "device", b"device", "digest", b"digest", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "kernels", b"kernels", "max_model_len", b"max_model_len", "model", b"model", "quantization", b"quantization", "template", b"template", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,7 @@ def engine_info(backend: Backend, options: EngineOptions) -> pb.EngineInfo:
         vocab_size=input_processor.vocab_size,
         eos_token_ids=sorted(input_processor.eos_token_ids),
         adapters=input_processor.adapters,
+        adapter_paths=dict(entry.split("=", 1) for entry in options.lora_modules),
         block_size=options.block_size,
         max_num_seqs=runner.limits.max_seqs,
         embedding_size=runner.model.config.hidden_size,
@@ -98,7 +99,7 @@ def _read_submit(submit: pb.Submit, engine_id: int) -> EngineRequest:
 def write_output(response: pb.ExchangeResponse, link_id: int, output: EngineOutput) -> None:
     message = response.outputs.add(id=link_id, token_ids=output.token_ids)
     if output.cached_tokens is not None:
-        message.cached_tokens = output.cached_tokens
+        message.cached_tokens, message.queue_seconds = output.cached_tokens, output.queue_seconds
     if output.logprobs:
         message.logprobs.extend(map(_logprobs, output.logprobs))
     if output.prompt_logprobs:
@@ -122,6 +123,7 @@ def split_output(output: EngineOutput) -> Iterator[EngineOutput]:
             [],
             prompt_logprobs=entries[start : start + _MAX_PROMPT_LOGPROBS],
             cached_tokens=output.cached_tokens,
+            queue_seconds=output.queue_seconds,
         )
         output.cached_tokens = None
     output.prompt_logprobs = entries[last:]

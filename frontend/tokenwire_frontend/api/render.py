@@ -35,7 +35,7 @@ def _routes(service: Service) -> list[Route]:
         completion = await service.offload(len(body), requests.read_render, body)
         ctx.offer_id(completion.body.request_id)
         with requests.named_as_sent(completion.names):
-            return await service.render(completion.requests[0], ctx)
+            return requests.notes_as_sent(await service.render(completion.requests[0], ctx), completion.names)
 
     async def render(request: Request) -> Response:
         response = await rendered(request)

@@ -11,16 +11,18 @@ from typing import Any, Self
 
 from tokenwire import __version__
 from tokenwire._common.model_files import ModelFiles
-from tokenwire._common.notes import Notes
+from tokenwire._common.notes import NoteKind, Notes
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.formats.base import ReplyFormat
+from tokenwire_frontend.output.beam_search import BeamSearch
 from tokenwire_frontend.output.choice import OutputSettings
 from tokenwire_frontend.output.detokenizer import Detokenizer
 from tokenwire_frontend.output.reply import ReplyBuilder
 from tokenwire_frontend.output.schema_check import OutputCollector, ReplySchemas
 from tokenwire_frontend.prompt import limits
+from tokenwire_frontend.prompt.beams import ask_for_candidates
 from tokenwire_frontend.prompt.chat import ChatRenderer
 from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, too_long
 from tokenwire_frontend.prompt.grammar import answer_forms, build_grammar
@@ -67,6 +69,8 @@ class PreparedRequest:
         if sampling.return_prompt_text:
             first.prompt_text = self.prompt
         echo = self.prompt if sampling.echo else ""
+        if sampling.use_beam_search:
+            return BeamSearch(self.submit, self._output, first, echo)
         collector = OutputCollector(self._to_check, len(echo)) if self._to_check else None
         return ReplyBuilder(self.submit, self._output, first, echo, collector)
 
@@ -141,6 +145,7 @@ class ServedModel:
             model=self.names[0],
             aliases=self.names[1:],
             adapters=info.adapters,
+            adapter_paths=info.adapter_paths,
             max_model_len=info.max_model_len,
             vocab_size=info.vocab_size,
             eos_token_ids=info.eos_token_ids,
@@ -178,6 +183,9 @@ class ServedModel:
             )
             own_ids, text, template = chat.token_ids, chat.text, chat.template
             reply_format, tools = chat.reply_format, chat.tools
+            if forwarded := self._forwarded_ids(request.chat, limit, notes):
+                kind, own_ids, text, template = "token_ids", forwarded, None, None
+                field = "prompt_token_ids"
         elif kind == "prompt":
             own_ids, text = self._encode(request.prompt, limit, field), request.prompt
         elif kind == "token_ids":
@@ -191,15 +199,17 @@ class ServedModel:
             text = self.detokenizer.decode(kept_ids)
             if not truncation.keeps_end:
                 reply_format = replace(reply_format, reasoning_opened=False)
-        self._sampling.fit(sampling, len(token_ids), field, notes, chat=kind == "chat")
+        self._sampling.fit(sampling, len(token_ids), field, notes, chat=request.HasField("chat"))
 
         submit.prompt_token_ids.extend(token_ids)
         self._sampling.for_engine(sampling, submit.sampling)
         if grammar := build_grammar(answers, tools, reply_format, self.detokenizer.added_ids, schemas):
             submit.sampling.grammar.CopyFrom(grammar)
+        if sampling.use_beam_search:
+            ask_for_candidates(submit.sampling, sampling.n, self.info)
         self._refuse_if_strict(notes)
         hidden_ids = self._hidden_ids(sampling, reply_format)
-        match_text = kind == "chat" and sampling.HasField("logprobs") and not sampling.return_token_ids
+        match_text = request.HasField("chat") and sampling.HasField("logprobs") and not sampling.return_token_ids
         output = OutputSettings(self.detokenizer, token_ids, sampling, reply_format, hidden_ids, match_text)
         model = submit.adapter or self.names[0]
         return PreparedRequest(model, token_ids, sampling, notes, submit, text, template, output, schemas.to_check)
@@ -209,7 +219,7 @@ class ServedModel:
         self._adapter(request.model)
         notes = Notes(request.notes)
         if request.HasField("chat"):
-            own_ids = self._chat_for(request.model).render(request.chat, self._tokenize_limit, notes).token_ids
+            own_ids = self._chat_for(request.model).tokenize(request.chat, self._tokenize_limit, notes)
         elif request.HasField("prompt"):
             own_ids = self._encode(request.prompt, self._tokenize_limit, "prompt")
         else:
@@ -316,6 +326,15 @@ class ServedModel:
         if len(token_ids) > limit:
             raise too_long(len(token_ids), limit, field)
         return list(token_ids)
+
+    def _forwarded_ids(self, chat: pb.Chat, limit: int, notes: Notes) -> list[int]:
+        """The ids can hold any control token, so the server must allow them."""
+        if self._options.enable_prompt_token_ids:
+            return self._given_ids(chat.prompt_token_ids, limit, "prompt_token_ids")
+        if chat.prompt_token_ids:
+            message = "prompt_token_ids was left out, and messages was rendered: it needs --enable-prompt-token-ids"
+            notes.add(NoteKind.IGNORED_FIELD, "prompt_token_ids", message)
+        return []
 
     def _check_input(self, token_ids: Sequence[int], field: str) -> None:
         if not token_ids:

@@ -24,8 +24,10 @@ from tokenwire_frontend.core.key_limits import KeyLimits
 from tokenwire_frontend.core.served_model import PreparedRequest
 from tokenwire_frontend.core.validator_pool import ValidatorPool
 from tokenwire_frontend.options import FrontendOptions
+from tokenwire_frontend.output.beam_search import BeamSearch
 from tokenwire_frontend.output.reply import ReplyBuilder
 from tokenwire_frontend.output.schema_check import SchemaCheck
+from tokenwire_frontend.output.timer import ChoiceTimer
 from tokenwire_frontend.routing.balancer import affinity_key
 from tokenwire_frontend.routing.catalog import CatalogEntry
 from tokenwire_frontend.routing.pacer import StreamPacer
@@ -285,11 +287,15 @@ class Service:
         self, request: pb.GenerateRequest, seed: int, ctx: RequestContext, model: CatalogEntry
     ) -> RoutingPlan[ReplyBuilder]:
         prepared = self._prepare(model, request, seed, ctx)
-        ids, sampling = prepared.token_ids, prepared.sampling
+        ids, sampling, reply = prepared.token_ids, prepared.sampling, prepared.reply()
+        next_round = reply.beams_left if isinstance(reply, BeamSearch) else None
+        if self.options.enable_per_request_metrics and sampling.n == 1 and not next_round:
+            reply.timer = ChoiceTimer()
         return RoutingPlan(
             model,
-            prepared.reply(),
-            sequences=sampling.n,
+            reply,
+            sequences=next_round() if next_round else sampling.n,
+            next_round=next_round,
             prompt_tokens=len(ids),
             context=min(len(ids) + sampling.max_tokens, model.engine.max_model_len),
             key=affinity_key(request, ids, model.engine.block_size),

@@ -74,6 +74,7 @@ class ChoiceState:
         self.seed = seed
         self.token_ids: list[int] = []
         self.reasoning_tokens = 0
+        self.has_text = False
         self.finish = pb.FINISH_REASON_UNSPECIFIED
         self._stop_token: int | None = None
         self._min_tokens = sampling.min_tokens
@@ -208,6 +209,7 @@ class ChoiceState:
         if text and self._delta.calls:
             self._set_aside()  # a delta's parts are in one order, so readers can tell what came first
         self._delta.add_text(text)
+        self.has_text = self.has_text or bool(text)
         if self._aligner:
             self._aligner.add_text(len(text))
             self._delta.add_logprobs(self._aligner.release())

@@ -11,6 +11,7 @@ from tokenwire.backend.v1 import engine_pb2
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.output.choice import LOGPROB_WEIGHT, ChoiceState, OutputSettings, write_logprobs
 from tokenwire_frontend.output.schema_check import OutputCollector
+from tokenwire_frontend.output.timer import ChoiceTimer
 
 _MESSAGE_WEIGHT = 512 << 10
 
@@ -36,6 +37,8 @@ class ReplyBuilder:
         self._model = first.model
         self.collector = collector
         """Set if finished outputs must be checked against a schema."""
+        self.timer: ChoiceTimer | None = None
+        """Set this to have the last message carry the timings of the only choice."""
         self._submit = submit
         self._settings = settings
         self._choices = [ChoiceState(settings, choice_seed(sampling.seed, index), echo) for index in range(sampling.n)]
@@ -83,6 +86,8 @@ class ReplyBuilder:
             if self._prompt_missing:
                 self._feed_prompt_logprobs(output)
         choice.feed(output)
+        if self.timer:
+            self.timer.record(output, choice.has_text)
         if choice.has_delta:
             self._with_deltas[index] = choice
         if choice.finish:
@@ -116,6 +121,8 @@ class ReplyBuilder:
             usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
             usage.cached_tokens = self._cached_tokens or 0
             usage.reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
+        if self.done and self.timer:
+            self.timer.write(response.metrics, self.completion_tokens)
         return response
 
     def _feed_prompt_logprobs(self, output: engine_pb2.Output) -> None:

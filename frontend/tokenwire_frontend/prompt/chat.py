@@ -1,5 +1,6 @@
 """From a chat request to its prompt's token ids, and to the format of its replies."""
 
+import copy
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -120,6 +121,15 @@ class ChatRenderer:
             if not template.capabilities.parallel_calls:
                 tools = replace(tools, one_call=True)
         return ChatPrompt(text, token_ids, template.identity, tools, reply_format)
+
+    def tokenize(self, chat: pb.Chat, limit: int, notes: Notes) -> list[int]:
+        """Tools that the template has no place for add no tokens. Only a reply would be wrong without them."""
+        if chat.tools and not self.format_for(chat).template.capabilities.tools:
+            chat = copy.copy(chat)
+            chat.ClearField("tools")
+            chat.ClearField("tool_choice")
+            notes.add(NoteKind.IGNORED_FIELD, "tools", "tools was left out: the chat template has no place for tools")
+        return self.render(chat, limit, notes).token_ids
 
     def _encode_as_text(
         self, chat_format: ChatFormat, conversation: Conversation, rendering: Rendering

@@ -40,6 +40,9 @@ class PromptOptions:
     allow_control_tokens: bool = flag(
         False, "Let the text of a control token in any message become that token, as transformers does"
     )
+    enable_prompt_token_ids: bool = flag(
+        False, "Let a chat bring its prompt as token ids, which bypass the chat template"
+    )
     strict_requests: bool = flag(False, "Refuse any request of which a part would be adapted or left out")
     max_messages: int = flag(20_000, "The most messages in a conversation", low=1)
     max_n: int = flag(128, "The most choices that a request may ask for", low=1)

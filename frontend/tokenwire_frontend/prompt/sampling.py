@@ -9,6 +9,7 @@ from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.prompt import limits
+from tokenwire_frontend.prompt.beams import resolve_beam_search
 from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, overflow
 from tokenwire_frontend.prompt.generation_config import NUMBERS, GenerationDefaults
 from tokenwire_frontend.prompt.limits import at_most
@@ -64,6 +65,9 @@ class SamplingResolver:
             self._limit_length(sampling, notes)
         if sampling.echo and sampling.HasField("logprobs") and not sampling.HasField("prompt_logprobs"):
             sampling.prompt_logprobs = sampling.logprobs
+        resolve_beam_search(sampling, given, notes)
+        if sampling.temperature == 0 and not given.HasField("seed"):
+            sampling.seed = 0  # nothing is drawn, so equal requests get equal choices
         return sampling
 
     def room_for_prompt(self, sampling: pb.Sampling) -> int:

@@ -64,6 +64,8 @@ class RoutingPlan(Generic[G]):
     """For the balancer: requests with one key share a prefix."""
     token_weight: int = 1
     """What one token adds to the unread count: itself and its logprobs."""
+    next_round: Callable[[], int] | None = None
+    """For work in rounds, such as beam search: how many sequences follow once these have all ended."""
 
     def fits(self, link: BackendLink) -> bool:
         ours, theirs = self.model.engine, link.engine
@@ -172,9 +174,15 @@ class RoutedRequest(Generic[G]):
             self._end_probation()
         if ended and self._link is not None:
             self._open.remove(index)
-            self._count_end(index, "length" if output.finish == engine_pb2.FINISH_LENGTH else "stop")
             self._link.cancel([self._ids.pop(index)])
-            if not self._open:
+            next_round = self.plan.next_round
+            following = next_round() if next_round else 0
+            if not following:
+                self._count_end(index, "length" if output.finish == engine_pb2.FINISH_LENGTH else "stop")
+            if not self._open and following:
+                self._open = set(range(following))
+                self._leave("next round")
+            elif not self._open:
                 self._end()
         if self.unread > MAX_UNREAD and self._was_admitted:
             self._leave("paused")
@@ -300,6 +308,8 @@ class RoutedRequest(Generic[G]):
         link.keys[self.plan.key] += 1
 
     async def _after_leaving(self, link: BackendLink) -> None:
+        if self._reason == "next round":
+            return
         if self._reason == "paused":
             metrics.pauses.inc()
             await self._caught_up.wait()

@@ -46,7 +46,8 @@ _HONOURED: tuple[Rule, ...] = (
         --generation-config --override-generation-config --enable-auto-tool-choice --tool-call-parser --reasoning-parser
         --host --port --grpc-port --root-path --api-key --allow-credentials --ssl-certfile --ssl-keyfile --ssl-ca-certs
         --ssl-cert-reqs --enable-ssl-refresh --enable-force-include-usage --return-tokens-as-token-ids
-        --enable-log-requests --disable-log-requests --max-log-len --otlp-traces-endpoint""",
+        --enable-log-requests --disable-log-requests --max-log-len --otlp-traces-endpoint
+        --enable-per-request-metrics --enable-prompt-token-ids""",
     ),
     Widened("NAME=PATH, or JSON with a name and a path", "--lora-modules", translators.lora_modules),
     Widened("a JSON list, or words", "--allowed-origins --allowed-methods --allowed-headers", translators.json_list),
@@ -208,9 +209,9 @@ _NOT_NEEDED: tuple[Rule, ...] = (
         "the routes and fields that it is for do not exist",
         """--enable-sleep-mode --sleep-mode-backend= --sleep-mode-offload-cudagraph --sleep-preserve-parameter-names=...
         --enable-nccl-comm-suspend --weight-transfer-config= --profiler-config= --enable-scale-out
-        --enable-server-load-tracking --enable-prompt-token-ids --enable-trace-replay --disable-fastapi-docs
+        --enable-server-load-tracking --enable-trace-replay --disable-fastapi-docs
         --enable-offline-docs --endpoint-plugin-stop-timeout=
-        --enable-per-request-metrics --per-request-spec-decode-metrics= --fingerprint-mode= --fingerprint-value=
+        --per-request-spec-decode-metrics= --fingerprint-mode= --fingerprint-value=
         --enable-prompt-adapter --max-prompt-adapters= --max-prompt-adapter-token=""",
     ),
     NotNeeded("/tokenizer_info is always served", "--enable-tokenizer-info-endpoint"),

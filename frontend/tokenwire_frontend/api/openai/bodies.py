@@ -114,6 +114,8 @@ class GenerationFields(PromptFields):
     best_of: Int32 | None = None
     seed: Int64 | None = None
     do_sample: bool = True
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: Limit | None = None
@@ -159,8 +161,18 @@ class GenerationFields(PromptFields):
     return_prompt_text: bool | None = None
 
 
+class KvTransferParams(JsonObject):
+    """What a router passes from the server that read a prompt to the one that answers it."""
+
+    prompt_token_ids: TokenIds = []
+
+    other_fields = others.ON_KV_TRANSFER
+
+
 class ChatCompletionBody(GenerationFields):
     """Together with ChatFields."""
+
+    kv_transfer_params: KvTransferParams | None = None
 
     other_fields = others.ON_CHAT
 

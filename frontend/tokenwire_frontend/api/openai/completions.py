@@ -153,6 +153,10 @@ def _usage(usages: Iterable[pb.Usage]) -> Json:
     }
 
 
+def _metrics(metrics: pb.RequestMetrics) -> Json:
+    return {field.name: value for field, value in metrics.ListFields()}
+
+
 def completion_reply(completion: CompletionRequest, responses: Sequence[pb.GenerateResponse]) -> Json:
     """The body for either route, from the joined response to each of `completion.requests`."""
     reply: Json = _head(completion, responses[0], "chat.completion") | {"choices": []}
@@ -165,6 +169,10 @@ def completion_reply(completion: CompletionRequest, responses: Sequence[pb.Gener
         else:
             nulls = _NO_CHOICE_FIELDS | _NO_PROMPT_FIELDS
             reply["choices"] += [nulls | writer.completion(choice) for choice in response.choices]
+    if len(responses) == 1 and responses[0].HasField("metrics"):
+        # No content reaches the client before the whole reply does, so the time to the first is null.
+        unmeasured = dict.fromkeys(pb.RequestMetrics.DESCRIPTOR.fields_by_name)
+        reply["metrics"] = unmeasured | _metrics(responses[0].metrics) | {"time_to_first_content_token_ms": None}
     return reply | {"usage": _usage(response.usage for response in responses)}
 
 
@@ -179,6 +187,7 @@ class ChunkEncoder:
         self._continuous_usage = completion.requests[0].sampling.continuous_usage_stats
         self._usages: dict[int, pb.Usage] = {}
         """The latest of each prompt."""
+        self._metrics: Json = {}
         self._start = b""
         """What every event starts with, encoded once."""
 
@@ -198,12 +207,15 @@ class ChunkEncoder:
                 self._owes_prompt_fields = False
         if response.HasField("usage"):
             self._usages[index] = response.usage
+            if len(self._writers) == 1 and response.HasField("metrics"):
+                self._metrics = {"metrics": _metrics(response.metrics)}
         write = writer.chat_delta if self._is_chat else writer.completion
         events += [self._event(index, write(choice), {}) for choice in choices]
         return b"".join(events)
 
     def end(self) -> bytes:
-        usage = self._start + b'],"usage":' + _encode(_usage(self._usages.values())) + b"}\n\n"
+        totals = {"usage": _usage(self._usages.values())} | self._metrics
+        usage = self._start + b"]," + _encode(totals)[1:] + b"\n\n"
         return (usage if self._include_usage else b"") + b"data: [DONE]\n\n"
 
     def _event(self, index: int, choice: Json, more: Json) -> bytes:

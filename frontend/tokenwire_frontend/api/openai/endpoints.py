@@ -74,6 +74,7 @@ class _OpenAIRoutes:
         ctx.offer_id(completion.body.request_id)
         with requests.named_as_sent(completion.names):
             responses = [await self._service.render(request, ctx) for request in completion.requests]
+        responses = [requests.notes_as_sent(response, completion.names) for response in responses]
         size = sum(response.ByteSize() for response in responses)
         return await self._write(size, lambda: replies.vllm_render_reply(completion, responses, ctx.request_id))
 

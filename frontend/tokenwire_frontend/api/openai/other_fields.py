@@ -5,6 +5,7 @@ from tokenwire._common.json_reader import Alias, FieldRule, Harmless, LeftOut, R
 _NO_SAMPLER = "this server has no such sampler"
 _NO_OUTPUT = "this server does not return that"
 _TEXT_ONLY = "this server reads only text"
+_NO_CONNECTOR = LeftOut("this server does not use vLLM's connectors")
 
 
 def _all(rule: FieldRule, names: str) -> dict[str, FieldRule]:
@@ -34,9 +35,7 @@ ON_GENERATION: dict[str, FieldRule] = {
     "regex": Alias("guided_regex"),
     "ebnf": Alias("guided_grammar"),
     # vLLM.
-    "use_beam_search": Refused("is not supported: ask for n choices with logprobs, and pick one"),
-    "length_penalty": LeftOut("it applies only to beam search", off=(1,)),
-    "early_stopping": LeftOut("it applies only to beam search"),
+    "early_stopping": LeftOut("a beam search ends once no running beam scores above the finished ones"),
     "prompt_embeds": Refused(f"is not supported: {_TEXT_ONLY} and token ids"),
     "watermarking": Refused("is not supported: this server does not watermark text"),
     "structural_tag": Refused("is not supported: use tools, or structured_outputs.grammar"),
@@ -47,7 +46,7 @@ ON_GENERATION: dict[str, FieldRule] = {
     "repetition_detection": LeftOut("this server does not end a reply for repeating itself"),
     "stream_interval": LeftOut("tokens are sent as soon as the client can read them", off=(1,)),
     "vllm_xargs": LeftOut("give a processor's arguments in logits_processors"),
-    **_all(LeftOut("this server does not use vLLM's connectors"), "kv_transfer_params ec_transfer_params"),
+    "ec_transfer_params": _NO_CONNECTOR,
     **_all(LeftOut(_NO_OUTPUT), "return_weight_versions return_token_offsets routed_experts_prompt_start"),
     # llama.cpp, and the front ends that were written for it.
     **_all(LeftOut(_NO_SAMPLER), "mirostat mirostat_mode dynatemp_range dry_multiplier xtc_probability top_a"),
@@ -79,8 +78,13 @@ ON_CHAT: dict[str, FieldRule] = {
     "parse_tool_calls": LeftOut("calls always come in tool_calls", off=(True,)),
 }
 
+ON_KV_TRANSFER = _all(
+    _NO_CONNECTOR, "do_remote_decode do_remote_prefill remote_engine_id remote_block_ids remote_host remote_port"
+)
+
 ON_COMPLETION: dict[str, FieldRule] = {
     **ON_GENERATION,
+    "kv_transfer_params": _NO_CONNECTOR,
     "suffix": Refused("is not supported: write the model's own fill-in-the-middle tokens in prompt"),
     "tools": Refused("needs messages: use /v1/chat/completions"),
 }

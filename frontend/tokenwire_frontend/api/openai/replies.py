@@ -111,7 +111,8 @@ def _plain(message: pb.Sampling | pb.StructuredOutputs) -> Json:
 
 def model_cards(info: pb.GetModelInfoResponse, created: int) -> list[Json]:
     card = {"object": "model", "created": created, "owned_by": "tokenwire", "max_model_len": info.max_model_len}
+    paths = info.adapter_paths
     return [
         *({"id": name, **card, "root": info.model, "parent": None} for name in (info.model, *info.aliases)),
-        *({"id": name, **card, "root": name, "parent": info.model} for name in info.adapters),
+        *({"id": name, **card, "root": paths.get(name, name), "parent": info.model} for name in info.adapters),
     ]

@@ -57,6 +57,9 @@ def read_chat_completion(body: Body, reader: JsonReader | None = None) -> Comple
     if isinstance(chat.reasoning, bodies.ReasoningOptions) and chat.reasoning.exclude:
         sampling.include_reasoning = False
     request = pb.GenerateRequest(chat=to_chat(reader, chat), sampling=sampling, **prompt_settings(fields))
+    if fields.kv_transfer_params:
+        request.chat.prompt_token_ids.extend(fields.kv_transfer_params.prompt_token_ids)
+        names["prompt_token_ids"] = "kv_transfer_params.prompt_token_ids"
     request.notes.extend(reader.notes)
     return CompletionRequest([request], fields, names, uses_functions(chat))
 
@@ -151,6 +154,14 @@ def as_sent(error: RequestError, names: Mapping[str, str]) -> RequestError:
             message = message if count else f"{outer}: {message}"
             return RequestError(message, field=outer + error.field[found.end() :], code=error.code)
     return error
+
+
+def notes_as_sent(response: pb.RenderResponse, names: Mapping[str, str]) -> pb.RenderResponse:
+    """Renames the fields of its notes in place, as `as_sent` does an error's."""
+    for note in response.notes:
+        renamed = as_sent(RequestError(note.message, field=note.field), names)
+        note.field, note.message = renamed.field, renamed.message
+    return response
 
 
 @contextmanager

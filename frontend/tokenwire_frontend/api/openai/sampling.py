@@ -13,7 +13,7 @@ _PLAIN = (
     *("min_tokens", "n", "seed", "temperature", "top_p", "min_p", "stop_token_ids", "prompt_logprobs"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos", "include_stop_str_in_output"),
     *("skip_special_tokens", "echo", "include_reasoning", "return_token_ids", "return_prompt_text"),
-    *("allowed_token_ids", "logprob_token_ids"),
+    *("allowed_token_ids", "logprob_token_ids", "use_beam_search", "length_penalty"),
 )
 _TOKEN_ID = re.compile(r"-?[0-9]{1,9}")
 _BAN = -100.0
