@@ -42,7 +42,7 @@ def main() -> None:
     model = build_model(config, group.rank, group.size)
 
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-    before, start = _mib("VmRSS"), time.perf_counter()
+    before, anonymous_before, start = _mib("VmRSS"), _mib("RssAnon"), time.perf_counter()
     load_weights(
         model, folder, kernels, group, dtype=dtype, quantization=args.quantization, max_tokens=16, max_model_len=16
     )
@@ -54,6 +54,7 @@ def main() -> None:
         "largest_shard_mib": max(file_sizes) / 2**20,
         "peak_mib": _mib("VmHWM") - before,
         "after_mib": _mib("VmRSS") - before,
+        "after_without_libraries_mib": _mib("RssAnon") - anonymous_before,
     }
     print(json.dumps({name: round(value, 2) for name, value in figures.items()}))
 

@@ -9,7 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+from tests.support.gguf_files import gguf_checkpoint
 from tests.support.matrix import FEATURES, MODES, run_matrix
+from tests.support.quantized import compressed_checkpoint
 from tests.support.tiny import FAMILIES, tiny_adapter, tiny_checkpoint
 
 VARIANTS = {
@@ -20,8 +22,18 @@ VARIANTS = {
     **{family: {"family": family} for family in FAMILIES if family != "llama"},
     "fp8_cache": {"kv_cache_dtype": "fp8"},
     "experts_lora_int8": {"family": "qwen3_moe", "lora": True, "quantization": "int8"},
+    "experts_lora_nvfp4": {"family": "qwen3_moe", "lora": True, "stored": "NVFP4"},
+    "gguf_two_ranks_lora": {"tensor_parallel_size": 2, "lora": True, "stored": "gguf"},
 }
 QUICK = {"base"}
+
+
+def stored_as(format, model, folder):
+    if format == "gguf":  # the MLP's 112 inputs are no whole number of blocks
+        return gguf_checkpoint(folder / "model.gguf", model, {"ffn_down": "BF16", "attn_v": "Q8_0", "": "Q5_1"})
+    return (
+        compressed_checkpoint(folder / "model", model, format, ignore=["re:.*0.mlp", "re:.*gate$"]) if format else model
+    )
 
 
 @pytest.fixture(
@@ -30,7 +42,7 @@ QUICK = {"base"}
 def matrix(request, tmp_path_factory):
     settings = {"dtype": "bfloat16", **VARIANTS[request.param]}
     model = tiny_checkpoint(tmp_path_factory.mktemp("model"), settings.pop("family", "llama"))
-    settings["model"] = str(model)
+    settings["model"] = str(stored_as(settings.pop("stored", None), model, tmp_path_factory.mktemp("stored")))
     name = "tuned" if settings.pop("lora", False) else ""
     settings["lora_modules"] = (f"tuned={tiny_adapter(tmp_path_factory.mktemp('adapter'), model)}",) if name else ()
     ranks = settings.get("tensor_parallel_size", 1)

@@ -214,6 +214,12 @@ def test_a_wrong_tensor_or_setting_is_named(write, settings, message):
         logits(write(**settings))
 
 
+def test_sizing_does_not_believe_a_wrong_width(write):
+    path = write("llama", "Q8_0", metadata={"llama.feed_forward_length": 2**30})
+    with pytest.raises(SetupError, match=r"blk\.0\.ffn_down\.weight .* has 128 inputs"):
+        inspect_model(EngineOptions(model=str(path)))
+
+
 def test_a_damaged_file_is_refused_before_its_counts_are_believed(write):
     path = write()
     whole = path.read_bytes()

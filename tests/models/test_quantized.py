@@ -178,6 +178,7 @@ def test_modelopt_mixed_by_layer(compress):
     ("family", "format", "settings"),
     [
         ("qwen3_moe", "auto_gptq", {"bits": 4, "sym": True, "group_size": 128}),
+        ("gpt2", "auto_gptq", {"bits": 4, "sym": False, "group_size": 32}),
         ("llama", "auto_gptq", {"bits": 8, "sym": True, "group_size": -1}),
         ("llama", "auto_gptq", {"bits": 3, "sym": True, "group_size": 64}),
         ("phi3", "auto_awq", {"bits": 4, "sym": False, "group_size": 32}),

@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.support.gguf_files import gguf_checkpoint
 from tests.support.processes import Server, free_port
+from tests.support.quantized import compressed_checkpoint, oracle_folder
 from tests.support.split_cases import MESSAGES, TOKENS
 from tests.support.stepping import oracle_logits, oracle_model
 from tests.support.tiny import FAMILIES, tiny_adapter, tiny_checkpoint, tiny_model
@@ -25,6 +27,9 @@ CASES = [
     "qwen3_moe + int8",
     "qwen3_moe + lora + int8",
     "llama + lora + int8",
+    "w4a16 + lora",
+    "fp8 blocks",
+    "gguf",
 ]
 
 
@@ -36,12 +41,25 @@ def cases(checkpoint, tmp_path_factory):
     folders["uneven"] = tiny_checkpoint(folder / "uneven", **odd_sizes)
     folders["stacked experts"] = folder / "stacked"
     tiny_model("mixtral").save_pretrained(folder / "stacked", save_original_format=False)
+    # The ranks' shares start and end inside groups and blocks, and each pads its share of a quantized vocabulary.
+    wide = tiny_checkpoint(folder / "wide", "mixtral", hidden_size=256, intermediate_size=256)
+    quantized = {
+        "w4a16": compressed_checkpoint(folder / "w4a16", wide, "W4A16_ASYM", ignore=[]),
+        "fp8 blocks": compressed_checkpoint(folder / "fp8", wide, "FP8_BLOCK"),
+        "gguf": gguf_checkpoint(folder / "model.gguf", wide, {"attn_v|ffn_down|^output": "Q6_K", "": "Q4_K"}),
+    }
+    folders |= {name: oracle_folder(path) for name, path in quantized.items()}
 
     def case(name):
         family, *extras = name.split(" + ")
         settings = {"bias": "all", "modules_to_save": ["wte", "lm_head"]} if "tables and biases" in extras else {}
         loras = [str(tiny_adapter(folder / name, folders[family], **settings))] if "lora" in extras else []
-        return {"folder": str(folders[family]), "loras": loras, "int8": "int8" in extras}
+        return {
+            "folder": str(quantized.get(family, folders[family])),
+            "oracle": str(folders[family]),
+            "loras": loras,
+            "int8": "int8" in extras,
+        }
 
     cases = {name: case(name) for name in CASES}
     (folder / "cases.json").write_text(json.dumps(cases))
@@ -64,7 +82,7 @@ def ranks(request, cases):
 @pytest.mark.parametrize("name", CASES)
 def test_a_split_model_agrees_with_the_oracle(ranks, cases, name):
     case = cases[1][name]
-    model = oracle_model(case["folder"], *case["loras"], int8=case["int8"], ranks=len(ranks))
+    model = oracle_model(case["oracle"], *case["loras"], int8=case["int8"], ranks=len(ranks))
     assert_close(ranks[0][name]["alone"], oracle_logits(model, TOKENS), atol=2e-4, rtol=0)
 
 

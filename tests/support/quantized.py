@@ -51,9 +51,9 @@ def auto_round_checkpoint(folder, base, format, **settings):
     rounder.save_quantized(str(folder / "saved"), format=format)
     for path in next(folder.rglob("config.json")).parent.iterdir():
         path.rename(folder / path.name)
-    # AutoRound saves what it leaves unquantized in float16.
+    # AutoRound may save what it leaves unquantized in float16, and a tied head a second time.
     saved = load_file(folder / "model.safetensors")
-    names = load_file(base / "model.safetensors")
+    names = {*load_file(base / "model.safetensors"), *saved.keys() & {"lm_head.weight"}}
     _save(oracle_folder(folder), base, {name: saved[name] if name in saved else rounded[name] for name in names})
     return folder
 

@@ -83,7 +83,7 @@ def model_files(header: GgufHeader, generation_config: dict[str, Any]) -> ModelF
         tokenizer_json=tokenizer.to_str(),
         special_tokens=special,
         chat_templates=_chat_templates(header),
-        chat_template_source=header.path.name,
+        chat_template_source="the GGUF file",
         eos_token_ids=eos_token_ids(header),
         generation_config=generation_config,
     )

@@ -9,12 +9,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from tokenwire.errors import SetupError
 from tokenwire_backend.weights.specs import MatrixKind, MatrixSpec, WeightSlice
 from tokenwire_kernels.weight import Quantization, Weight
 
 APPLIED_AT_LOAD: dict[str | None, Quantization] = {"int8": "int8", "fp8": "fp8"}
 """The values of --quantization that quantize float weights."""
 
+_MAX_WIDTH = 1 << 20  # of a quantized matrix, so that sizing a wrong config takes little memory
 _SAMPLE_ROWS = 32  # every packing of rows into words divides this
 
 
@@ -47,6 +49,8 @@ class Layout(ABC):
 
     def sample_row(self, part: WeightSlice) -> Weight:
         """One row with the types and sizes that the slice would have once it is read. Its values mean nothing."""
+        if part.shape[1] > _MAX_WIDTH:
+            raise SetupError(f"{part.module} would have {part.shape[1]} inputs, and the limit is {_MAX_WIDTH}")
         return _sample_row(self, part.shape[1], part.columns)
 
     def packed_bytes(self, part: WeightSlice, num_rows: int) -> int:

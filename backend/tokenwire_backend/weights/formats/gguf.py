@@ -8,7 +8,7 @@ from tokenwire._common.gguf.header import GgufHeader, GgufTensor
 from tokenwire.errors import SetupError
 from tokenwire_backend.weights.formats.base import Layout, QuantizationConfig
 from tokenwire_backend.weights.formats.ggml_blocks import GgmlLayout, is_readable
-from tokenwire_backend.weights.specs import MatrixKind
+from tokenwire_backend.weights.specs import MatrixKind, MatrixSpec
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 
@@ -35,6 +35,15 @@ class GgufConfig(QuantizationConfig):
     def layout(self, module: str, kind: MatrixKind) -> Layout | None:
         tensor = self.find(f"{module}.weight")
         return None if tensor is None or tensor.type in FLOAT_TYPES else GgmlLayout(tensor.type)
+
+    def expected_layouts(self, spec: MatrixSpec) -> list[Layout | None]:
+        for each in spec.slices:  # blocks can be counted only in a row of the stored width
+            if (tensor := self.find(f"{each.module.format(0)}.weight")) and tensor.shape[-1] != each.shape[1]:
+                raise SetupError(
+                    f"{tensor.name} in {tensor.path} has {tensor.shape[-1]} inputs, but the metadata implies "
+                    f"{each.shape[1]}"
+                )
+        return super().expected_layouts(spec)
 
     def stored_name(self, name: str) -> str:
         """What GGUF calls a weight or a bias. An expert's is its whole stack."""
