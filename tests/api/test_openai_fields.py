@@ -109,7 +109,8 @@ def test_every_sampling_field_of_the_protobuf_can_be_set_by_http():
     for field in pb.Sampling.DESCRIPTOR.fields:
         body.setdefault(field.name, True if field.type == field.TYPE_BOOL else 1)
     (request,) = requests.read_completion(body).requests
-    assert len(request.sampling.ListFields()) == len(pb.Sampling.DESCRIPTOR.fields)
+    unset = set(pb.Sampling.DESCRIPTOR.fields_by_name) - {field.name for field, _ in request.sampling.ListFields()}
+    assert unset == {"clamp_max_tokens"}  # only the Messages API sets it
 
 
 def test_fields_that_shape_the_text_take_effect(http, say):
@@ -166,7 +167,7 @@ def test_null_means_unset_for_every_field_that_the_client_knows(http, backend, p
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
-        (CHAT, {"user": "u", "metadata": {"a": "b"}, "store": False, "service_tier": "auto", "prompt_cache_key": "k"}),
+        (CHAT, {"metadata": {"a": "b"}, "store": False, "service_tier": "auto", "prompt_cache_key": "k"}),
         (CHAT, {"modalities": ["text"], "logprobs": False, "top_logprobs": 0, "functions": [], "tools": []}),
         (CHAT, {"response_format": {"type": "text"}, "stop": [], "logit_bias": {}, "stream_options": {}}),
         (COMPLETE, {"best_of": 1, "suffix": "", "use_beam_search": False, "length_penalty": 1.0, "echo": False}),

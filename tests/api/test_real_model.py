@@ -83,9 +83,9 @@ def test_a_response_format_shapes_the_answer(post):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_schema_that_only_the_backend_can_refuse_is_a_400_under_the_requests_own_name(server, stream):
-    body = {"messages": HI, "guided_json": {"type": "array", "uniqueItems": True}, "stream": stream}
+def test_a_grammar_that_only_the_backend_can_refuse_is_a_400_under_the_requests_own_name(server, stream):
+    body = {"messages": HI, "guided_grammar": "start: undefined_rule", "stream": stream}
     response = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=240, trust_env=False)
     error = response.json()["error"]
-    assert (response.status_code, error["param"]) == (400, "guided_json")
-    assert "uniqueItems" in error["message"]
+    assert (response.status_code, error["param"]) == (400, "guided_grammar")
+    assert "undefined_rule" in error["message"]
