@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire_backend.build import assemble_engine
+from tokenwire_backend.engine.adapter_registry import AdapterRegistry
 from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.engine.loop import Engine
 from tokenwire_backend.models import ModelConfig, PoolingConfig, read_config
@@ -62,7 +63,7 @@ def make_engine(settings: dict[str, Any] | Path, smoke: bool, **flags: Any) -> E
         vocab_size=model_config.vocab_size,
         max_model_len=worker.max_model_len,
         eos_token_ids=frozenset(),
-        adapters=(),
+        adapters=AdapterRegistry(),
         tasks=worker.runner.model.tasks,
         pooling=PoolingConfig(),
         sampling=SamplingSetup(GrammarCompiler("", model_config.vocab_size, ())),

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire_backend.build import assemble_engine, freeze_heap
+from tokenwire_backend.engine.adapter_registry import AdapterRegistry
 from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.engine.loop import Engine
 from tokenwire_backend.engine.request import EngineRequest, SamplingParams
@@ -49,7 +50,7 @@ class FreeModel:
     attention_break_even = 1e9
     hidden = torch.zeros(1024, 1)
 
-    def run(self, batch: TokenBatch, caches: Sequence[KVCache]) -> None:
+    def run(self, batch: TokenBatch, caches: Sequence[KVCache], slots_with_copies: frozenset[int]) -> None:
         pass
 
     def compute_logits(self, out: Tensor, hidden: Tensor, adapter_slots: Sequence[int]) -> None:
@@ -74,7 +75,7 @@ def free_engine(sequences: int, length: int) -> Engine:
     worker = ModelWorker(runner, torch.float32, sequences * -(-limits.max_len // 16), limits.max_len)
     sampling = SamplingSetup(GrammarCompiler("", VOCAB, []))
     input_processor = InputProcessor(
-        VOCAB, limits.max_len, frozenset([0]), (), frozenset({"generate"}), PoolingConfig(), sampling
+        VOCAB, limits.max_len, frozenset([0]), AdapterRegistry(), frozenset({"generate"}), PoolingConfig(), sampling
     )
     return assemble_engine(EngineOptions(), worker, input_processor)
 

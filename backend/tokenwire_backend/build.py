@@ -9,8 +9,9 @@ import hashlib
 import json
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from tokenwire._common.checkpoint import locate, read_config_json
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
 from tokenwire_backend.cache.manager import CacheManager
+from tokenwire_backend.engine.adapter_registry import AdapterRegistry
 from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.engine.loop import Engine
 from tokenwire_backend.engine.scheduler import Scheduler
@@ -34,11 +36,15 @@ from tokenwire_backend.sampling.grammar import GrammarCompiler
 from tokenwire_backend.sampling.prompt_logprobs import PromptScorer
 from tokenwire_backend.sampling.sampler import Sampler
 from tokenwire_backend.sampling.setup import SamplingSetup
+from tokenwire_backend.speculation.draft_model import DraftModelProposer
+from tokenwire_backend.speculation.draft_setup import read_draft_config, start_draft_worker
 from tokenwire_backend.speculation.ngram import NgramProposer
 from tokenwire_backend.speculation.speculator import Speculator
+from tokenwire_backend.speculation.throttle import DraftThrottle
 from tokenwire_backend.weights.adapters import LoraAdapter, read_adapters
 from tokenwire_backend.weights.digest import weights_digest
 from tokenwire_backend.weights.formats import check_quantization_flag
+from tokenwire_backend.weights.loaded_adapter import LoadedAdapter, load_adapter
 from tokenwire_backend.weights.served_files import read_served_files
 
 log = logging.getLogger(__name__)
@@ -52,6 +58,7 @@ class ModelPlan:
     config: ModelConfig
     adapters: list[LoraAdapter]
     pooling: PoolingConfig
+    draft_config: ModelConfig | None
     notes: list[str]
 
 
@@ -61,6 +68,7 @@ class Backend:
     worker: ModelWorker
     files: ModelFiles
     digest: str  # identifies the model: its weights, adapters, tokenizer, dtype and quantization
+    digest_with: Callable[[Path], str]  # the digest that it would have with the weights in another folder
 
 
 def plan_model(options: EngineOptions) -> ModelPlan:
@@ -73,7 +81,9 @@ def plan_model(options: EngineOptions) -> ModelPlan:
         if options.max_lora_rank and adapter.rank > options.max_lora_rank:
             raise SetupError(f"the adapter {adapter.name!r} has rank {adapter.rank}: raise --max-lora-rank")
     pooling = read_pooling(folder, options.pooler_config)
-    return ModelPlan(folder, config, adapters, pooling, _unused_overrides(options, config, folder))
+    return ModelPlan(
+        folder, config, adapters, pooling, read_draft_config(options), _unused_overrides(options, config, folder)
+    )
 
 
 def build_backend(options: EngineOptions, device: Device | None = None) -> Backend:
@@ -85,12 +95,13 @@ def build_backend(options: EngineOptions, device: Device | None = None) -> Backe
         log.warning("%s", note)
     files = read_served_files(options, plan.folder)
     folder = _locate_weights(options)
+    adapters = [load_adapter(adapter) for adapter in plan.adapters]
     log.info("Loading the weights" if folder else "Making random weights, so replies will be nonsense")
     with ThreadPoolExecutor(1) as background:
         abandoned = threading.Event()
-        weights_hash = background.submit(_hash_weights, plan, folder, abandoned)
+        weights_hash = background.submit(_hash_weights, plan, folder, adapters, abandoned)
         try:
-            worker = _join_and_load(options, plan, folder, device)
+            worker, draft_worker = _join_and_load(options, plan, folder, device, files)
         except BaseException:
             abandoned.set()  # hashing a large model takes minutes
             raise
@@ -104,21 +115,27 @@ def build_backend(options: EngineOptions, device: Device | None = None) -> Backe
         vocab_size=vocab_size,
         max_model_len=worker.max_model_len,
         eos_token_ids=eos_token_ids,
-        adapters=tuple(adapter.name for adapter in plan.adapters),
+        adapters=AdapterRegistry(adapters),
         tasks=model.tasks,
         pooling=pooling,
         sampling=SamplingSetup(GrammarCompiler(files.tokenizer_json, vocab_size, eos_token_ids), custom_processors),
     )
     # Batch runs resume by the digest, so this list must stay as it is.
-    identity = [weights_hash.result(), str(worker.dtype), model.quantization, model.rope_variant, vars(pooling)]
+    identity = [str(worker.dtype), model.quantization, model.rope_variant, vars(pooling)]
     if model.quantization and plan.config.quantization.layouts:
         identity.append(json.dumps(plan.config.quantization.settings, sort_keys=True))
     if options.hf_overrides:
         identity.append(json.dumps(options.hf_overrides, sort_keys=True))
     if options.kv_cache_dtype != "auto":
         identity.append("fp8 cache")
-    digest = hashlib.sha256(json.dumps(identity).encode() + files.to_bytes()).hexdigest()
-    return Backend(assemble_engine(options, worker, input_processor), worker, files, digest)
+
+    def digest(weights: str) -> str:
+        return hashlib.sha256(json.dumps([weights, *identity]).encode() + files.to_bytes()).hexdigest()
+
+    engine = assemble_engine(options, worker, input_processor, draft_worker)
+    return Backend(
+        engine, worker, files, digest(weights_hash.result()), lambda new: digest(weights_digest(new, adapters))
+    )
 
 
 def build_engine(options: EngineOptions, device: Device | None = None) -> Engine:
@@ -127,7 +144,7 @@ def build_engine(options: EngineOptions, device: Device | None = None) -> Engine
 
 def run_follower(options: EngineOptions) -> None:
     """The whole life of a rank other than 0."""
-    worker = _join_and_load(options, plan_model(options), _locate_weights(options), None)
+    worker, _ = _join_and_load(options, plan_model(options), _locate_weights(options), None, None)
     freeze_heap()
     worker.runner.follow()
 
@@ -138,10 +155,20 @@ def freeze_heap() -> None:
     gc.enable()
 
 
-def assemble_engine(options: EngineOptions, worker: ModelWorker, input_processor: InputProcessor) -> Engine:
+def assemble_engine(
+    options: EngineOptions,
+    worker: ModelWorker,
+    input_processor: InputProcessor,
+    draft_worker: ModelWorker | None = None,
+) -> Engine:
     runner, limits, stats = worker.runner, worker.runner.limits, EngineStats()
     cache = CacheManager(worker.num_blocks, options.block_size, prefix_caching=options.enable_prefix_caching)
-    speculator = Speculator(NgramProposer(limits.max_drafts), stats) if limits.max_drafts else None
+    speculator = None
+    if draft_worker:
+        proposer = DraftModelProposer(draft_worker, input_processor.vocab_size, limits.max_drafts)
+        speculator = Speculator(proposer, stats, DraftThrottle(limits.max_drafts))
+    elif limits.max_drafts:
+        speculator = Speculator(NgramProposer(limits.max_drafts), stats)
     return Engine(
         input_processor=input_processor,
         scheduler=Scheduler(
@@ -150,6 +177,7 @@ def assemble_engine(options: EngineOptions, worker: ModelWorker, input_processor
             max_num_seqs=limits.max_seqs,
             max_num_tokens=limits.max_tokens,
             attention_break_even=runner.model.attention_break_even,
+            num_adapter_slots=worker.lora.num_slots,
         ),
         runner=runner,
         sampler=Sampler(runner.kernels, runner.device, input_processor.vocab_size),
@@ -191,10 +219,12 @@ def _locate_weights(options: EngineOptions) -> Path | None:
     return None if options.load_format == "dummy" else locate(options.model, options.revision, weights=True)
 
 
-def _hash_weights(plan: ModelPlan, folder: Path | None, abandoned: threading.Event) -> str:
+def _hash_weights(
+    plan: ModelPlan, folder: Path | None, adapters: list[LoadedAdapter], abandoned: threading.Event
+) -> str:
     if folder is None:  # random weights depend on the config alone
         return json.dumps(["dummy", read_config_json(plan.folder)], sort_keys=True)
-    return weights_digest(folder, plan.adapters, abandoned)
+    return weights_digest(folder, adapters, abandoned)
 
 
 def _tokenizer_size(files: ModelFiles) -> int:
@@ -204,12 +234,21 @@ def _tokenizer_size(files: ModelFiles) -> int:
     return int(max([highest, *(token["id"] for token in tokenizer["added_tokens"])])) + 1
 
 
-def _join_and_load(options: EngineOptions, plan: ModelPlan, folder: Path | None, device: Device | None) -> ModelWorker:
+def _join_and_load(
+    options: EngineOptions, plan: ModelPlan, folder: Path | None, device: Device | None, files: ModelFiles | None
+) -> tuple[ModelWorker, ModelWorker | None]:
+    """This rank's worker, and the draft model's. Only rank 0 has `files`, and only it drafts."""
     kind = device.kind if device else device_kind(options.device, options.kernels)
     group = join_group(options, kind)
     try:
         device = device or open_device(kind, group.local_rank)
-        return start_worker(options, plan.config, folder, device, group, plan.adapters)
+        draft_worker = None
+        if plan.draft_config and files:
+            before = device.memory()
+            draft_worker = start_draft_worker(options, plan.draft_config, files, device)
+            share = max(before.free - device.memory().free, 0) / before.total
+            options = replace(options, gpu_memory_utilization=round(options.gpu_memory_utilization - share, 3))
+        return start_worker(options, plan.config, folder, device, group, plan.adapters), draft_worker
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise SetupError(
             "memory ran out at start-up: lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs, "

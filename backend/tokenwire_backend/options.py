@@ -35,7 +35,17 @@ class EngineOptions:
         unset=("None",),
     )
     lora_modules: tuple[str, ...] = flag((), "PEFT adapters, chosen by a request's model", metavar="NAME=PATH")
-    max_lora_rank: int | None = flag(None, "Refuse an adapter of a higher rank", low=1)
+    enable_lora: bool = flag(False, "Keep room for adapters that the admin API loads")
+    max_loras: int | None = flag(
+        None,
+        "Slots for adapters on the device, which others are paged into; by default one for each, or 4",
+        low=1,
+        high=1024,
+    )
+    max_lora_rank: int | None = flag(
+        None, "Refuse an adapter of a higher rank; for those that come later, 16 by default", low=1, high=1024
+    )
+    enable_admin_api: bool = flag(False, "Let clients load adapters and weights from this machine's disk")
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "Where to run; auto takes a GPU if there is one")
     kernels: Literal["auto", "cpu", "triton", "reference"] = flag("auto", "The kernel set; only auto may fall back")
     threads: int | None = flag(None, "CPU threads for each rank; by default the cores that it may use", low=1)
@@ -58,8 +68,20 @@ class EngineOptions:
     )
     enable_prefix_caching: bool = flag(True, "Reuse the cached blocks of earlier requests with the same prefix")
     num_scheduler_steps: int = flag(1, "Admit new work and send output every N steps", low=1)
-    num_speculative_tokens: int = flag(0, "Draft up to N tokens a step by n-gram lookup", low=0, high=32)
+    num_speculative_tokens: int = flag(
+        0, "Draft up to N tokens a step, by n-gram lookup or with --speculative-model", low=0, high=32
+    )
+    speculative_model: str | None = flag(
+        None, "A small model with the same tokenizer that drafts tokens, up to 4 a step by default", metavar="MODEL"
+    )
+    speculative_model_revision: str | None = flag(None, "A branch, tag or commit of it", metavar="REVISION")
+    speculative_model_quantization: str | None = flag(None, "--quantization for it", metavar="METHOD", unset=("None",))
     logits_processors: tuple[str, ...] = flag((), "Your own processors, for requests to name", metavar="MODULE:CLASS")
+    in_process: bool = False  # it runs inside a user's program, as `LLM`
+
+    @property
+    def max_drafts(self) -> int:
+        return self.num_speculative_tokens or (4 if self.speculative_model else 0)
 
 
 @dataclass(frozen=True)

@@ -149,6 +149,14 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def write_lora(self, matrix: PackedWeight, first: int, updates: LoraStack) -> None:
+        """Overwrites the matrix's LoRA updates from index `first` on, with host tensors of the stack's rank."""
+
+    @abstractmethod
+    def with_bias(self, matrix: PackedWeight, bias: Tensor) -> PackedWeight:
+        """A matrix that shares every tensor but its bias with `matrix`."""
+
+    @abstractmethod
     def new_cache(self, num_blocks: int, block_size: int, params: AttentionParams, dtype: torch.dtype) -> KVCache:
         """Allocates a layer's cache without touching its memory.
 

@@ -1,8 +1,13 @@
-"""The checks and conversions that every kernel set's `pack` starts with."""
+"""What every kernel set's packing shares: the checks and conversions before it, and overwriting its result."""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 
 import torch
+from torch import Tensor
 
 from tokenwire_kernels.codes import check_codes
+from tokenwire_kernels.ops import PackedWeight
 from tokenwire_kernels.quantize import quantize_fp8
 from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
@@ -32,3 +37,21 @@ def lora_dtype(weight: Weight | FusedWeight, dtype: torch.dtype | None) -> torch
     if isinstance(weight, Weight) and weight.format == "float":
         return weight.codes.dtype
     raise ValueError("LoRA on a quantized weight needs the model's `dtype`")
+
+
+def overwrite(target: PackedWeight, source: PackedWeight) -> None:
+    """Copies the values of a weight that was packed in the same layout. The LoRA updates stay as they are."""
+    for old, new in zip(_base_tensors(target), _base_tensors(source), strict=True):
+        old.copy_(new)
+
+
+def _base_tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _base_tensors(each)
+    elif is_dataclass(value):
+        for field in fields(value):
+            if not field.name.startswith("lora"):
+                yield from _base_tensors(getattr(value, field.name))

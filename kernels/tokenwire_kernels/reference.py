@@ -62,6 +62,14 @@ class ReferenceKernels(Kernels):
             lora = LoraStack(self._upload(lora.a, dtype), self._upload(lora.b, dtype))
         return replace(matrix, gated=gated, bias=None if bias is None else self._upload(bias, torch.float32), lora=lora)
 
+    def write_lora(self, matrix: PackedWeight, first: int, updates: LoraStack) -> None:
+        assert matrix.lora is not None
+        matrix.lora.a[first : first + len(updates.a)].copy_(updates.a)
+        matrix.lora.b[first : first + len(updates.b)].copy_(updates.b)
+
+    def with_bias(self, matrix: PackedWeight, bias: Tensor) -> PackedWeight:
+        return replace(matrix, bias=self._upload(bias, torch.float32))
+
     def _pack_part(self, weight: Weight, int8: bool) -> PackedWeight:
         values, scale = quantize_int8(weight.codes) if int8 else (weight.codes, None)
         quantized = None

@@ -20,6 +20,7 @@ from tests.support.tiny import FAMILIES, VOCAB_SIZE, randomize, tiny_adapter, ti
 from tokenwire.errors import SetupError
 from tokenwire_backend.weights import loader
 from tokenwire_backend.weights.digest import weights_digest
+from tokenwire_backend.weights.loaded_adapter import load_adapter
 
 TOKENS = some_tokens(20)
 
@@ -203,7 +204,7 @@ def test_the_digest_covers_the_config_and_the_adapters(copy, tmp_path):
     folder = copy()
     one, two = (tiny_adapter(tmp_path / str(seed), folder, seed) for seed in (1, 2))
     choices = [[], [f"a={one}"], [f"b={one}"], [f"a={two}"], [f"a={one}", f"b={two}"]]
-    digests = {weights_digest(folder, adapters_for(folder, each)) for each in choices}
+    digests = {weights_digest(folder, list(map(load_adapter, adapters_for(folder, each)))) for each in choices}
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
     assert len(digests | {weights_digest(folder, [])}) == len(choices) + 1

@@ -110,16 +110,13 @@ async def test_a_stream_resumes_after_its_link_breaks():
 async def test_a_real_engine_serves_in_memory(tiny_folder):
     from tokenwire_backend.build import build_backend
     from tokenwire_backend.options import BackendOptions
-    from tokenwire_backend.server import messages
-    from tokenwire_backend.server.dispatcher import Dispatcher
     from tokenwire_backend.server.link_service import LinkService
-    from tokenwire_backend.server.metrics import BackendMetrics
 
     options = BackendOptions(model=str(tiny_folder), device="cpu", threads=1, num_gpu_blocks_override=64)
     backend = build_backend(options)
-    dispatcher = Dispatcher(backend.engine, options, BackendMetrics(backend))
+    endpoint = LinkService(backend, options)
+    dispatcher = endpoint.dispatcher
     try:
-        endpoint = LinkService(dispatcher, messages.engine_info(backend, options), backend.files.to_bytes())
         async with serving(endpoint) as service:
             allowed = (
                 await answer(service.tokenize, pb.TokenizeRequest(prompt="b", add_special_tokens=False))
@@ -131,4 +128,4 @@ async def test_a_real_engine_serves_in_memory(tiny_folder):
                 await answer(service.render, ask(structured_outputs={"regex": "[a-"}))
             assert dispatcher.idle
     finally:
-        dispatcher.thread.stop(timeout=10)
+        dispatcher.close(timeout=10)

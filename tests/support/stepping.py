@@ -6,7 +6,9 @@ import torch
 
 from tokenwire_backend.models import build_model, load_weights, read_config
 from tokenwire_backend.parallel import TensorParallelGroup
+from tokenwire_backend.weights.adapter_weights import LoraCapacity
 from tokenwire_backend.weights.adapters import read_adapters
+from tokenwire_backend.weights.loaded_adapter import load_adapter
 from tokenwire_kernels.ops import TokenBatch
 from tokenwire_kernels.quantize import dequantize, quantize
 from tokenwire_kernels.reference import ReferenceKernels
@@ -78,6 +80,7 @@ class Stepper:
         self.kernels = kernels or ReferenceKernels(torch.device("cpu"))
         group = group or TensorParallelGroup()
         self.model = build_model(read_config(folder), group.rank, group.size)
+        adapters = adapters_for(folder, [f"{index}={path}" for index, path in enumerate(loras)])
         load_weights(
             self.model,
             None if dummy else folder,
@@ -85,11 +88,13 @@ class Stepper:
             group,
             dtype=dtype,
             quantization="int8" if int8 else quantization,
-            adapters=adapters_for(folder, [f"{index}={path}" for index, path in enumerate(loras)]),
+            lora=LoraCapacity(len(adapters), adapters),
             max_tokens=4 * length,
             max_model_len=length,
             reserve=lambda size: setattr(self, "reserved", size),
         )
+        for slot, adapter in enumerate(adapters):
+            self.model.store.write_adapter(slot, load_adapter(adapter))
         blocks = 4 * -(-length // BLOCK)
         self.table = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(4, -1)
         self.caches = self.model.new_caches(blocks, BLOCK, dtype)
@@ -124,7 +129,7 @@ class Stepper:
         slots = batch.adapters[batch.output_rows].tolist()
 
         def run():
-            self.model.run(batch, self.caches)
+            self.model.run(batch, self.caches, self.model.store.slots_with_copies)
             if count:
                 self.model.compute_logits(logits, self.model.hidden[:count], slots)
 

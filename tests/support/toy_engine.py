@@ -6,11 +6,13 @@ block table. Its logits hash the whole context, so one wrong slot changes every 
 
 import math
 import zlib
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from tokenwire_backend.build import assemble_engine
+from tokenwire_backend.engine.adapter_registry import AdapterRegistry
 from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.logits_processor import LogitsProcessor
 from tokenwire_backend.models import PoolingConfig
@@ -21,12 +23,13 @@ from tokenwire_backend.runtime.inputs import StepLimits
 from tokenwire_backend.runtime.runner import ModelRunner
 from tokenwire_backend.runtime.worker import ModelWorker
 from tokenwire_backend.sampling.setup import SamplingSetup
+from tokenwire_backend.weights.adapter_weights import LoraCapacity
 from tokenwire_kernels.reference import ReferenceKernels
 
 VOCAB = 12
 EOS = 0
 POISON = VOCAB  # a context that holds this id gives NaN; the model can read it but never writes it
-ADAPTERS = ("red", "blue")
+ADAPTERS = ("red", "blue", "green")
 KERNELS = ReferenceKernels(torch.device("cpu"))
 
 
@@ -39,6 +42,22 @@ def toy_logits(context, adapter=-1):
     return logits.astype(np.float32)
 
 
+@dataclass(frozen=True)
+class ToyAdapter:
+    name: str
+    digest: str
+
+
+class ToyStore:
+    slots_with_copies = frozenset()
+
+    def __init__(self):
+        self.adapter_in_slot = np.full(len(ADAPTERS) + 1, -1)  # the last entry is for slot -1
+
+    def write_adapter(self, slot, adapter):
+        self.adapter_in_slot[slot] = ADAPTERS.index(adapter.name)
+
+
 class ToyModel:
     vocab_size = VOCAB + 1
     attention_break_even = 1000
@@ -47,12 +66,14 @@ class ToyModel:
         self.hidden = torch.zeros(max_tokens, VOCAB + 1)
         self.cache = np.full((num_blocks, block_size, 2), 99)
         self.tokens_computed = 0
+        self.store = ToyStore()
 
-    def run(self, batch, caches):
+    def run(self, batch, caches, slots_with_copies):
         starts, positions = batch.query_starts.numpy(), batch.positions.numpy()
         slots = batch.slots.numpy()
         assert len(set(slots)) == len(slots)
-        self.cache.reshape(-1, 2)[slots] = np.stack([batch.token_ids.numpy(), batch.adapters.numpy()], axis=1)
+        adapters = self.store.adapter_in_slot[batch.adapters.numpy()]
+        self.cache.reshape(-1, 2)[slots] = np.stack([batch.token_ids.numpy(), adapters], axis=1)
         self.tokens_computed += len(slots)
         for index, row in enumerate(batch.output_rows.tolist()):
             sequence = np.searchsorted(starts, row, side="right") - 1
@@ -85,7 +106,9 @@ class NoThreeAlike(LogitsProcessor):
         return logits
 
 
-def toy_engine(*, blocks=64, block_size=4, max_tokens=64, max_seqs=8, drafts=0, overlap=False, mean=True, **flags):
+def toy_engine(
+    *, blocks=64, block_size=4, max_tokens=64, max_seqs=8, drafts=0, overlap=False, mean=True, slots=2, **flags
+):
     options = EngineOptions(block_size=block_size, **flags)
     max_len = blocks * block_size
     limits = StepLimits(max_tokens, min(max_seqs, max_tokens), max_len, block_size, drafts)
@@ -97,12 +120,14 @@ def toy_engine(*, blocks=64, block_size=4, max_tokens=64, max_seqs=8, drafts=0, 
         vocab_size=VOCAB + 1,
         max_model_len=max_len,
         eos_token_ids=frozenset([EOS]),
-        adapters=ADAPTERS,
+        adapters=AdapterRegistry(ToyAdapter(name, name) for name in ADAPTERS),
         pooling=PoolingConfig("mean" if mean else "last", normalize=False),
         tasks=frozenset({"generate", "pool"}),
         sampling=SamplingSetup(None, {"NoThreeAlike": NoThreeAlike}),
     )
-    return assemble_engine(options, ModelWorker(runner, torch.float32, blocks, max_len), input_processor)
+    return assemble_engine(
+        options, ModelWorker(runner, torch.float32, blocks, max_len, lora=LoraCapacity(slots)), input_processor
+    )
 
 
 def oracle(request, max_model_len, mean=True):

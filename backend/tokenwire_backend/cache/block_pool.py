@@ -32,6 +32,12 @@ class BlockPool:
         if self._block_of.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
 
+    def forget_hashes(self) -> None:
+        self._empty += self._evictable
+        self._evictable.clear()
+        self._block_of.clear()
+        self._hash_of.clear()
+
     def allocate(self) -> int:
         """Takes a free block, evicting a cached one if no other is left."""
         if self._empty:

@@ -1,7 +1,7 @@
 """Prefix hashes. Two blocks with the same hash hold the same keys and values.
 
 A block's hash covers its own tokens and the hash of the block before it. The chain starts from the
-adapter and `cache_salt`, so requests that differ in either share no block.
+adapter's content and `cache_salt`, so requests that differ in either share no block.
 """
 
 import hashlib
@@ -26,4 +26,4 @@ def block_hash(sequence: Sequence, index: int, block_size: int) -> bytes:
 
 
 def _root_hash(sequence: Sequence) -> bytes:
-    return hashlib.sha256(json.dumps([sequence.adapter_slot, sequence.request.cache_salt]).encode()).digest()
+    return hashlib.sha256(json.dumps([sequence.adapter_digest, sequence.request.cache_salt]).encode()).digest()

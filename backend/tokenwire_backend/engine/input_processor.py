@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokenwire.errors import RequestError
+from tokenwire_backend.engine.adapter_registry import AdapterRegistry
 from tokenwire_backend.engine.request import EngineRequest, SamplingParams, Task
-from tokenwire_backend.engine.sequence import NO_ADAPTER, Sequence
+from tokenwire_backend.engine.sequence import Sequence
 
 if TYPE_CHECKING:
     from tokenwire_backend.models.pooling import PoolingConfig
     from tokenwire_backend.sampling.setup import SamplingSetup
+    from tokenwire_backend.weights.loaded_adapter import LoadedAdapter
 
 _LARGE_REQUEST = 8192  # token ids, in prompts and settings
 _RANGES = {
@@ -38,7 +40,7 @@ class InputProcessor:
     vocab_size: int
     max_model_len: int
     eos_token_ids: frozenset[int]
-    adapters: tuple[str, ...]  # by slot
+    adapters: AdapterRegistry
     tasks: frozenset[Task]  # what the checkpoint can do
     pooling: PoolingConfig
     sampling: SamplingSetup
@@ -56,39 +58,43 @@ class InputProcessor:
     def prepare_choices(self, choices: list[EngineRequest]) -> list[Sequence]:
         """A request's choices differ only in their ids, seeds, outputs and prompt logprobs, and share the rest."""
         self._check(choices[0])
+        adapter = self._adapter_of(choices[0])
         for request in choices:
             self._check_length(request)
             self._check_ids("prompt", request.output)
-        sequences = [self._sequence(request) for request in choices]
+        sequences = [self._sequence(request, adapter) for request in choices]
         for sequence in sequences:
             sequence.prompt_hashes = sequences[0].prompt_hashes
         if choices[0].task == "generate":
             self.sampling.apply(sequences, self.eos_token_ids, self.vocab_size)
         return sequences
 
-    def _sequence(self, request: EngineRequest) -> Sequence:
-        slot = self.adapters.index(request.adapter) if request.adapter else NO_ADAPTER
+    def _sequence(self, request: EngineRequest, adapter: LoadedAdapter | None) -> Sequence:
         params, prompt_len = request.params, len(request.prompt)
         if request.task == "pool":
-            sequence = Sequence(request, max_len=prompt_len, stop_ids=frozenset(), adapter_slot=slot)
+            sequence = Sequence(request, max_len=prompt_len, stop_ids=frozenset(), adapter=adapter)
             sequence.hidden_positions = self.pooling.positions(prompt_len)
             return sequence
 
         # Under a grammar, EOS always ends the reply. There `ignore_eos` bans EOS until nothing else is allowed.
         eos = frozenset() if params.ignore_eos and not params.grammar else self.eos_token_ids
         max_len = min(prompt_len + params.max_tokens, self.max_model_len)
-        sequence = Sequence(request, max_len=max_len, stop_ids=eos.union(params.stop_token_ids), adapter_slot=slot)
+        sequence = Sequence(request, max_len=max_len, stop_ids=eos.union(params.stop_token_ids), adapter=adapter)
         if params.prompt_logprobs is not None:
             sequence.hidden_positions = range(prompt_len - 1)
         return sequence
+
+    def _adapter_of(self, request: EngineRequest) -> LoadedAdapter | None:
+        adapter = self.adapters.find(request.adapter, request.adapter_digest)
+        if request.adapter and adapter is None:
+            raise RequestError(f"there is no adapter {request.adapter!r}", field="model")
+        return adapter
 
     def _check(self, request: EngineRequest) -> None:
         if not request.prompt:
             raise RequestError("the prompt has no tokens", field="prompt")
         if request.task not in self.tasks:
             raise RequestError("this checkpoint has no output head: it can embed, but not generate", field="model")
-        if request.adapter and request.adapter not in self.adapters:
-            raise RequestError(f"there is no adapter {request.adapter!r}", field="model")
         self._check_ids("prompt", request.prompt)
         self._check_params(request.params)
 

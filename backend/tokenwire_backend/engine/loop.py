@@ -88,11 +88,23 @@ class Engine:
             sequence.unsent_output = None
             self._remove(sequence)
 
+    def forget_prefixes(self) -> None:
+        self.scheduler.cache.pool.forget_hashes()
+
+    def on_weights_replaced(self) -> None:
+        """Drops all that was computed from the old weights. No sequence may be left."""
+        assert not self._sequences
+        self.forget_prefixes()
+        self.scheduler.adapter_slots.forget_contents()
+
     def step(self) -> list[EngineOutput]:
         admit = self.stats.steps % self._steps_per_flush == 0 or not self.scheduler.running
         plan = self.scheduler.schedule(admit=admit)
         if self.speculator:
+            self.speculator.start_step(plan)
             self.scheduler.add_drafts(plan, self.speculator.propose)
+        for slot, adapter in self.scheduler.adapter_slots.take_unwritten().items():
+            self.runner.write_adapter(slot, adapter)
         if plan:
             step = build_step(plan)
             self.runner.forward(step, self._in_flight.samples.tokens if self._in_flight else None)
@@ -104,6 +116,8 @@ class Engine:
             time.sleep(_IDLE_SECONDS)  # every sequence is waiting for a processor
         if not plan or not self.overlap:
             self._commit()
+        if self.speculator:
+            self.speculator.end_step()
         self.stats.steps += 1
         return self._collect_outputs()
 
@@ -187,6 +201,8 @@ class Engine:
         sequence.ended = True
         del self._sequences[sequence.id]
         self.scheduler.remove(sequence)
+        if self.speculator:
+            self.speculator.proposer.forget(sequence)
 
     def _collect_outputs(self) -> list[EngineOutput]:
         sequences, self._send_now = self._send_now, []

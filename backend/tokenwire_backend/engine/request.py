@@ -74,6 +74,7 @@ class EngineRequest:
     output: list[int] = field(default_factory=list)  # what another backend generated before this one took over
     task: Task = "generate"
     adapter: str = ""
+    adapter_digest: str = ""
     cache_salt: str = ""
     priority: int = 0
     tenant: Tenant = Tenant()

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenwire_backend.cache.manager import CacheManager
+from tokenwire_backend.engine.adapter_slots import AdapterSlots
 from tokenwire_backend.engine.sequence import Sequence
 from tokenwire_backend.engine.stats import EngineStats
 from tokenwire_backend.engine.step_budget import StepBudget
@@ -54,9 +55,11 @@ class Scheduler:
         max_num_seqs: int,
         max_num_tokens: int,
         attention_break_even: float = math.inf,
+        num_adapter_slots: int = 0,
     ) -> None:
         self.cache = cache
         self.waiting = WaitingQueue()
+        self.adapter_slots = AdapterSlots(num_adapter_slots, self.waiting, turn_size=max_num_seqs)
         self.running: dict[int, Sequence] = {}  # by id, in order of admission
         self.tenants = Account()
         self._stats = stats
@@ -68,13 +71,15 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals) - _RESUMED_HEAD_START * sequence.request.lost_backend
         sequence.account = self.tenants.open(sequence.request.tenant)
-        self.waiting.add(sequence)
+        (self.adapter_slots if sequence.adapter else self.waiting).add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.id in self.running:
             self._release(sequence)
-        else:
+        elif not self.adapter_slots.is_parked(sequence):
             self.waiting.remove(sequence)
+        if sequence.adapter:
+            self.adapter_slots.remove(sequence)
         sequence.account.close()
 
     def schedule(self, *, admit: bool = True) -> list[ScheduledChunk]:

@@ -12,6 +12,7 @@ from tokenwire_backend.engine.tenants import Account
 
 if TYPE_CHECKING:
     from tokenwire_backend.sampling.processors import SequenceProcessor
+    from tokenwire_backend.weights.loaded_adapter import LoadedAdapter
 
 NO_ADAPTER = -1
 _NO_ACCOUNT = Account()
@@ -19,12 +20,14 @@ _NO_ACCOUNT = Account()
 
 class Sequence:
     def __init__(
-        self, request: EngineRequest, *, max_len: int, stop_ids: frozenset[int], adapter_slot: int = NO_ADAPTER
+        self, request: EngineRequest, *, max_len: int, stop_ids: frozenset[int], adapter: "LoadedAdapter | None" = None
     ) -> None:
         self.id = request.id
         self.request = request
         self.params = request.params
-        self.adapter_slot = adapter_slot
+        self.adapter = adapter
+        self.adapter_digest = adapter.digest if adapter else ""
+        self.adapter_slot = NO_ADAPTER  # until `AdapterSlots` gives its adapter one
         self.stop_ids = stop_ids
         self.tokens = [*request.prompt, *request.output]
         self.prompt_len = len(request.prompt)

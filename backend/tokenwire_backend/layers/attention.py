@@ -77,7 +77,7 @@ class PagedAttention(Layer):
         return KVCacheSpec(self.heads.num_kv_heads, self.heads.head_dim)
 
     def load(self, loader: WeightLoader) -> None:
-        k_scale, v_scale = loader.cache_scales(self.name)
+        k_scale, v_scale = loader.source.cache_scales(self.name)
         self.params = AttentionParams(
             num_heads=self.heads.num_heads,
             num_kv_heads=self.heads.num_kv_heads,

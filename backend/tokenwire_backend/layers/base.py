@@ -33,7 +33,7 @@ class Layer:
     """Like `torch.nn.Module`, it finds its sublayers among its attributes. They load in the order they were set."""
 
     forward: Callable[..., Tensor]
-    is_adapted = False  # after `load`: whether its `forward` depends on a row's adapter
+    is_adapted = False  # after `load`: whether it has a LoRA stack
 
     def __call__(self, *args: object) -> Tensor:
         return self.forward(*args)

@@ -1,8 +1,8 @@
 """What a layer gets to run one step with: the batch, its cache, the kernels and scratch memory."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch import Tensor
 from tokenwire_backend.layers.base import Layer
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_kernels.ops import Kernels, KVCache, TokenBatch
+
+W = TypeVar("W")
 
 
 class NoOutputRows(Exception):
@@ -47,6 +49,7 @@ class StepContext:
         *,
         last_stateful_layer: Layer,
         may_drop_rows: bool,
+        slots_with_copies: Collection[int] = (),
     ) -> None:
         self.kernels = workspace.kernels
         self.batch = batch
@@ -54,7 +57,8 @@ class StepContext:
         self.adapters: Tensor | None = batch.adapters  # each row's adapter slot
         self._workspace = workspace
         self._last_stateful_layer = last_stateful_layer
-        self._may_drop_rows = may_drop_rows
+        self._may_drop_rows = may_drop_rows and not slots_with_copies
+        self._slots_with_copies = slots_with_copies
         self._num_rows = len(batch.token_ids)
         self._dropped_rows = False
         self._scratch: dict[tuple[str, int], Tensor] = {}
@@ -76,16 +80,16 @@ class StepContext:
             self.kernels.between_ops(partial(group.all_reduce, x, partial_sums))
         return x
 
-    @contextmanager
-    def overwriting_rows_of(self, slot: int, out: Tensor) -> Iterator[Tensor]:
-        """Yields a tensor for a layer's result under one adapter, then copies that adapter's rows of it into `out`."""
-        adapted, adapters = self.scratch("adapted", out.shape[1]), self.batch.adapters
-        yield adapted
+    def under_each_adapter(self, copies: Mapping[int, W], out: Tensor) -> Iterator[tuple[W, Tensor]]:
+        """For each adapter in the step that has its own copy of a weight: that copy, and a tensor for the result.
 
-        def select() -> None:
-            torch.where((adapters == slot)[:, None], adapted, out, out=out)
-
-        self.kernels.between_ops(select)
+        The adapter's rows of that tensor then replace those of `out`.
+        """
+        for slot in self._slots_with_copies:
+            if slot in copies:
+                adapted = self.scratch("adapted", out.shape[1])
+                yield copies[slot], adapted
+                self.kernels.between_ops(partial(_copy_rows_of, slot, self.batch.adapters, adapted, out))
 
     def state_written(self, layer: Layer) -> None:
         """A stateful layer calls this once it has cached the step's tokens."""
@@ -115,3 +119,7 @@ class StepContext:
         """Copies the output rows of the last layer's result to the start of `out`."""
         rows = self._workspace.all_rows[: self._num_rows] if self._dropped_rows else self.batch.output_rows
         self.kernels.gather(out[: len(rows)], hidden, rows)
+
+
+def _copy_rows_of(slot: int, adapters: Tensor, source: Tensor, out: Tensor) -> None:
+    torch.where((adapters == slot)[:, None], source, out, out=out)

@@ -34,14 +34,14 @@ class TokenEmbedding(Layer):
 
     def load(self, loader: WeightLoader) -> None:
         self.weight = loader.matrix(self.spec)
-        self._adapter_weights = loader.adapter_tables(self.spec, self.spec)
+        self._adapter_weights = loader.store.adapter_matrices[self.spec]
         # transformers rounds the scale to the activations' type, and models were trained with that value.
-        self._scale = torch.tensor(self._scale, dtype=loader.kernels.activation_dtype(loader.dtype)).item()
+        self._scale = torch.tensor(self._scale, dtype=loader.store.kernels.activation_dtype(loader.store.dtype)).item()
         if self.spec.padding:
             [own], zero_row = self.spec.slices, self.spec.shape[0] - 1
             rows = torch.full((own.shape[0],), zero_row, dtype=torch.int32)
             rows[own.rows.start : own.rows.stop] = torch.arange(len(own.rows))
-            self._row_of_token = rows.to(loader.kernels.device)
+            self._row_of_token = rows.to(loader.store.kernels.device)
 
     def forward(self, step: StepContext) -> Tensor:
         rows, out = step.batch.token_ids, step.scratch("residual", self.weight.in_features)
@@ -49,9 +49,8 @@ class TokenEmbedding(Layer):
             rows = step.scratch("embedding rows", 1, torch.int32).view(-1)
             step.kernels.between_ops(partial(self._find_rows, rows, step.batch.token_ids))
         step.kernels.embed(out, self.weight, rows, self._scale)
-        for slot, weight in self._adapter_weights.items():
-            with step.overwriting_rows_of(slot, out) as adapted:
-                step.kernels.embed(adapted, weight, rows, self._scale)
+        for weight, adapted in step.under_each_adapter(self._adapter_weights, out):
+            step.kernels.embed(adapted, weight, rows, self._scale)
         return step.all_reduce(out)
 
     def _find_rows(self, out: Tensor, token_ids: Tensor) -> None:
@@ -95,11 +94,11 @@ class LMHead(Layer):
 
     def load(self, loader: WeightLoader) -> None:
         self.weight = self.embedding.weight if self.tied else loader.matrix(self.spec)
-        self._adapter_weights = loader.adapter_tables(self.spec, self.embedding.spec if self.tied else self.spec)
+        self._adapter_weights = loader.store.adapter_matrices[self.spec]
         if self._num_ranks > 1:
             shape = (_MAX_GATHERED_ROWS, self.weight.out_features)
-            self._own_logits = torch.empty(shape, device=loader.kernels.device)
-            self._all_logits = torch.empty((self._num_ranks, *shape), device=loader.kernels.device).view(-1)
+            self._own_logits = torch.empty(shape, device=loader.store.kernels.device)
+            self._all_logits = torch.empty((self._num_ranks, *shape), device=loader.store.kernels.device).view(-1)
 
     def compute_logits(self, workspace: Workspace, out: Tensor, hidden: Tensor, adapter_slots: Sequence[int]) -> None:
         """Every rank must call this. On rank 0, `out` [R, V] gets the fp32 logits of `hidden` [R, H].

@@ -36,16 +36,13 @@ class Linear(Layer):
 
     def load(self, loader: WeightLoader) -> None:
         self.weight = loader.matrix(self.spec)
-        self._adapter_weights = loader.adapter_matrices(self.spec)
-        self.is_adapted = bool(
-            self.weight.lora or self._adapter_weights or any(each.lora for each in self.weight.parts)
-        )
+        self._adapter_weights = loader.store.adapter_matrices[self.spec]
+        self.is_adapted = bool(self.weight.lora or any(each.lora for each in self.weight.parts))
 
     def project(self, step: StepContext, out: Tensor, x: Tensor, activation: Activation | None = None) -> Tensor:
         step.kernels.linear(out, x, self.weight, activation=activation, adapters=step.adapters)
-        for slot, weight in self._adapter_weights.items():
-            with step.overwriting_rows_of(slot, out) as adapted:
-                step.kernels.linear(adapted, x, weight, activation=activation, adapters=step.adapters)
+        for weight, adapted in step.under_each_adapter(self._adapter_weights, out):
+            step.kernels.linear(adapted, x, weight, activation=activation, adapters=step.adapters)
         return out
 
 

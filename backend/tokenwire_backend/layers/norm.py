@@ -34,15 +34,14 @@ class Norm(Layer):
 class RMSNorm(Norm):
     def __init__(self, scope: Scope, size: int, eps: float, *, offset: float = 0.0) -> None:
         """`offset` is added to the stored weight."""
-        self._weight = VectorSpec(f"{scope.name}.weight", size, identity=1 - offset)
+        self._weight = VectorSpec(f"{scope.name}.weight", size, identity=1 - offset, offset=offset)
         self._eps = eps
-        self._offset = offset
 
     def weights(self) -> Sequence[VectorSpec]:
         return [self._weight]
 
     def load(self, loader: WeightLoader) -> None:
-        self.params = NormParams(loader.vector(self._weight) + self._offset, self._eps)
+        self.params = NormParams(loader.vector(self._weight), self._eps)
 
 
 class LayerNorm(Norm):
@@ -56,13 +55,10 @@ class LayerNorm(Norm):
 
     def load(self, loader: WeightLoader) -> None:
         self.params = NormParams(loader.vector(self._weight), self._eps, loader.vector(self._bias), center=True)
-        biases = loader.adapter_vectors(self._bias)
-        self._adapter_params = {slot: replace(self.params, bias=bias) for slot, bias in biases.items()}
-        self.is_adapted = bool(biases)
+        self._adapter_biases = loader.store.adapter_vectors[self._bias]
 
     def forward(self, step: StepContext, update: Tensor | None, residual: Tensor) -> Tensor:
         out = super().forward(step, update, residual)
-        for slot, params in self._adapter_params.items():
-            with step.overwriting_rows_of(slot, out) as adapted:
-                step.kernels.norm(adapted, residual, params)
+        for bias, adapted in step.under_each_adapter(self._adapter_biases, out):
+            step.kernels.norm(adapted, residual, replace(self.params, bias=bias))
         return out

@@ -43,4 +43,4 @@ class RotaryEmbedding(Layer):
             # change in the last bit with the number of threads and the vector width.
             angles = torch.outer(torch.arange(start, start + len(rows)).float(), frequencies.float()).double()
             rows.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * gain)
-        self.table = table.to(loader.kernels.device)
+        self.table = table.to(loader.store.kernels.device)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -15,6 +15,7 @@ from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.weights.assembly import loaded_bytes
 from tokenwire_backend.weights.loader import WeightLoader
 from tokenwire_backend.weights.specs import WeightMap
+from tokenwire_backend.weights.store import WeightStore
 from tokenwire_kernels.ops import KVCache, TokenBatch
 
 
@@ -29,6 +30,7 @@ class CausalLM(Layer):
     lm_head: LMHead
     max_positions: int
     quantization: str | None = None  # once loaded: the checkpoint's method, or the one applied at load
+    store: WeightStore  # once loaded
     hidden: Tensor  # after `run`, its first R rows are the final states of the batch's output rows
 
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
@@ -71,7 +73,7 @@ class CausalLM(Layer):
         layers = self.walk()
         for layer in layers:
             layer.load(loader)
-        self._workspace = workspace
+        self.store, self._workspace = loader.store, workspace
         self._attention_layers = self.find(PagedAttention)
         self.hidden = workspace.buffer("output", self.config.hidden_size)
         # A kernel finds a row's adapter by the row's index, so no row is dropped ahead of a layer that needs that.
@@ -82,14 +84,18 @@ class CausalLM(Layer):
         kernels = self._workspace.kernels
         return [kernels.new_cache(num_blocks, block_size, layer.params, dtype) for layer in self._attention_layers]
 
-    def run(self, batch: TokenBatch, caches: Sequence[KVCache]) -> None:
-        """Caches every token of the batch, and leaves the final states of its output rows in `hidden`."""
+    def run(self, batch: TokenBatch, caches: Sequence[KVCache], slots_with_copies: Collection[int] = ()) -> None:
+        """Caches every token of the batch, and leaves the final states of its output rows in `hidden`.
+
+        `slots_with_copies` are those of the batch's adapters that have their own table or bias.
+        """
         step = StepContext(
             self._workspace,
             batch,
             dict(zip(self._attention_layers, caches, strict=True)),
             last_stateful_layer=self._attention_layers[-1],
             may_drop_rows=self._may_drop_rows,
+            slots_with_copies=slots_with_copies,
         )
         with contextlib.suppress(NoOutputRows):
             step.write_output(self.hidden, self.forward(step))

@@ -1,7 +1,7 @@
 """Fills a model's layers from its checkpoint."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from tokenwire_backend.layers import Workspace
 from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.parallel import TensorParallelGroup
-from tokenwire_backend.weights.adapters import LoraAdapter
+from tokenwire_backend.weights.adapter_weights import LoraCapacity
 from tokenwire_backend.weights.assembly import loaded_bytes, matrix_bytes
 from tokenwire_backend.weights.checkpoint import CheckpointWeights
 from tokenwire_backend.weights.dummy import DummyWeights
@@ -20,9 +20,12 @@ from tokenwire_backend.weights.gguf_checkpoint import GgufWeights
 from tokenwire_backend.weights.loader import WeightLoader, WeightSource, loading_progress
 from tokenwire_backend.weights.safetensors_files import FLOATS, SafetensorsFiles, weight_files
 from tokenwire_backend.weights.staging import release_freed_memory
+from tokenwire_backend.weights.store import WeightStore
 from tokenwire_kernels.ops import Kernels
 
 log = logging.getLogger(__name__)
+
+_NO_ADAPTERS = LoraCapacity()
 
 
 def load_weights(
@@ -33,7 +36,7 @@ def load_weights(
     *,
     dtype: torch.dtype,
     quantization: str | None = None,
-    adapters: Sequence[LoraAdapter] = (),
+    lora: LoraCapacity = _NO_ADAPTERS,
     max_tokens: int,
     max_model_len: int,
     padded_steps: bool = False,
@@ -44,26 +47,30 @@ def load_weights(
     `quantization` is the flag's value. `reserve` gets the bytes that the weights will take, before any is read.
     """
     stored = model.config.quantization
-    source = DummyWeights(model.weight_map, dtype, stored) if folder is None else _open_checkpoint(model, folder, dtype)
+    source = DummyWeights(model.weight_map, dtype, stored) if folder is None else open_checkpoint(model, folder, dtype)
     layouts = {spec: source.layouts(spec) for spec in model.weight_map.matrices()}
     in_use = dict.fromkeys(layout for by_slice in layouts.values() for layout in by_slice if layout)
     at_load = None if in_use else APPLIED_AT_LOAD.get(quantization)
     model.quantization = stored.method if in_use else at_load
     if reserve:
-        reserve(loaded_bytes(model.weight_map, layouts.__getitem__, dtype, at_load))
+        reserve(
+            loaded_bytes(model.weight_map, layouts.__getitem__, dtype, at_load)
+            + lora.num_bytes(model.weight_map, dtype)
+        )
     if group.rank == 0:
         notes = [STALE_NOTE] if stored.settings and not in_use else [layout.note for layout in in_use]
         for note in filter(None, dict.fromkeys(notes)):
             log.warning("%s", note)
 
     workspace = Workspace(kernels, group, kernels.activation_dtype(dtype), max_tokens, padded_steps=padded_steps)
-    total_bytes = sum(matrix_bytes(spec, by_slice, dtype, at_load) for spec, by_slice in layouts.items())
-    with loading_progress(total_bytes, shown=group.rank == 0) as advance:
-        model.load_layers(WeightLoader(source, kernels, dtype, at_load, adapters, max_model_len, advance), workspace)
+    store = WeightStore(kernels, dtype, at_load, model.weight_map.tables, lora)
+    sizes = {spec: matrix_bytes(spec, by_slice, dtype, at_load) for spec, by_slice in layouts.items()}
+    with loading_progress(sum(sizes.values()), shown=group.rank == 0) as advance:
+        model.load_layers(WeightLoader(source, store, max_model_len, lambda spec: advance(sizes[spec])), workspace)
     release_freed_memory()
 
 
-def _open_checkpoint(model: CausalLM, folder: Path, dtype: torch.dtype) -> WeightSource:
+def open_checkpoint(model: CausalLM, folder: Path, dtype: torch.dtype) -> WeightSource:
     """Also settles whether the head is tied: what a checkpoint holds may disagree with its config."""
     if isinstance(model.config.quantization, GgufConfig):
         return GgufWeights(model.config.quantization, model.weight_map, dtype, model.config.heads.head_dim)

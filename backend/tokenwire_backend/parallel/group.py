@@ -35,7 +35,7 @@ class TensorParallelGroup:
     """Must free the CUDA graphs that hold collectives, or NCCL waits for them for ever."""
 
     def send_to_followers(self, message: object) -> None:
-        """On rank 0: sends plain data other than None to the other ranks."""
+        """On rank 0: sends anything but None that can be pickled to the other ranks."""
 
     def receive_from_driver(self) -> Any:
         """On the other ranks: sleeps until the next message, which is None once rank 0 has closed."""

@@ -22,7 +22,15 @@ OWN_RANK = "_TOKENWIRE_RANK"  # "RANK:PORT" in a rank that the driver started
 
 _LOOPBACK = "127.0.0.1"
 # Machines may keep files in different places and have different cores and memory.
-_MAY_DIFFER = {"model", "tokenizer", "lora_modules", "threads", "gpu_memory_utilization", "kv_cache_memory_bytes"}
+_MAY_DIFFER = {
+    "model",
+    "tokenizer",
+    "lora_modules",
+    "speculative_model",
+    "threads",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+}
 
 
 def join_group(options: EngineOptions, device_kind: str) -> TensorParallelGroup:
@@ -31,6 +39,8 @@ def join_group(options: EngineOptions, device_kind: str) -> TensorParallelGroup:
         rank, port = map(int, os.environ[OWN_RANK].split(":"))
         store = TCPStore(_LOOPBACK, port, size)
         return _join_own(store, rank, size, device_kind, RankMonitor(rank, quiet=True))
+    if options.in_process and size == 1:  # under torchrun, each process of a training script has its own engine
+        return TensorParallelGroup()
     if distributed.is_available() and distributed.is_torchelastic_launched():
         return _join_torchrun(options, device_kind)
     if size == 1:

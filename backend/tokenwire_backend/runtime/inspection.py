@@ -14,7 +14,7 @@ from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.runtime.device import Device, MemoryInfo, device_kind, gpu_count, open_device
 from tokenwire_backend.runtime.kernel_choice import KernelChoice
 from tokenwire_backend.runtime.sizing import MemoryBudget, fit_context
-from tokenwire_backend.runtime.worker import choose_cache_dtype, choose_dtype, step_limits
+from tokenwire_backend.runtime.worker import choose_cache_dtype, choose_dtype, lora_capacity, step_limits
 from tokenwire_backend.sampling.custom import load_processors
 
 
@@ -28,7 +28,7 @@ class ModelReport:
     dtype: str
     quantization: str | None
     ranks: int
-    weight_bytes: int
+    weight_bytes: int  # with the slots for adapters and the draft model
     cache_bytes_per_token: int
     max_model_len: int
     device: str
@@ -58,6 +58,10 @@ def inspect_model(options: EngineOptions) -> ModelReport:
     except SetupError as error:
         device, obstacle = _LimitlessDevice("cuda"), str(error)
     dtype = choose_dtype(options, config, device)
+    other_bytes = lora_capacity(options, plan.adapters).num_bytes(model.weight_map, dtype)
+    if draft := plan.draft_config:
+        draft_dtype = choose_dtype(options, draft, device)
+        other_bytes += build_model(draft).weight_bytes(draft_dtype, options.speculative_model_quantization)
     report = ModelReport(
         model=options.model,
         implementation="native",
@@ -65,7 +69,7 @@ def inspect_model(options: EngineOptions) -> ModelReport:
         dtype=str(dtype).removeprefix("torch."),
         quantization=stored.method if (stored := model.config.quantization).layouts else options.quantization,
         ranks=ranks,
-        weight_bytes=model.weight_bytes(dtype, options.quantization),
+        weight_bytes=model.weight_bytes(dtype, options.quantization) + other_bytes,
         cache_bytes_per_token=model.cache_bytes_per_token(choose_cache_dtype(options, dtype)),
         max_model_len=_context_that_fits(options, model, dtype, _LimitlessDevice(device.kind)),
         device=device.name,

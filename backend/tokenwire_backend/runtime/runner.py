@@ -5,6 +5,9 @@ as an op list that the CPU kernels recorded for its exact shape; or op by op.
 """
 
 import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,9 +19,12 @@ from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.runtime.device import Device
 from tokenwire_backend.runtime.graphs import GraphSet, Replay
 from tokenwire_backend.runtime.inputs import InputBuffers, StepLimits, StepShape
+from tokenwire_backend.weights.loaded_adapter import LoadedAdapter
 from tokenwire_kernels.ops import Kernels, KVCache
 
 _MAX_RECORDINGS = 128
+
+T = TypeVar("T")
 
 
 class ModelRunner:
@@ -41,7 +47,9 @@ class ModelRunner:
         self.graphs = GraphSet()
         self.replays = 0
         self.max_logit_rows = max(limits.max_samples, 16)
+        self.staged_weights: Future[Any] | None = None  # during an update of the weights
         self._eager = eager
+        self._slots_with_copies: frozenset[int] = frozenset()
         self._output_adapters: list[int] = []  # of the last step
         self._inputs = InputBuffers(device, limits)
         self._logits = torch.empty((self.max_logit_rows, model.vocab_size), device=device.torch)
@@ -62,28 +70,36 @@ class ModelRunner:
         self.graphs.capture(self.limits, self._capture)
 
     def forward(self, step: StepInput, last_samples: Tensor | None = None) -> None:
-        self.group.send_to_followers(step)
+        self.group.send_to_followers((ModelRunner.forward_locally, step))
         self.forward_locally(step, last_samples)
 
     def logits(self, start: int, stop: int) -> Tensor:
         """[rows, vocabulary] fp32 for these rows of `hidden`. The next call overwrites them."""
         if stop > start:
-            self.group.send_to_followers((start, stop))
+            self.group.send_to_followers((ModelRunner.logits_locally, start, stop))
         return self.logits_locally(start, stop)
+
+    def write_adapter(self, slot: int, adapter: LoadedAdapter) -> None:
+        self.on_every_rank(ModelRunner._write_adapter_locally, slot, adapter)
+
+    def on_every_rank(self, function: Callable[..., T], *arguments: object) -> T:
+        """Calls `function(runner, *arguments)` with each rank's runner, and returns the result of this one."""
+        self.group.send_to_followers((function, *arguments))
+        return function(self, *arguments)
 
     def follow(self) -> None:
         """On the other ranks: repeats rank 0's calls until it closes the group."""
         while (call := self.group.receive_from_driver()) is not None:
-            if isinstance(call, StepInput):
-                self.forward_locally(call)
-            else:
-                self.logits_locally(*call)
+            function, *arguments = call
+            function(self, *arguments)
 
     def forward_locally(self, step: StepInput, last_samples: Tensor | None = None, *, eager: bool = False) -> None:
         """`forward` without telling the other ranks, for when each of them makes the same call."""
         max_query_len = 1 << (max(step.query_lens) - 1).bit_length()  # rounded up, so that more steps share a recording
         exact = StepShape(len(step.token_ids), len(step.query_lens), len(step.output_rows), max_query_len)
-        bucket = self.graphs.bucket_for(step)
+        # An adapter's own table or bias adds ops, which no graph has.
+        copies = self._slots_with_copies and self._slots_with_copies.intersection(step.adapters)
+        bucket = None if copies else self.graphs.bucket_for(step)
         shape = bucket or exact
         self._inputs.load(step, shape)
         self._output_adapters = step.output_adapters()
@@ -91,9 +107,9 @@ class ModelRunner:
             if last_samples is not None:
                 self._inputs.fill_in_flight(step, last_samples)
             self.group.broadcast(self._inputs.token_ids[: exact.tokens])
-        replay = None if eager or self._eager else self.graphs[bucket] if bucket else self._recording(exact)
+        replay = None if eager or self._eager else self.graphs[bucket] if bucket else self._recording(exact, copies)
         if replay is None:
-            self._launch(shape)
+            self._launch(shape, copies)
         else:
             self.replays += 1
             replay()
@@ -105,16 +121,22 @@ class ModelRunner:
             self.model.compute_logits(logits, self.hidden[start:stop], self._output_adapters[start:stop])
         return logits
 
+    def _write_adapter_locally(self, slot: int, adapter: LoadedAdapter) -> None:
+        self.model.store.write_adapter(slot, adapter)
+        if slot in self._slots_with_copies:
+            self._recording.cache_clear()  # some hold the last adapter's copies
+        self._slots_with_copies = self.model.store.slots_with_copies
+
     def _capture(self, shape: StepShape) -> Replay:
         self._inputs.load(StepInput([], [], [], [], [], [], 0), shape)  # only padding, which writes no cache
         self._launch(shape)  # compiles the kernels and allocates scratch memory, which a capture must not do
         return self.device.capture(functools.partial(self._launch, shape))
 
-    def _record(self, shape: StepShape) -> Replay | None:
-        return self.kernels.record(functools.partial(self._launch, shape))
+    def _record(self, shape: StepShape, slots_with_copies: frozenset[int]) -> Replay | None:
+        return self.kernels.record(functools.partial(self._launch, shape, slots_with_copies))
 
-    def _launch(self, shape: StepShape) -> None:
-        self.model.run(self._inputs.batch(shape), self.caches)
+    def _launch(self, shape: StepShape, slots_with_copies: frozenset[int] = frozenset()) -> None:
+        self.model.run(self._inputs.batch(shape), self.caches, slots_with_copies)
 
 
 def not_finite_error() -> RequestError:

@@ -16,6 +16,14 @@ def format_bytes(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
+def require_host_memory(num_bytes: int, purpose: str) -> None:
+    """For a server that is running: it must not be killed for taking more memory than there is."""
+    if num_bytes > (free := Device().memory().free) * 0.9:
+        raise SetupError(
+            f"{purpose} would take {format_bytes(num_bytes)} of host memory, and {format_bytes(free)} is free"
+        )
+
+
 class MemoryBudget:
     """What this rank may use: its share of the device, but no more than was free before it loaded anything."""
 

@@ -19,10 +19,14 @@ from tokenwire_backend.runtime.kernel_choice import KernelChoice
 from tokenwire_backend.runtime.runner import ModelRunner
 from tokenwire_backend.runtime.sizing import MemoryBudget, fit_context, format_bytes
 from tokenwire_backend.sampling.sampler import Sampler
+from tokenwire_backend.weights.adapter_weights import LoraCapacity
 from tokenwire_backend.weights.adapters import LoraAdapter
 from tokenwire_kernels.cpu.threads import usable_cores
 
 log = logging.getLogger(__name__)
+
+_DEFAULT_LORA_SLOTS = 4
+_DEFAULT_LORA_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class ModelWorker:
     num_blocks: int
     max_model_len: int
     fallbacks: Sequence[str] = ()  # the parts that run a slower way than they should
+    lora: LoraCapacity = LoraCapacity()
     fingerprint: str = ""  # workers with the same model digest and the same fingerprint compute the same bits
 
 
@@ -50,6 +55,7 @@ def start_worker(
     dtype = choose_dtype(options, config, device)
     cache_dtype = choose_cache_dtype(options, dtype)
     limits = step_limits(options, model, device.kind)
+    lora = lora_capacity(options, adapters)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
     threads = options.threads or max(1, usable_cores() // local_ranks)
     choice = KernelChoice(options, device, model, threads)
@@ -65,7 +71,7 @@ def start_worker(
         group,
         dtype=dtype,
         quantization=options.quantization,
-        adapters=adapters,
+        lora=lora,
         max_tokens=limits.max_tokens,
         max_model_len=limits.max_len,
         padded_steps=device.asynchronous,
@@ -73,7 +79,7 @@ def start_worker(
     )
     if kernels.name == "triton":
         torch.set_num_threads(1)
-    choice.check_ops(model, dtype, max((adapter.rank for adapter in adapters), default=0), cache_dtype)
+    choice.check_ops(model, dtype, max([lora.max_rank, *(adapter.rank for adapter in adapters)]), cache_dtype)
     runner = ModelRunner(model, kernels, device, group, limits, eager=options.enforce_eager)
     group.before_close = runner.graphs.clear
     sampler = Sampler(kernels, device, model.vocab_size)
@@ -92,7 +98,7 @@ def start_worker(
             capture_graphs(runner, choice, num_blocks)
 
     fingerprint = f"{choice.fingerprint} tp={group.size}"
-    worker = ModelWorker(runner, dtype, num_blocks, max_model_len, choice.fallbacks, fingerprint)
+    worker = ModelWorker(runner, dtype, num_blocks, max_model_len, choice.fallbacks, lora, fingerprint)
     if group.rank == 0:
         _log_setup(worker, options, choice, block_bytes)
     return worker
@@ -113,6 +119,15 @@ def choose_cache_dtype(options: EngineOptions, dtype: torch.dtype) -> torch.dtyp
     return dtype if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn
 
 
+def lora_capacity(options: EngineOptions, adapters: Sequence[LoraAdapter]) -> LoraCapacity:
+    """Room for adapters that come later is kept only if the admin API is on and a flag asks for LoRA."""
+    wants_lora = options.enable_lora or options.max_loras or options.max_lora_rank or adapters
+    if not (options.enable_admin_api and wants_lora):
+        return LoraCapacity(min(len(adapters), options.max_loras or len(adapters)), adapters)
+    rank = options.max_lora_rank or max([_DEFAULT_LORA_RANK, *(adapter.rank for adapter in adapters)])
+    return LoraCapacity(options.max_loras or max(_DEFAULT_LORA_SLOTS, len(adapters)), adapters, rank)
+
+
 def step_limits(options: EngineOptions, model: CausalLM, device_kind: str) -> StepLimits:
     max_tokens = options.max_num_batched_tokens or (512 if device_kind == "cpu" else 4096)
     return StepLimits(
@@ -120,7 +135,7 @@ def step_limits(options: EngineOptions, model: CausalLM, device_kind: str) -> St
         max_seqs=min(options.max_num_seqs, max_tokens),
         max_len=options.max_model_len or model.default_positions,
         block_size=options.block_size,
-        max_drafts=options.num_speculative_tokens,
+        max_drafts=options.max_drafts,
     )
 
 

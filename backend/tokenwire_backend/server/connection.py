@@ -15,6 +15,8 @@ class FrontendConnection:
     def __init__(self) -> None:
         self.engine_ids: dict[int, int] = {}  # by the frontend's id
         self.wake = asyncio.Event()
+        self._info: pb.EngineInfo | None = None
+        self._results: list[pb.CommandResult] = []
         self._admitted: list[int] = []
         self._outputs: deque[tuple[int, EngineOutput, int]] = deque()
         self._backlog_size = 0
@@ -27,6 +29,14 @@ class FrontendConnection:
     def overflowing(self) -> bool:
         """The frontend has stopped reading."""
         return self._backlog_size > _MAX_BACKLOG_SIZE
+
+    def announce(self, info: pb.EngineInfo) -> None:
+        self._info = info
+        self.wake.set()
+
+    def answer(self, result: pb.CommandResult) -> None:
+        self._results.append(result)
+        self.wake.set()
 
     def admit(self, frontend_id: int) -> None:
         self._admitted.append(frontend_id)
@@ -42,7 +52,9 @@ class FrontendConnection:
 
     def next_message(self, load: pb.Load) -> pb.ExchangeResponse:
         """The next message. It holds several steps' outputs if the last write was slow."""
-        response = pb.ExchangeResponse(load=load, admitted=self._admitted)
+        response = pb.ExchangeResponse(info=self._info, load=load, admitted=self._admitted, results=self._results)
+        self._info = None
+        self._results.clear()
         self._admitted.clear()
         floor = self._backlog_size - _MAX_MESSAGE_SIZE
         while self._outputs and self._backlog_size > floor:

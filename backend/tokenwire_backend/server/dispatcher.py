@@ -43,9 +43,11 @@ class _OpenRequest:
 
 
 class Dispatcher:
-    def __init__(self, engine: Engine, options: BackendOptions, metrics: BackendMetrics) -> None:
+    def __init__(self, engine: Engine, info: pb.EngineInfo, options: BackendOptions, metrics: BackendMetrics) -> None:
+        self.info = info
         self.connections: set[FrontendConnection] = set()
         self.draining = False
+        self.updating = False  # new weights are waiting for the open requests to end
         self._engine = engine
         self._options = options
         self._metrics = metrics
@@ -77,6 +79,8 @@ class Dispatcher:
             running=running,
             waiting=max(0, len(self._open_requests) - running),
             kv_cache_usage=scheduler.cache.usage,
+            updating=self.updating,
+            resident_adapters=scheduler.adapter_slots.resident(),
         )
 
     def submit(self, connection: FrontendConnection, submits: Items[pb.Submit]) -> None:
@@ -87,6 +91,10 @@ class Dispatcher:
             return
         ready = []
         for group in groups:
+            if self._is_stale(group[0]):
+                for submit in group:
+                    connection.send(submit.id, messages.refusal(messages.StaleSubmit("the model has changed")))
+                continue
             choices = messages.read_choices(group, [self._open(connection, submit, group[0]) for submit in group])
             if self._engine.input_processor.is_slow(choices):
                 self._start_admitting(choices)
@@ -106,14 +114,35 @@ class Dispatcher:
 
     def drain(self) -> None:
         self.draining = True
+        self.send_load()
+
+    def send_load(self) -> None:
         for connection in self.connections:
             connection.wake.set()
+
+    def announce(self, info: pb.EngineInfo) -> None:
+        self.info = info
+        for connection in self.connections:
+            connection.announce(info)
+
+    def close(self, timeout: float) -> bool:
+        """Ends its threads and processes. False if the engine is stuck in a step."""
+        self.grammar_trials.close()
+        for threads in (self._compilers, self._slow_compiler):
+            threads.shutdown(wait=False, cancel_futures=True)
+        return self.thread.stop(timeout)
 
     def abort_for_failover(self, reason: str) -> None:
         """Ends every sequence with the error that makes its frontend resume it on another backend."""
         for engine_id in list(self._open_requests):
             self._deliver([EngineOutput(engine_id, [], error=RequestError(reason, code=ErrorCode.UNAVAILABLE))])
             self.thread.abort(engine_id)
+
+    def _is_stale(self, submit: pb.Submit) -> bool:
+        if submit.digest not in ("", self.info.digest) or (self.updating and not submit.continues):
+            return True
+        adapters = self._engine.input_processor.adapters
+        return bool(submit.adapter_digest) and adapters.find(submit.adapter, submit.adapter_digest) is None
 
     def _refusal(self, tenants: set[Tenant], count: int) -> RequestError | None:
         if self.draining:

@@ -4,10 +4,14 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from tokenwire_backend.engine.loop import Engine
 from tokenwire_backend.engine.request import EngineOutput
 from tokenwire_backend.engine.sequence import Sequence
+
+T = TypeVar("T")
 
 
 class EngineThread:
@@ -22,8 +26,8 @@ class EngineThread:
         self._engine = engine
         self._on_step = on_step
         self._on_crash = on_crash
-        # Sequences to add, an id to abort, or None to stop.
-        self._inbox: queue.SimpleQueue[list[Sequence] | int | None] = queue.SimpleQueue()
+        # Sequences to add, an id to abort, a function to call, or None to stop.
+        self._inbox: queue.SimpleQueue[list[Sequence] | int | Callable[[], None] | None] = queue.SimpleQueue()
         self._step_started: float | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -33,6 +37,13 @@ class EngineThread:
 
     def abort(self, request_id: int) -> None:
         self._inbox.put(request_id)
+
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        """Runs `function` between two steps. If it raises, the engine has crashed."""
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()  # it cannot be taken back
+        self._inbox.put(lambda: result.set_result(function()))
+        return result
 
     def stop(self, timeout: float) -> bool:
         """False if the thread is stuck in a step."""
@@ -66,6 +77,8 @@ class EngineThread:
                 return False
             if isinstance(command, int):
                 engine.abort(command)
+            elif callable(command):
+                command()
             else:
                 for sequence in command:
                     engine.add(sequence)

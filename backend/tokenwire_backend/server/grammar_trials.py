@@ -56,6 +56,10 @@ class GrammarTrials:
             self._started = asyncio.get_running_loop().run_in_executor(None, self._spawn)
         return self._started
 
+    def close(self) -> None:
+        if self._child:
+            self._child.stop()
+
     async def judge(self, grammar: Grammar, tenant: Tenant) -> bool:
         """Returns whether the grammar is costly to compile. Raises if it cannot be enforced."""
         if all(each.kind == "literal" for each in grammar.any_of) and (

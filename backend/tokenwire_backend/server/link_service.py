@@ -6,22 +6,29 @@ from collections.abc import AsyncIterator
 from tokenwire._common.link import LinkEndpoint, WriteResponse
 from tokenwire.backend.v1 import engine_pb2 as pb
 from tokenwire.errors import ErrorCode, RequestError
+from tokenwire_backend.build import Backend
+from tokenwire_backend.options import BackendOptions
+from tokenwire_backend.server import messages
+from tokenwire_backend.server.admin import Administrator
 from tokenwire_backend.server.connection import FrontendConnection
 from tokenwire_backend.server.dispatcher import Dispatcher
+from tokenwire_backend.server.metrics import BackendMetrics
 
 _HEARTBEAT_SECONDS = 0.8
 
 
 class LinkService(LinkEndpoint):
-    def __init__(self, dispatcher: Dispatcher, info: pb.EngineInfo, files: bytes) -> None:
-        self._dispatcher = dispatcher
-        self._info = info
-        self._files = files
+    def __init__(self, backend: Backend, options: BackendOptions) -> None:
+        """Starts the engine's thread. It needs a running event loop."""
+        self.metrics = BackendMetrics(backend)
+        self.dispatcher = Dispatcher(backend.engine, messages.engine_info(backend, options), options, self.metrics)
+        self._administrator = Administrator(backend, self.dispatcher, options)
+        self._files = backend.files.to_bytes()
 
     async def exchange(self, requests: AsyncIterator[pb.ExchangeRequest], write: WriteResponse) -> None:
         """Serves one frontend until either direction ends, and then cancels its sequences."""
         connection = FrontendConnection()
-        self._dispatcher.connections.add(connection)
+        self.dispatcher.connections.add(connection)
         jobs = (self._read(connection, requests), self._write(connection, write), self._heartbeat(connection))
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
@@ -31,31 +38,33 @@ class LinkService(LinkEndpoint):
         finally:
             for task in tasks:
                 task.cancel()
-            self._dispatcher.disconnect(connection)
+            self.dispatcher.disconnect(connection)
 
     def fetch_files(self, digest: str) -> bytes:
         """The tokenizer, the templates and the generation defaults of the model with this digest."""
-        if digest != self._info.digest:
-            raise RequestError(f"this backend's digest is {self._info.digest}", code=ErrorCode.UNAVAILABLE)
+        if digest != self.dispatcher.info.digest:
+            raise RequestError(f"this backend's digest is {self.dispatcher.info.digest}", code=ErrorCode.UNAVAILABLE)
         return self._files
 
     async def _read(self, connection: FrontendConnection, requests: AsyncIterator[pb.ExchangeRequest]) -> None:
         async for request in requests:
-            if connection not in self._dispatcher.connections:
+            if connection not in self.dispatcher.connections:
                 return
             if request.submits:
-                self._dispatcher.submit(connection, request.submits)
+                self.dispatcher.submit(connection, request.submits)
             for frontend_id in request.cancels:
-                self._dispatcher.cancel(connection, frontend_id)
+                self.dispatcher.cancel(connection, frontend_id)
+            for command in request.commands:
+                self._administrator.start(connection, command)
 
     async def _write(self, connection: FrontendConnection, write: WriteResponse) -> None:
-        dispatcher = self._dispatcher
-        await write(pb.ExchangeResponse(info=self._info, load=dispatcher.load()))
+        dispatcher = self.dispatcher
+        await write(pb.ExchangeResponse(info=dispatcher.info, load=dispatcher.load()))
         while connection in dispatcher.connections:
             await connection.wake.wait()
             await write(connection.next_message(dispatcher.load()))
 
     async def _heartbeat(self, connection: FrontendConnection) -> None:
-        while connection in self._dispatcher.connections:
+        while connection in self.dispatcher.connections:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
             connection.wake.set()

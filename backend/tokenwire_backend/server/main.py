@@ -25,7 +25,6 @@ from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
 from tokenwire.errors import RequestError
 from tokenwire_backend.build import Backend, build_backend, freeze_heap
 from tokenwire_backend.options import BackendOptions
-from tokenwire_backend.server import messages
 from tokenwire_backend.server.dispatcher import Dispatcher
 from tokenwire_backend.server.grpc_transport import EngineServicer
 from tokenwire_backend.server.link_service import LinkService
@@ -52,16 +51,15 @@ def run(options: BackendOptions) -> int:
 
 
 async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | None) -> int:
-    metrics = BackendMetrics(backend)
-    dispatcher = Dispatcher(backend.engine, options, metrics)
+    service = LinkService(backend, options)
+    dispatcher = service.dispatcher
     dispatcher.grammar_trials.warm_up()
     server, checks = network.grpc_server(), health.aio.HealthServicer()
-    service = LinkService(dispatcher, messages.engine_info(backend, options), backend.files.to_bytes())
     engine_pb2_grpc.add_EngineServiceServicer_to_server(EngineServicer(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     add_reflection(server, [_SERVICE, health.SERVICE_NAME])
     listener, addresses = _bind(server, options, tls)
-    http = network.HttpServer(_app(dispatcher, metrics, options), listener)
+    http = network.HttpServer(_app(dispatcher, service.metrics, options), listener)
 
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -85,7 +83,7 @@ async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | N
         await _until(lambda: dispatcher.idle, 1.0)
     await server.stop(0.2)
     await http.stop()
-    if dispatcher.thread.stop(timeout=2.0) and not crashed:
+    if dispatcher.close(timeout=2.0) and not crashed:
         backend.worker.runner.group.close()
     return int(crashed)
 

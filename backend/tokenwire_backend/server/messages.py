@@ -1,5 +1,6 @@
 """Translates between the link's messages and the engine's plain data."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, cast
@@ -29,8 +30,13 @@ _CODES = {
 _MAX_PROMPT_LOGPROBS = 512  # in one output
 
 
+class StaleSubmit(RequestError):
+    """It was prepared for weights or an adapter that this backend no longer has, or is about to replace."""
+
+
 def engine_info(backend: Backend, options: EngineOptions) -> pb.EngineInfo:
     input_processor, runner = backend.engine.input_processor, backend.worker.runner
+    adapters = input_processor.adapters.by_name
     return pb.EngineInfo(
         model=options.model,
         digest=backend.digest,
@@ -39,8 +45,11 @@ def engine_info(backend: Backend, options: EngineOptions) -> pb.EngineInfo:
         max_model_len=input_processor.max_model_len,
         vocab_size=input_processor.vocab_size,
         eos_token_ids=sorted(input_processor.eos_token_ids),
-        adapters=input_processor.adapters,
-        adapter_paths=dict(entry.split("=", 1) for entry in options.lora_modules),
+        files_digest=hashlib.sha256(backend.files.to_bytes()).hexdigest(),
+        takes_commands=options.enable_admin_api,
+        adapters=adapters,
+        adapter_paths={name: adapter.path for name, adapter in adapters.items()},
+        adapter_digests={name: adapter.digest for name, adapter in adapters.items()},
         block_size=options.block_size,
         max_num_seqs=runner.limits.max_seqs,
         embedding_size=runner.model.config.hidden_size,
@@ -89,6 +98,7 @@ def _read_submit(submit: pb.Submit, engine_id: int) -> EngineRequest:
         output=[] if submit.embed else submit.output_token_ids[:],
         task="pool" if submit.embed else "generate",
         adapter=submit.adapter,
+        adapter_digest=submit.adapter_digest,
         cache_salt=submit.cache_salt,
         priority=submit.priority,
         tenant=tenant_of(submit),
@@ -108,9 +118,13 @@ def write_output(response: pb.ExchangeResponse, link_id: int, output: EngineOutp
         message.embedding.extend(output.embedding)
     if output.finish is not None:
         message.finish = _FINISHES[output.finish]
-    if (error := output.error) is not None:
-        code = _CODES.get(error.code, pb.ERROR_CODE_INVALID)
-        message.error.CopyFrom(pb.Error(code=code, message=error.message, field=error.field))
+    if output.error is not None:
+        message.error.CopyFrom(error_message(output.error))
+
+
+def error_message(error: RequestError) -> pb.Error:
+    code = pb.ERROR_CODE_STALE if isinstance(error, StaleSubmit) else _CODES.get(error.code, pb.ERROR_CODE_INVALID)
+    return pb.Error(code=code, message=error.message, field=error.field)
 
 
 def split_output(output: EngineOutput) -> Iterator[EngineOutput]:

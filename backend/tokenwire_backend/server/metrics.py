@@ -33,9 +33,10 @@ class BackendMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         engine = self._backend.engine
         scheduler, stats, runner = engine.scheduler, engine.stats, engine.runner
+        waiting = [*scheduler.waiting.snapshot(), *scheduler.adapter_slots.parked()]
         for name, text, value in (
             ("num_requests_running", "Sequences that hold cache blocks", len(scheduler.running)),
-            ("num_requests_waiting", "Sequences in the queue", len(scheduler.waiting)),
+            ("num_requests_waiting", "Sequences in the queue", len(waiting)),
             ("kv_cache_usage_perc", "The share of blocks in use, from 0 to 1", scheduler.cache.usage),
             (
                 "kv_cache_tokens",
@@ -67,9 +68,9 @@ class BackendMetrics(Collector):
             "lora_requests_info",
             "The adapters in use. The value is the time, since routers take the newest sample",
             time.time(),
-            max_lora=len(engine.input_processor.adapters),
+            max_lora=scheduler.adapter_slots.num_slots,
             running_lora_adapters=_adapters_of(list(scheduler.running.values())),
-            waiting_lora_adapters=_adapters_of(scheduler.waiting.snapshot()),
+            waiting_lora_adapters=_adapters_of(waiting),
         )
 
     def _tokens(self) -> int:

@@ -33,6 +33,9 @@ class NgramProposer:
         elif accepted == drafted:
             state.ngram = max(state.ngram - 2, _MIN_NGRAM)
 
+    def forget(self, sequence: Sequence) -> None:
+        """Its state needs no cleaning up."""
+
     def _look_up(self, sequence: Sequence, limit: int) -> list[int]:
         if sequence.proposer_state is None:
             sequence.proposer_state = _NgramState()

@@ -1,67 +1,93 @@
-"""Turns adapters' saved tensors into what a layer runs: a LoRA stack, or an adapter's own copy of a table or a bias."""
+"""Turns an adapter's tensors into what a layer runs: its entries of a LoRA stack, or its own table or bias."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from tokenwire_backend.weights.adapters import LoraAdapter
-from tokenwire_backend.weights.specs import MatrixSpec
+from tokenwire_backend.weights.adapters import LoraAdapter, LoraUpdate
+from tokenwire_backend.weights.loaded_adapter import LoadedAdapter
+from tokenwire_backend.weights.specs import MatrixSpec, WeightMap
 from tokenwire_kernels.ops import LoraStack
 
 
-def stack_updates(adapters: Sequence[LoraAdapter], spec: MatrixSpec) -> LoraStack | None:
-    """Every adapter's update to one matrix, by slot. A fused matrix stacks its parts' A, so its B is block-diagonal."""
-    experts = spec.experts or 1
-    updates = [
-        [adapter.updates.get(part.module.format(expert)) for part in spec.slices]
-        for adapter in adapters
-        for expert in range(experts)
-    ]
-    ranks = [{update.source: update.rank for update in each if update} for each in updates]
-    if not (widest := max((sum(each.values()) for each in ranks), default=0)):
-        return None
-    (rows, columns), heights = spec.shape[-2:], [len(part.rows) for part in spec.slices]
-    a, b = torch.zeros(len(updates), widest, columns), torch.zeros(len(updates), rows, widest)
-    for number, adapter in enumerate(adapters):
-        with adapter.files.reading() as read:
-            whole = cache(lambda name: read(name, ()))  # stacked experts share their tensors
-            for index in range(number * experts, (number + 1) * experts):
-                starts = dict(zip(ranks[index], accumulate(ranks[index].values(), initial=0), strict=False))
-                targets = torch.split(b[index], heights)
-                for part, update, target in zip(spec.slices, updates[index], targets, strict=True):
-                    if update:
-                        run = slice(starts[update.source], starts[update.source] + update.rank)
-                        a[index, run], target[:, run] = update.factors(whole, part)
-    return LoraStack(a, b)
+@dataclass(frozen=True)
+class LoraCapacity:
+    """The room that a model keeps for adapters on its device."""
+
+    num_slots: int = 0
+    known: Sequence[LoraAdapter] = ()  # each of these fits a slot
+    max_rank: int = 0  # so does any other adapter of up to this rank
+
+    def stack_rank(self, spec: MatrixSpec) -> int:
+        """A fused matrix stacks its parts' A, so it needs the sum of their ranks. 0 means that it has no stack."""
+        if not spec.adaptable:
+            return 0
+        experts = range(spec.experts or 1)
+        known = (sum(_ranks(_updates_to(spec, each, expert)).values()) for each in self.known for expert in experts)
+        return max([self.max_rank * len({part.module for part in spec.slices}), *known])
+
+    def empty_stack(self, spec: MatrixSpec, dtype: torch.dtype) -> LoraStack | None:
+        rank = self.stack_rank(spec)
+        return _zero_stack(spec, self.num_slots, rank, dtype) if rank else None
+
+    def num_bytes(self, weights: WeightMap, dtype: torch.dtype) -> int:
+        sizes = (self.stack_rank(spec) * sum(spec.shape[-2:]) * (spec.experts or 1) for spec in weights.matrices())
+        return self.num_slots * sum(sizes) * dtype.itemsize
 
 
-def adapted_table(adapter: LoraAdapter, spec: MatrixSpec, base: Callable[[], Tensor]) -> Tensor | None:
+def slot_updates(adapter: LoadedAdapter, spec: MatrixSpec, rank: int) -> LoraStack:
+    """One slot's entries of a matrix's stack: one, or one for each expert. A fused matrix's B is block-diagonal."""
+    stack, heights = _zero_stack(spec, 1, rank, torch.float32), [len(part.rows) for part in spec.slices]
+    for expert, (a, b) in enumerate(zip(stack.a, stack.b, strict=True)):
+        updates = _updates_to(spec, adapter, expert)
+        ranks = _ranks(updates)
+        starts = dict(zip(ranks, accumulate(ranks.values(), initial=0), strict=False))
+        for part, update, rows in zip(spec.slices, updates, torch.split(b, heights), strict=True):
+            if update:
+                run = slice(starts[update.source], starts[update.source] + update.rank)
+                a[run], rows[:, run] = update.factors(adapter.factors.__getitem__, part)
+    return stack
+
+
+def adapted_table(adapter: LoadedAdapter, spec: MatrixSpec, base: Callable[[], Tensor]) -> Tensor | None:
     """This rank's rows of the embedding or the head under an adapter, in fp32, or None if it leaves that table alone.
 
     An adapter may have saved the whole table, a LoRA update to it, or both. `base` reads the model's own.
     """
     [part] = spec.slices
     saved, update = adapter.saved.get(f"{part.module}.weight"), adapter.updates.get(part.module)
-    if not saved and not update:
+    if saved is None and update is None:
         return None
-    with adapter.files.reading() as read:
-        table = torch.zeros(spec.shape)
-        own_rows = table[: len(part.rows)]
-        own_rows.copy_(read(saved, (slice(part.rows.start, part.rows.stop),)) if saved else base()[: len(part.rows)])
-        if update:
-            a, b = update.factors(lambda name: read(name, ()), part)
-            own_rows.addmm_(b, a.float())
+    table = torch.zeros(spec.shape)
+    own_rows = table[: len(part.rows)]
+    own_rows.copy_(base()[: len(part.rows)] if saved is None else saved[part.rows.start : part.rows.stop])
+    if update:
+        a, b = update.factors(adapter.factors.__getitem__, part)
+        own_rows.addmm_(b, a.float())
     return table
 
 
-def adapted_bias(adapter: LoraAdapter, parts: Sequence[tuple[str, range]], base: Tensor) -> Tensor | None:
+def adapted_bias(adapter: LoadedAdapter, parts: Sequence[tuple[str, range]], base: Tensor) -> Tensor | None:
     """A bias under an adapter, or None if it equals `base`. The bias is these rows of these tensors, joined."""
     bias = base.clone()
-    with adapter.files.reading() as read:
-        for (name, rows), target in zip(parts, torch.split(bias, [len(rows) for _, rows in parts]), strict=True):
-            if name in adapter.saved:
-                target.copy_(read(adapter.saved[name], (slice(rows.start, rows.stop),)))
+    for (name, rows), target in zip(parts, torch.split(bias, [len(rows) for _, rows in parts]), strict=True):
+        if name in adapter.saved:
+            target.copy_(adapter.saved[name][rows.start : rows.stop])
     return None if torch.equal(bias, base) else bias
+
+
+def _updates_to(spec: MatrixSpec, adapter: LoraAdapter | LoadedAdapter, expert: int) -> list[LoraUpdate | None]:
+    return [adapter.updates.get(part.module.format(expert)) for part in spec.slices]
+
+
+def _ranks(updates: Sequence[LoraUpdate | None]) -> Mapping[str, int]:
+    """Parts that were trained as one module share its A."""
+    return {update.source: update.rank for update in updates if update}
+
+
+def _zero_stack(spec: MatrixSpec, num_slots: int, rank: int, dtype: torch.dtype) -> LoraStack:
+    count, (rows, columns) = num_slots * (spec.experts or 1), spec.shape[-2:]
+    return LoraStack(torch.zeros(count, rank, columns, dtype=dtype), torch.zeros(count, rows, rank, dtype=dtype))

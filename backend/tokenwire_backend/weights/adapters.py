@@ -1,4 +1,4 @@
-"""PEFT LoRA adapters. Each is applied exactly as peft would apply it, or is refused by name at start-up.
+"""PEFT LoRA adapters. Each is applied exactly as peft would apply it, or is refused by name.
 
 Experts come in two forms. With transformers 4 each had modules of its own. Since 5 they are stacked in two
 parameters, and peft stores one A of [experts * rank, in] and one B of [out, rank * experts] for each.
@@ -61,7 +61,10 @@ class LoraUpdate:
 
 @dataclass(frozen=True)
 class LoraAdapter:
+    """An adapter that has been checked against the model. Only its headers have been read."""
+
     name: str
+    path: str  # as it was given
     folder: Path
     files: SafetensorsFiles
     updates: Mapping[str, LoraUpdate]  # by module
@@ -81,14 +84,19 @@ def read_adapters(lora_modules: Sequence[str], weights: WeightMap) -> list[LoraA
             raise SetupError(f"--lora-modules takes NAME=PATH, not {entry!r}")
         if any(adapter.name == name for adapter in adapters):
             raise SetupError(f"--lora-modules names {name!r} twice: give each adapter a name of its own")
-        try:
-            adapters.append(_read_adapter(name, locate(path, weights=True), weights))
-        except SetupError as error:
-            raise SetupError(f"cannot load the adapter {name!r}: {error}") from None
+        adapters.append(read_adapter(name, path, weights))
     return adapters
 
 
-def _read_adapter(name: str, folder: Path, weights: WeightMap) -> LoraAdapter:
+def read_adapter(name: str, path: str, weights: WeightMap) -> LoraAdapter:
+    try:
+        return _read_adapter(name, path, weights)
+    except SetupError as error:
+        raise SetupError(f"cannot load the adapter {name!r}: {error}") from None
+
+
+def _read_adapter(name: str, path: str, weights: WeightMap) -> LoraAdapter:
+    folder = locate(path, weights=True)
     config = _read_config(folder)
     files = SafetensorsFiles(weight_files(folder, "adapter_model"), weights.model_name)
     shapes = _adaptable_modules(weights)
@@ -113,7 +121,7 @@ def _read_adapter(name: str, folder: Path, weights: WeightMap) -> LoraAdapter:
             "The adapter %r has weights for %d modules, such as %s, that its config does not target: they are skipped"
         )
         log.warning(message, name, len(skipped), skipped[0])
-    return LoraAdapter(name, folder, files, updates, saved)
+    return LoraAdapter(name, path, folder, files, updates, saved)
 
 
 def _read_config(folder: Path) -> JsonConfig:

@@ -11,18 +11,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from tokenwire.errors import SetupError
-from tokenwire_backend.weights.adapter_weights import adapted_bias, adapted_table, stack_updates
-from tokenwire_backend.weights.adapters import LoraAdapter
-from tokenwire_backend.weights.assembly import matrix_bytes
 from tokenwire_backend.weights.formats.base import Layout
 from tokenwire_backend.weights.specs import MatrixSpec, VectorSpec
-from tokenwire_kernels.ops import Kernels, PackedWeight
-from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
+from tokenwire_backend.weights.store import HostMatrix, WeightStore
+from tokenwire_kernels.ops import PackedWeight
+from tokenwire_kernels.weight import FusedWeight, Weight
 
 log = logging.getLogger(__name__)
 
@@ -51,63 +48,34 @@ class WeightSource(Protocol):
 @dataclass(frozen=True)
 class WeightLoader:
     source: WeightSource
-    kernels: Kernels
-    dtype: torch.dtype
-    quantization: Quantization | None  # applied to float weights
-    adapters: Sequence[LoraAdapter]  # by slot
+    store: WeightStore
     max_model_len: int  # the length of tables that are indexed by position
-    on_progress: Callable[[int], None]  # gets the bytes of each matrix
+    on_matrix: Callable[[MatrixSpec], None]  # is called after each
 
     def matrix(self, spec: MatrixSpec) -> PackedWeight:
-        try:
-            packed = self._pack(spec, self.source.bias(spec) if spec.bias and spec.adds_bias else None)
-        except ValueError as error:  # a value that no header shows, such as a NaN among fp8 codes
-            modules = ", ".join(dict.fromkeys(each.module.format("*") for each in spec.slices))
-            raise SetupError(f"cannot load the weights of {modules}: {error}") from None
-        self.on_progress(matrix_bytes(spec, self.source.layouts(spec), self.dtype, self.quantization))
+        with naming_errors(spec):
+            packed = self.store.write_matrix(spec, read_matrix(self.source, spec))
+        self.on_matrix(spec)
         return packed
 
     def vector(self, spec: VectorSpec) -> Tensor:
-        return self.source.vector(spec).to(self.kernels.device)
+        return self.store.write_vector(spec, self.source.vector(spec))
 
-    def cache_scales(self, attention: str) -> tuple[float, float]:
-        return self.source.cache_scales(attention)
 
-    def adapter_tables(self, spec: MatrixSpec, base: MatrixSpec) -> dict[int, PackedWeight]:
-        """By slot, the embedding or head of each adapter that changes it. `base` is where the model's own is stored."""
-        tables = (adapted_table(each, spec, lambda: self.source.matrix(base).dequantize()) for each in self.adapters)
-        return {
-            slot: self.kernels.pack(Weight(table.to(self.dtype)), quantize=spec.quantized_at_load(self.quantization))
-            for slot, table in enumerate(tables)
-            if table is not None
-        }
+def read_matrix(source: WeightSource, spec: MatrixSpec) -> HostMatrix:
+    """It is valid until the source's next read."""
+    bias = source.bias(spec) if spec.bias and spec.adds_bias else None
+    return HostMatrix(source.matrix(spec), bias)
 
-    def adapter_matrices(self, spec: MatrixSpec) -> dict[int, PackedWeight]:
-        """By slot, a copy of the matrix for each adapter that trained its bias."""
-        if not (spec.bias and spec.adds_bias):
-            return {}
-        parts = [(f"{part.module}.bias", part.rows) for part in spec.slices]
-        biases = self._adapter_biases(parts, self.source.bias(spec))
-        return {slot: self._pack(spec, bias) for slot, bias in biases.items()}
 
-    def adapter_vectors(self, spec: VectorSpec) -> dict[int, Tensor]:
-        """By slot, a norm's bias for each adapter that trained it."""
-        biases = self._adapter_biases([(spec.name, range(spec.size))], self.source.vector(spec))
-        return {slot: bias.to(self.kernels.device) for slot, bias in biases.items()}
-
-    def _adapter_biases(self, parts: Sequence[tuple[str, range]], base: Tensor) -> dict[int, Tensor]:
-        biases = (adapted_bias(adapter, parts, base) for adapter in self.adapters)
-        return {slot: bias for slot, bias in enumerate(biases) if bias is not None}
-
-    def _pack(self, spec: MatrixSpec, bias: Tensor | None) -> PackedWeight:
-        return self.kernels.pack(
-            self.source.matrix(spec),
-            bias=bias,
-            gated=spec.gated,
-            lora=stack_updates(self.adapters, spec) if spec.adaptable else None,
-            quantize=spec.quantized_at_load(self.quantization),
-            dtype=self.dtype,
-        )
+@contextmanager
+def naming_errors(spec: MatrixSpec) -> Iterator[None]:
+    """For a value that no header shows, such as a NaN among fp8 codes."""
+    try:
+        yield
+    except ValueError as error:
+        modules = ", ".join(dict.fromkeys(each.module.format("*") for each in spec.slices))
+        raise SetupError(f"cannot load the weights of {modules}: {error}") from None
 
 
 @contextmanager

@@ -18,9 +18,14 @@ def read_served_files(options: EngineOptions, folder: Path) -> ModelFiles:
         files = dataclasses.replace(files, generation_config=read_generation_config(folder))
         eos_token_ids |= _eos_token_ids(read_config_json(folder)) | _eos_token_ids(files.generation_config)
     adapters = (entry.partition("=")[::2] for entry in options.lora_modules)
-    templates = {name: _chat_templates(locate(path)) for name, path in adapters if path}
-    changed = {name: own for name, own in templates.items() if own and own != files.chat_templates}
+    changed = {name: own for name, path in adapters if path and (own := own_chat_templates(locate(path), files))}
     return dataclasses.replace(files, eos_token_ids=sorted(eos_token_ids), adapter_chat_templates=changed)
+
+
+def own_chat_templates(adapter_folder: Path, model: ModelFiles) -> dict[str, str]:
+    """Empty if the adapter has none, or has the model's."""
+    templates = _chat_templates(adapter_folder)
+    return {} if templates == model.chat_templates else templates
 
 
 def _chat_templates(folder: Path) -> dict[str, str]:

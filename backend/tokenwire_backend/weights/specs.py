@@ -56,7 +56,8 @@ class VectorSpec:
 
     name: str
     size: int
-    identity: float  # the value with which it changes nothing
+    identity: float  # the stored value with which it changes nothing
+    offset: float = 0.0  # is added to the stored values
 
 
 WeightSpec = MatrixSpec | VectorSpec

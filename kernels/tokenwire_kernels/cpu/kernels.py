@@ -5,6 +5,7 @@ Outside `record`, each op is a one-op program that runs at once, so eager and re
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, float32, int32
@@ -79,6 +80,15 @@ class CpuKernels(Kernels):
             dtype = lora_dtype(weight, dtype)
             lora = LoraStack(lora.a.to(dtype), lora.b.to(dtype))
         return PanelPacker(self._arena, self._context, self._submit).pack(parts, bias, gated, lora, quantize == "int8")
+
+    def write_lora(self, matrix: PackedWeight, first: int, updates: LoraStack) -> None:
+        PanelPacker(self._arena, self._context, self._submit).write_lora(matrix, first, updates)
+
+    def with_bias(self, matrix: PackedWeight, bias: Tensor) -> PackedWeight:
+        if not matrix.parts:
+            return replace(matrix, bias=bias.to(float32, copy=True))
+        biases = bias.split_with_sizes([part.out_features for part in matrix.parts])
+        return replace(matrix, parts=tuple(map(self.with_bias, matrix.parts, biases)))
 
     def new_cache(self, num_blocks: int, block_size: int, params: AttentionParams, dtype: torch.dtype) -> KVCache:
         check_attention_params(params)

@@ -12,7 +12,7 @@ from tokenwire_kernels.codes import CODE_TYPES
 from tokenwire_kernels.cpu._native import PANEL, STRIP
 from tokenwire_kernels.cpu.memory import Arena
 from tokenwire_kernels.cpu.program import TYPES, OpKind, PanelScaling, PanelWeight, Program, packed_shapes, require
-from tokenwire_kernels.ops import LoraStack
+from tokenwire_kernels.ops import LoraStack, PackedWeight
 from tokenwire_kernels.weight import Weight
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -54,6 +54,14 @@ class PanelPacker:
         if len(packed) == 1:
             return packed[0]
         return PanelWeight(sum(sizes), shape[-1], gated, torch.empty(0), experts=packed[0].experts, parts=tuple(packed))
+
+    def write_lora(self, matrix: PackedWeight, first: int, updates: LoraStack) -> None:
+        parts = matrix.parts or (matrix,)
+        for part, b in zip(parts, updates.b.split_with_sizes([each.out_features for each in parts], 1), strict=True):
+            assert isinstance(part, PanelWeight) and part.lora_stacks
+            for stack, values in zip(part.lora_stacks, (updates.a, b), strict=True):
+                panels = self._matrix(Weight(values.to(stack.weight.dtype)), stack.gated).weight
+                stack.weight[first : first + len(values)].copy_(panels)
 
     def _matrix(self, weight: Weight, gated: bool = False, int8: bool = False) -> PanelWeight:
         codes, quantized = weight.codes, weight.format != "float"

@@ -86,6 +86,8 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """The backend is shutting down. Another can take over."""
     ERROR_CODE_FAILED: _ErrorCode.ValueType  # 4
     """Generation failed, for example on NaN logits. It would fail elsewhere too."""
+    ERROR_CODE_STALE: _ErrorCode.ValueType  # 5
+    """The backend's weights or adapters have changed, or are about to. The request must be routed again."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Tells a frontend whether another backend is worth trying."""
@@ -99,6 +101,8 @@ ERROR_CODE_UNAVAILABLE: ErrorCode.ValueType  # 3
 """The backend is shutting down. Another can take over."""
 ERROR_CODE_FAILED: ErrorCode.ValueType  # 4
 """Generation failed, for example on NaN logits. It would fail elsewhere too."""
+ERROR_CODE_STALE: ErrorCode.ValueType  # 5
+"""The backend's weights or adapters have changed, or are about to. The request must be routed again."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 @_typing.final
@@ -109,6 +113,7 @@ class ExchangeRequest(_message.Message):
 
     SUBMITS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submit]:
         """Admitted together or, when the queue has no room for all, not at all."""
@@ -117,19 +122,119 @@ class ExchangeRequest(_message.Message):
     def cancels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Ids to drop. Unknown ids are ignored. Outputs that were already under way may still arrive."""
 
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]:
+        """Each gets one CommandResult. See EngineInfo.takes_commands."""
+
     def __init__(
         self,
         *,
         submits: _abc.Iterable[Global___Submit] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
+        commands: _abc.Iterable[Global___Command] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "submits", b"submits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "commands", b"commands", "submits", b"submits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExchangeRequest: _TypeAlias = ExchangeRequest  # noqa: Y015
+
+@_typing.final
+class Command(_message.Message):
+    """A change to what the backend serves."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    LOAD_ADAPTER_FIELD_NUMBER: _builtins.int
+    UNLOAD_ADAPTER_FIELD_NUMBER: _builtins.int
+    UPDATE_WEIGHTS_FIELD_NUMBER: _builtins.int
+    RESET_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Chosen by the frontend."""
+    unload_adapter: _builtins.str
+    """A name. One that is not loaded is no error."""
+    update_weights: _builtins.str
+    """A folder or a hub name."""
+    reset_prefix_cache: _builtins.bool
+    @_builtins.property
+    def load_adapter(self) -> Global___LoadAdapter: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        load_adapter: Global___LoadAdapter | None = ...,
+        unload_adapter: _builtins.str = ...,
+        update_weights: _builtins.str = ...,
+        reset_prefix_cache: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "load_adapter", b"load_adapter", "reset_prefix_cache", b"reset_prefix_cache", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind", "load_adapter", b"load_adapter", "reset_prefix_cache", b"reset_prefix_cache", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load_adapter", "unload_adapter", "update_weights", "reset_prefix_cache"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class LoadAdapter(_message.Message):
+    """Loads an adapter. Loading the same content under the same name again is no error."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    REPLACE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    path: _builtins.str
+    """A folder or a hub name."""
+    replace: _builtins.bool
+    """The name may be in use by another adapter."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        path: _builtins.str = ...,
+        replace: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "path", b"path", "replace", b"replace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadAdapter: _TypeAlias = LoadAdapter  # noqa: Y015
+
+@_typing.final
+class CommandResult(_message.Message):
+    """The end of a command. Any new EngineInfo has been sent before it, or with it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    @_builtins.property
+    def error(self) -> Global___Error:
+        """Unset if it succeeded."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        error: Global___Error | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CommandResult: _TypeAlias = CommandResult  # noqa: Y015
 
 @_typing.final
 class Submit(_message.Message):
@@ -152,6 +257,9 @@ class Submit(_message.Message):
     TENANT_KEY_FIELD_NUMBER: _builtins.int
     TENANT_USER_FIELD_NUMBER: _builtins.int
     LOST_BACKEND_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
+    CONTINUES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the frontend, and never used twice in a stream."""
     embed: _builtins.bool
@@ -176,6 +284,13 @@ class Submit(_message.Message):
     tenant_user: _builtins.str
     lost_backend: _builtins.bool
     """It was on a backend that failed, so it goes to the front of its tenant's queue."""
+    digest: _builtins.str
+    """From the EngineInfo that the request was prepared for. If the backend no longer has those weights or that
+    adapter, the submit gets ERROR_CODE_STALE.
+    """
+    adapter_digest: _builtins.str
+    continues: _builtins.bool
+    """Its request already has output, so it needs these weights. See Load.updating."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -206,10 +321,13 @@ class Submit(_message.Message):
         tenant_key: _builtins.str = ...,
         tenant_user: _builtins.str = ...,
         lost_backend: _builtins.bool = ...,
+        digest: _builtins.str = ...,
+        adapter_digest: _builtins.str = ...,
+        continues: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "another_choice", b"another_choice", "cache_salt", b"cache_salt", "check_only", b"check_only", "embed", b"embed", "id", b"id", "lost_backend", b"lost_backend", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "tenant_key", b"tenant_key", "tenant_user", b"tenant_user", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "another_choice", b"another_choice", "cache_salt", b"cache_salt", "check_only", b"check_only", "continues", b"continues", "digest", b"digest", "embed", b"embed", "id", b"id", "lost_backend", b"lost_backend", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "tenant_key", b"tenant_key", "tenant_user", b"tenant_user", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -524,9 +642,10 @@ class ExchangeResponse(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     ADMITTED_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___EngineInfo:
-        """Only in the first response."""
+        """In the first response, and after each change. It is to be read first."""
 
     @_builtins.property
     def load(self) -> Global___Load:
@@ -542,6 +661,8 @@ class ExchangeResponse(_message.Message):
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]:
         """An id may appear more than once; the order holds."""
 
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___CommandResult]: ...
     def __init__(
         self,
         *,
@@ -549,10 +670,11 @@ class ExchangeResponse(_message.Message):
         load: Global___Load | None = ...,
         admitted: _abc.Iterable[_builtins.int] | None = ...,
         outputs: _abc.Iterable[Global___Output] | None = ...,
+        results: _abc.Iterable[Global___CommandResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "info", b"info", "load", b"load", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "info", b"info", "load", b"load", "outputs", b"outputs", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -560,7 +682,7 @@ Global___ExchangeResponse: _TypeAlias = ExchangeResponse  # noqa: Y015
 
 @_typing.final
 class EngineInfo(_message.Message):
-    """What a backend serves. It does not change while the backend runs."""
+    """What a backend serves. Commands change its digest and its adapters."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -584,6 +706,47 @@ class EngineInfo(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AdapterDigestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class AdapterTemplatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___ChatTemplates: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___ChatTemplates | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
@@ -601,10 +764,14 @@ class EngineInfo(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     TAKES_CHOICES_FIELD_NUMBER: _builtins.int
     ADAPTER_PATHS_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGESTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_TEMPLATES_FIELD_NUMBER: _builtins.int
+    FILES_DIGEST_FIELD_NUMBER: _builtins.int
+    TAKES_COMMANDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the backend was given."""
     digest: _builtins.str
-    """Identifies the weights, adapters, files, dtype and quantization.
+    """Identifies the weights, the adapters given at start-up, the files, dtype and quantization.
     A sequence may resume only on a backend with the same digest.
     """
     max_model_len: _builtins.int
@@ -625,6 +792,10 @@ class EngineInfo(_message.Message):
     """
     takes_choices: _builtins.bool
     """It reads Submit.another_choice. A release 1 backend does not."""
+    files_digest: _builtins.str
+    """A hash of what FetchFiles returns."""
+    takes_commands: _builtins.bool
+    """It was started with --enable-admin-api."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -636,6 +807,14 @@ class EngineInfo(_message.Message):
     @_builtins.property
     def adapter_paths(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The folder or hub name that each adapter was given as, by its name."""
+
+    @_builtins.property
+    def adapter_digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """A hash of each adapter's content, by its name."""
+
+    @_builtins.property
+    def adapter_templates(self) -> _containers.MessageMap[_builtins.str, Global___ChatTemplates]:
+        """For each adapter that a command loaded, by its name. Those given at start-up are in the files."""
 
     def __init__(
         self,
@@ -657,14 +836,62 @@ class EngineInfo(_message.Message):
         fingerprint: _builtins.str = ...,
         takes_choices: _builtins.bool = ...,
         adapter_paths: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        adapter_digests: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        adapter_templates: _abc.Mapping[_builtins.str, Global___ChatTemplates] | None = ...,
+        files_digest: _builtins.str = ...,
+        takes_commands: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_paths", b"adapter_paths", "adapters", b"adapters", "block_size", b"block_size", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "quantization", b"quantization", "takes_choices", b"takes_choices", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "adapter_paths", b"adapter_paths", "adapter_templates", b"adapter_templates", "adapters", b"adapters", "block_size", b"block_size", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "files_digest", b"files_digest", "fingerprint", b"fingerprint", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "quantization", b"quantization", "takes_choices", b"takes_choices", "takes_commands", b"takes_commands", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EngineInfo: _TypeAlias = EngineInfo  # noqa: Y015
+
+@_typing.final
+class ChatTemplates(_message.Message):
+    """An adapter's own chat templates."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ByNameEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BY_NAME_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def by_name(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Empty if it uses the model's."""
+
+    def __init__(
+        self,
+        *,
+        by_name: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_name", b"by_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChatTemplates: _TypeAlias = ChatTemplates  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
@@ -676,11 +903,19 @@ class Load(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     KV_CACHE_USAGE_FIELD_NUMBER: _builtins.int
+    UPDATING_FIELD_NUMBER: _builtins.int
+    RESIDENT_ADAPTERS_FIELD_NUMBER: _builtins.int
     state: Global___State.ValueType
     running: _builtins.int
     waiting: _builtins.int
     kv_cache_usage: _builtins.float
     """From 0 to 1."""
+    updating: _builtins.bool
+    """New weights are waiting for the open sequences to end. Only a submit that `continues` is taken."""
+    @_builtins.property
+    def resident_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The digests of the adapters that are in its slots, and so need no paging."""
+
     def __init__(
         self,
         *,
@@ -688,10 +923,12 @@ class Load(_message.Message):
         running: _builtins.int = ...,
         waiting: _builtins.int = ...,
         kv_cache_usage: _builtins.float = ...,
+        updating: _builtins.bool = ...,
+        resident_adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_cache_usage", b"kv_cache_usage", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_cache_usage", b"kv_cache_usage", "resident_adapters", b"resident_adapters", "running", b"running", "state", b"state", "updating", b"updating", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

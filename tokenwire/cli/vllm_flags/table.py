@@ -47,7 +47,8 @@ _HONOURED: tuple[Rule, ...] = (
         --host --port --grpc-port --root-path --api-key --allow-credentials --ssl-certfile --ssl-keyfile --ssl-ca-certs
         --ssl-cert-reqs --enable-ssl-refresh --enable-force-include-usage --return-tokens-as-token-ids
         --enable-log-requests --disable-log-requests --max-log-len --otlp-traces-endpoint
-        --enable-per-request-metrics --enable-prompt-token-ids""",
+        --enable-per-request-metrics --enable-prompt-token-ids --enable-lora --max-loras
+        --speculative-model-quantization""",
     ),
     Widened("NAME=PATH, or JSON with a name and a path", "--lora-modules", translators.lora_modules),
     Widened("a JSON list, or words", "--allowed-origins --allowed-methods --allowed-headers", translators.json_list),
@@ -61,11 +62,15 @@ _HONOURED: tuple[Rule, ...] = (
     Translated("as --max-concurrent-requests", "--max-num-queued-reqs=", same_as("max_concurrent_requests")),
     Translated("as --gpu-memory-utilization", "--device-memory-utilization=", same_as("gpu_memory_utilization")),
     Translated("as --num-speculative-tokens", "--spec-tokens=", same_as("num_speculative_tokens")),
+    Translated("as --speculative-model", "--spec-model=", translators.spec_model),
+    Widened(
+        "[ngram], or an EAGLE, MTP or Medusa head, means no model", "--speculative-model", translators.draft_model_name
+    ),
     Translated("as rope_scaling in --hf-overrides", "--rope-scaling=", translators.rope_scaling),
     Translated("as rope_theta in --hf-overrides", "--rope-theta=", translators.rope_theta),
     Translated("as --log-level and --log-format", "--logging-config=", translators.logging_config),
     Translated(
-        "as --num-speculative-tokens for the method ngram; another method is left out, with a note",
+        "for the methods ngram and draft_model; another method is left out, with a note",
         "--speculative-config=",
         translators.speculative_config,
     ),
@@ -91,8 +96,8 @@ _NOT_NEEDED: tuple[Rule, ...] = (
         --allow-deprecated-quantization""",
     ),
     NotNeeded(
-        "the adapters of --lora-modules are always served, and any number of them share a batch",
-        """--enable-lora --max-loras= --max-cpu-loras= --max-expert-lora-rank= --lora-dtype= --fully-sharded-loras
+        "every loaded adapter stays in host memory, and runs in the model's own type and layout",
+        """--max-cpu-loras= --max-expert-lora-rank= --lora-dtype= --fully-sharded-loras
         --lora-split-k-reduction= --specialize-active-lora --enable-mixed-moe-lora-format --enable-moe-shared-loras
         --enable-lora-embedding-modules --max-lora-cls-labels= --lora-extra-vocab-size= --enable-lora-bias""",
     ),
@@ -163,10 +168,10 @@ _NOT_NEEDED: tuple[Rule, ...] = (
         --offload-prefetch-step= --offload-params=...""",
     ),
     NotNeeded(
-        "drafts come only from n-gram lookup, which --num-speculative-tokens turns on and which tunes itself",
-        """--spec-method= --spec-model= --speculative-model= --ngram-prompt-lookup-max= --ngram-prompt-lookup-min=
+        "drafts come from --speculative-model or else from n-gram lookup, and their number tunes itself",
+        """--spec-method= --ngram-prompt-lookup-max= --ngram-prompt-lookup-min=
         --speculative-draft-tensor-parallel-size= --speculative-max-model-len= --speculative-disable-by-batch-size=
-        --speculative-disable-mqa-scorer --speculative-model-quantization=""",
+        --speculative-disable-mqa-scorer""",
     ),
     # Several devices
     NotNeeded(

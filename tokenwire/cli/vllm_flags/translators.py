@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from tokenwire._common.flags import read_json_object
@@ -11,6 +12,8 @@ from tokenwire.errors import SetupError
 _OTHER_LOADERS = ("hf", "pt", "npcache", "mistral", "runai_streamer", "fastsafetensors", "instanttensor")
 _LOG_LEVELS = {"critical": "error", "fatal": "error", "warn": "warning", "trace": "debug", "notset": "debug"}
 _NGRAM_METHODS = ("ngram", "ngram_gpu", "[ngram]")
+_DRAFT_HEAD = re.compile(r"eagle|medusa|mtp|speculator|accelerator|dflash", re.IGNORECASE)
+_DRAFT_KEYS = {"revision": "speculative_model_revision", "quantization": "speculative_model_quantization"}
 
 
 def same_as(option: str) -> Translator:
@@ -37,16 +40,39 @@ def rope_theta(text: str, tell: Tell) -> dict[str, Any]:
 
 def speculative_config(text: str, tell: Tell) -> dict[str, Any]:
     config = read_json_object("its value", text)
-    model = config.pop("model", None)
-    if (config.pop("method", None) or model or "ngram") not in _NGRAM_METHODS:
-        tell("is left out, which changes only speed: the one method here is ngram")
+    model, method = config.pop("model", None), config.pop("method", None)
+    if not method:  # vLLM, too, tells the method from the model's name
+        method = "ngram" if not model or model in _NGRAM_METHODS else "head" if _is_head(model) else "draft_model"
+    if method not in (*_NGRAM_METHODS, "draft_model"):
+        tell("is left out, which changes only speed: the methods here are ngram and draft_model")
         return {}
-    if "num_speculative_tokens" not in config:
+    options = {}
+    if (count := config.pop("num_speculative_tokens", None)) is not None:
+        options["num_speculative_tokens"] = str(count)
+    if method == "draft_model":
+        if not model:
+            raise SetupError("the method draft_model needs a model")
+        options["speculative_model"] = str(model)
+        options |= {option: str(value) for key, option in _DRAFT_KEYS.items() if (value := config.pop(key, None))}
+    elif not options:
         raise SetupError("it needs num_speculative_tokens")
-    count = config.pop("num_speculative_tokens")
     if config:
-        tell(f"does not need {', '.join(config)}: the length of a match adapts to each sequence")
-    return {"num_speculative_tokens": str(count)}
+        tell(f"does not need {', '.join(config)}: drafting adapts to each sequence and to the load")
+    return options
+
+
+def spec_model(name: str, tell: Tell) -> dict[str, Any]:
+    return {"speculative_model": draft_model_name(name, tell)}
+
+
+def draft_model_name(name: str, tell: Tell) -> str:
+    if _is_head(name):
+        tell("is left out, which changes only speed: it names a head, and only a whole model can draft here")
+    return "" if name in _NGRAM_METHODS or _is_head(name) else name
+
+
+def _is_head(model: object) -> bool:
+    return bool(_DRAFT_HEAD.search(str(model).rstrip("/").rpartition("/")[2]))
 
 
 def structured_outputs_config(text: str, tell: Tell) -> dict[str, Any]:

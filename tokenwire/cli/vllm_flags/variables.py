@@ -30,7 +30,7 @@ VARIABLE_RULES: tuple[Rule, ...] = (
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN=",
     ),
     NotNeeded(
-        "the routes that it turns on do not exist; adapters are named at start-up, with --lora-modules",
+        "--enable-admin-api turns on the routes that load adapters and weights",
         """VLLM_ALLOW_RUNTIME_LORA_UPDATING= VLLM_LORA_RESOLVER_CACHE_DIR= VLLM_LORA_RESOLVER_HF_REPO_LIST=
         VLLM_SERVER_DEV_MODE=""",
     ),
