@@ -30,6 +30,8 @@ class FrontendOptions(RoutingOptions, PromptOptions, ServiceOptions):
     model_name: str | None = flag(None, "KServe's name for --served-model-name", metavar="NAME")
     seed: int | None = flag(None, "Seeds the choice of seeds for requests that bring none")
     api_key: tuple[str, ...] = flag((), "Require one of these keys", metavar="KEY", secret=True)
+    enable_admin_api: bool = flag(False, "Let clients load adapters and weights from the backends' disks")
+    admin_api_key: tuple[str, ...] = flag((), "The keys for that, in place of --api-key", metavar="KEY", secret=True)
     ssl_certfile: str | None = flag(None, "Serve HTTP and gRPC over TLS with this certificate", metavar="FILE")
     ssl_keyfile: str | None = flag(None, "The key of --ssl-certfile", metavar="FILE")
     ssl_ca_certs: str | None = flag(None, "Require client certificates signed by this authority", metavar="FILE")

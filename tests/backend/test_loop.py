@@ -57,6 +57,7 @@ def random_run(seed, **mode):
         max_tokens=rng.choice([2, 5, 16, 64]),
         max_seqs=rng.choice([2, 4, 8]),
         mean=mean,
+        slots=1 + seed % 3,
         num_scheduler_steps=rng.choice([1, 1, 3]),
         enable_prefix_caching=rng.random() < 0.85,
         **mode,

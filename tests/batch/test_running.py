@@ -113,7 +113,7 @@ def test_odd_text_stays_one_valid_line(batch, tmp_path):
         ([], [], "0 rows"),
         ([{"question": "?"}], [], "no usable row"),
         ([{"prompt": "x" * 9000}] * 2, [], "8192"),
-        ([{"prompt": "Hi"}], ["--top-p", 2], "top_p"),
+        ([{"prompt": "Hi"}], ["--top-p", 2], "--top-p must be at most 1"),
         ([{"prompt": "Hi"}], ["--request-model", "other"], "not served"),
         ([{"prompt": "Hi"}], ["--logit-bias", "{"], "--logit-bias"),
         ([{"prompt": "Hi"}], ["--dtype", "float32"], "--dtype cannot change a running server"),

@@ -149,7 +149,7 @@ def test_torchrun_serves_from_two_machines(checkpoint, started, ending):
             second.signal(signal.SIGTERM)
         assert_greedy(oracle_model(checkpoint()), PROMPT, tokens([*pieces, *stream]))
         if ending == "a dead rank":
-            ranks[1].kill()
+            descendants(second)[0].kill()
         assert all_end(ranks)
     assert ("lost another rank" in first.logs()) == (ending == "a dead rank")
 

@@ -62,6 +62,7 @@ def run(engine, *requests):
 def assert_idle(engine):
     scheduler, pool = engine.scheduler, engine.scheduler.cache.pool
     assert not engine.busy and not scheduler.running and not scheduler.waiting
+    assert not scheduler.adapter_slots.parked() and not any(slot.holders for slot in scheduler.adapter_slots._slots)
     assert sorted([*pool._empty, *pool._evictable]) == list(range(pool.num_blocks))
     assert not any(pool._ref_counts) and not scheduler.tenants.children
     assert set(pool._evictable) == set(pool._hash_of) == set(pool._block_of.values())

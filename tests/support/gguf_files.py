@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.quantized import oracle_folder
+from tokenwire._common.checkpoint import read_model_files
 
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 
@@ -144,7 +145,9 @@ def _vocabulary(base, config):
         "tokenizer.ggml.pre": "gpt-2",
         "tokenizer.ggml.tokens": tokens + [f"[PAD{id}]" for id in padding],
         "tokenizer.ggml.token_type": types + [5] * len(padding),
-        "tokenizer.ggml.merges": [" ".join(merge) for merge in tokenizer["model"]["merges"]],
+        "tokenizer.ggml.merges": [
+            merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]
+        ],
         "tokenizer.ggml.eos_token_id": config.eos_token_id,
-        "tokenizer.chat_template": (base / "chat_template.jinja").read_text(),
+        "tokenizer.chat_template": read_model_files(base).chat_templates["default"],
     }

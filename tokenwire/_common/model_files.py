@@ -20,8 +20,7 @@ class ModelFiles:
     adapter_chat_templates: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     """By adapter, for those whose folders have other templates than the model's."""
 
-    def for_adapter(self, name: str) -> Self:
-        templates = self.adapter_chat_templates[name]
+    def with_adapter_templates(self, templates: dict[str, str]) -> Self:
         return dataclasses.replace(self, chat_templates=templates, chat_template_source="the adapter's folder")
 
     def to_bytes(self) -> bytes:

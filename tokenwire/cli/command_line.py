@@ -8,7 +8,7 @@ import contextlib
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -117,6 +117,10 @@ class ServerParser(argparse.ArgumentParser):
             raise SetupError("it is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
         if not isinstance(settings, dict):
             raise SetupError("it must map flags to values, as in `max-model-len: 4096`")
+        return self.words_for(settings)
+
+    def words_for(self, settings: Mapping[str, Any]) -> list[str]:
+        """Flags and their values, as the words of a command line."""
         words = []
         for key, value in settings.items():
             name = with_dashes([f"--{str(key).removeprefix('--')}"])[0].removeprefix("--")

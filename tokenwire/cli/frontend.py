@@ -55,8 +55,11 @@ def check_options(options: FrontendOptions) -> None:
     """Refuses flags that are wrong whatever the model. It opens no port."""
     if options.enable_log_requests and options.disable_log_requests:
         raise SetupError("choose one of --enable-log-requests and --disable-log-requests")
-    if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in options.api_key):
-        raise SetupError("--api-key must be printable ASCII, not empty, and without space around it")
+    for flag, keys in (("--api-key", options.api_key), ("--admin-api-key", options.admin_api_key)):
+        if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
+            raise SetupError(f"{flag} must be printable ASCII, not empty, and without space around it")
+    if options.admin_api_key and not options.enable_admin_api:
+        raise SetupError("--admin-api-key needs --enable-admin-api")
     if options.port == options.grpc_port != 0:
         raise SetupError(f"--port and --grpc-port are both {options.port}: give each its own")
     if options.chat_template:

@@ -54,6 +54,8 @@ def private_server(frontend: FrontendOptions, backend: BackendOptions) -> Iterat
         port=0,
         grpc_port=0,
         api_key=(),
+        enable_admin_api=False,
+        admin_api_key=(),
         ssl_certfile=None,
         ssl_keyfile=None,
         ssl_ca_certs=None,

@@ -6,7 +6,7 @@
 
 A prompt is a string, a list of OpenAI-style messages, a list of token ids, or a whole `GenerateRequest`.
 Replies are the messages of `tokenwire.v1.inference_pb2`. Every failure is a `RequestError`, and nothing is
-retried. `AsyncClient` is the same for asyncio.
+retried. `AsyncClient` is the same for asyncio, and `AdminClient` changes a server's adapters and weights.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 import grpc
 
 from tokenwire.client import _requests as build
+from tokenwire.client._admin import AdminClient
 from tokenwire.client._connection import BaseClient
 from tokenwire.client._requests import ChatOptions, Messages, Options, Prompt
 from tokenwire.errors import ErrorCode, RequestError
@@ -27,7 +28,7 @@ from tokenwire.v1.inference_pb2_grpc import InferenceServiceStub
 if TYPE_CHECKING:
     from tokenwire.v1.inference_pb2_grpc import InferenceServiceAsyncStub
 
-__all__ = ["AsyncClient", "AsyncStream", "Client", "ErrorCode", "Options", "RequestError", "Stream"]
+__all__ = ["AdminClient", "AsyncClient", "AsyncStream", "Client", "ErrorCode", "Options", "RequestError", "Stream"]
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")

@@ -28,6 +28,7 @@ class ChatOptions(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     chat_template_kwargs: Json | None
+    prompt_token_ids: Sequence[int] | None
 
 
 class Options(ChatOptions, total=False):

@@ -62,6 +62,7 @@ class GrpcGate(grpc.aio.ServerInterceptor):
 
     def __init__(self, keys: ApiKeys, protocols: Sequence[ApiProtocol]) -> None:
         self._keys = keys
+        self._admin_apis = {each.name for each in protocols if each.is_admin}
         apis = [(each.name, each.grpc) for each in protocols if each.grpc]
         self._api_names = {f"/{api.service_name}": name for name, api in apis}
         self._open_methods = {f"/{api.service_name}/{method}" for _, api in apis for method in api.open_methods}
@@ -72,10 +73,11 @@ class GrpcGate(grpc.aio.ServerInterceptor):
     ) -> Any:
         method = details.method
         api = self._api_names.get(method.rpartition("/")[0], "grpc")
-        if self._keys and method not in self._open_methods and not method.startswith(_OPEN_SERVICES):
+        keys = self._keys.for_admin if api in self._admin_apis else self._keys
+        if keys and method not in self._open_methods and not method.startswith(_OPEN_SERVICES):
             metadata: dict[str, Any] = dict(details.invocation_metadata)
             try:
-                _key_id.set(self._keys.check(metadata.get("authorization", "")))
+                _key_id.set(keys.check(metadata.get("authorization", "")))
             except RequestError as error:
                 return grpc.stream_stream_rpc_method_handler(partial(_refuse, error, api))
         if method not in self._handlers:

@@ -12,7 +12,7 @@ from tokenwire import __version__
 from tokenwire._common.vllm_metrics import with_vllm_series
 from tokenwire_frontend.api.http_gate import HttpGate, no_route
 from tokenwire_frontend.api.keys import ApiKeys
-from tokenwire_frontend.api.registry import PROTOCOLS
+from tokenwire_frontend.api.registry import enabled_protocols
 from tokenwire_frontend.core.service import Service
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.process.group import WorkerGroup
@@ -36,15 +36,16 @@ def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, options: Fron
         page = with_vllm_series(await group.metrics_page(), options, service.model_name)
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    protocols = enabled_protocols(options)
     app = Starlette(
         routes=[
-            *(route for each in PROTOCOLS if each.http for route in each.http.routes(service)),
+            *(route for each in protocols if each.http for route in each.http.routes(service)),
             Route("/health", health),
             Route("/live", live),
             Route("/version", version),
             Route("/metrics", scrape),
         ],
-        middleware=[Middleware(HttpGate, service, PROTOCOLS, keys, options.max_request_bytes)],
+        middleware=[Middleware(HttpGate, service, protocols, keys, options.max_request_bytes)],
         exception_handlers={HTTPException: no_route},
     )
     app.router.redirect_slashes = False

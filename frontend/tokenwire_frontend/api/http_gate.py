@@ -73,32 +73,36 @@ def _error_response(api: HttpApi, error: RequestError, status: int | None = None
     return Response(json.dumps(api.error_body(error, status)), status, headers, "application/json")
 
 
+def _check_key(scope: Scope, headers: Headers) -> str:
+    keys: ApiKeys = scope["tokenwire.keys"]
+    return keys.check(headers.get("authorization", ""), headers.get(scope["tokenwire.api"].key_header or "", ""))
+
+
 class HttpGate:
     """ASGI middleware."""
 
     def __init__(
         self, app: ASGIApp, service: Service, protocols: Sequence[ApiProtocol], keys: ApiKeys, max_body_bytes: int
     ) -> None:
-        self._app, self._service, self._keys, self._max_body_bytes = app, service, keys, max_body_bytes
-        self._apis = [(each.name, each.http) for each in protocols if each.http]
+        self._app, self._service, self._max_body_bytes = app, service, max_body_bytes
+        self._apis = [
+            (each.name, each.http, keys.for_admin if each.is_admin else keys) for each in protocols if each.http
+        ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
-        name, api = next((name, api) for name, api in self._apis if api.paths.fullmatch(path))
-        scope["tokenwire.api"] = api
+        name, api, keys = next(each for each in self._apis if each[1].paths.fullmatch(path))
+        scope["tokenwire.api"], scope["tokenwire.keys"] = api, keys
         if scope["method"] == "POST":
             with RequestContext(name, headers.get("x-request-id", ""), None, headers.get("traceparent", "")) as ctx:
                 await self._post(ctx, headers, scope, receive, send)
             return
         try:
             if not (_PROBES.fullmatch(path) or (api.open_paths and api.open_paths.fullmatch(path))):
-                self._check_key(api, headers)
+                _check_key(scope, headers)
             await self._app(scope, receive, send)
         except RequestError as error:
             await _error_response(api, error)(scope, receive, send)
-
-    def _check_key(self, api: HttpApi, headers: Headers) -> str:
-        return self._keys.check(headers.get("authorization", ""), headers.get(api.key_header or "", ""))
 
     async def _post(self, ctx: RequestContext, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -110,6 +114,8 @@ class HttpGate:
                 message["headers"] = [*message["headers"], (b"x-request-id", ctx.request_id.encode())]
                 if id_header := scope["tokenwire.api"].request_id_header:
                     message["headers"].append((id_header.encode(), ctx.request_id.encode()))
+                if ctx.reply_digest:
+                    message["headers"].append((b"x-tokenwire-digest", ctx.reply_digest.encode()))
                 if ctx.notes:
                     message["headers"].append((b"x-tokenwire-notes", ", ".join(ctx.notes.kinds).encode()))
                 if self._service.draining:
@@ -117,7 +123,7 @@ class HttpGate:
             await send(message)
 
         try:
-            ctx.key_id = self._check_key(scope["tokenwire.api"], headers)
+            ctx.key_id = _check_key(scope, headers)
             self._service.accept(ctx)
             body = await self._receive_body(headers, receive)
             if body is None:

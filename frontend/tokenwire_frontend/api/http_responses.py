@@ -11,6 +11,11 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
+def fingerprint_of(digest: str) -> str | None:
+    """A reply's `system_fingerprint`. It names the weights, so a seed repeats its tokens while it stays the same."""
+    return digest[:16] or None
+
+
 def event(content: Any) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 

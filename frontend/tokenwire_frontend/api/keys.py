@@ -8,8 +8,9 @@ from tokenwire.errors import ErrorCode, RequestError
 
 
 class ApiKeys:
-    def __init__(self, keys: Sequence[str]) -> None:
+    def __init__(self, keys: Sequence[str], admin_keys: Sequence[str] = ()) -> None:
         self._hashes = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self.for_admin = ApiKeys(admin_keys) if admin_keys else self
 
     def __bool__(self) -> bool:
         return bool(self._hashes)

@@ -40,3 +40,5 @@ class ApiProtocol:
     """The `api` label of its requests in metrics, logs and traces."""
     http: HttpApi | None = None
     grpc: GrpcApi | None = None
+    is_admin: bool = False
+    """It exists only with --enable-admin-api, and takes the admin keys."""

@@ -44,6 +44,10 @@ class RequestContext:
         self.aborted = False
         self.key_id = ""
         """Identifies the request's API key, if the server has keys."""
+        self.admitted_digest = ""
+        """Of the model that admitted one of its prompts. The others follow that one."""
+        self.reply_digest = ""
+        """Of the model whose output it has had."""
         self.prepaid_tokens = 0
         self.prompt_tokens = 0
         self.generated_tokens = 0
@@ -65,6 +69,14 @@ class RequestContext:
         """The first usable id wins, so a header's comes before a body's."""
         if not self._has_clients_id and _REQUEST_ID.fullmatch(request_id):
             self.request_id, self._has_clients_id = request_id, True
+
+    def record_digest(self, digest: str) -> None:
+        """No reply is made by two versions of a model."""
+        if self.reply_digest not in ("", digest):
+            message = "the model changed between this request's prompts: send it again"
+            self.error = RequestError(message, code=ErrorCode.UNAVAILABLE)
+            raise self.error
+        self.reply_digest = digest
 
     def explain(self, raised: Exception) -> RequestError:
         """Returns the error to send to the client. Anything but a RequestError is our own bug, and is logged once."""

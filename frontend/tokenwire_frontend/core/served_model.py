@@ -3,6 +3,7 @@
 Nothing here changes after construction, waits or does I/O, so any thread may call it.
 """
 
+import copy
 import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,6 +31,8 @@ from tokenwire_frontend.prompt.options import PromptOptions
 from tokenwire_frontend.prompt.request_schemas import RequestSchemas
 from tokenwire_frontend.prompt.sampling import SamplingResolver
 from tokenwire_frontend.prompt.truncation import Truncation
+
+_MAX_LISTED_ADAPTERS = 32
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,8 @@ class ServedModel:
     def __init__(self, files: ModelFiles, info: engine_pb2.EngineInfo, options: PromptOptions) -> None:
         self.info = info
         self.names = options.served_model_name or (info.model,)
-        check_names(self.names, info.adapters)
+        check_names(self.names, set(info.adapters).difference(info.adapter_templates))
+        self._files = files
         self._options = options
         self._special_tokens = files.special_tokens
         self._tokenize_limit = max(info.max_model_len, limits.MAX_TOKENIZE_TOKENS)
@@ -93,11 +97,8 @@ class ServedModel:
         if not info.vocab_size:
             info.vocab_size = self.encoder.tokenizer.get_vocab_size()
         self.chat = ChatRenderer(files, info.eos_token_ids, options, self.encoder)
-        self._adapter_chats = {
-            name: ChatRenderer(files.for_adapter(name), info.eos_token_ids, options, self.encoder)
-            for name in files.adapter_chat_templates
-            if not options.chat_template
-        }
+        self._chats_by_templates: dict[frozenset[tuple[str, str]], ChatRenderer] = {}
+        self._adapter_chats = self._build_adapter_chats()
         self._sampling = SamplingResolver(files.generation_config, info, options, self.encoder)
 
         eos = ", ".join(f"{id} {self.detokenizer.decode([id])!r}" for id in info.eos_token_ids)
@@ -138,6 +139,13 @@ class ServedModel:
             logits_processors=logits_processors,
         )
         return cls(files, info, options)
+
+    def with_info(self, info: engine_pb2.EngineInfo) -> Self:
+        """The same files, after the backend's adapters or weights have changed."""
+        changed = copy.copy(self)
+        changed.info = info
+        changed._adapter_chats = changed._build_adapter_chats()
+        return changed
 
     def model_info(self) -> pb.GetModelInfoResponse:
         info = self.info
@@ -275,13 +283,28 @@ class ServedModel:
             usage=pb.Usage(prompt_tokens=tokens, total_tokens=tokens),
             notes=Notes(request.notes),
         )
-        for vector in vectors:
+        for submit, vector in zip(submits, vectors, strict=True):
             if request.HasField("dimensions"):
                 kept = vector[: request.dimensions]
                 length = math.hypot(*kept) or 1.0
                 vector = [value / length for value in kept]
-            response.embeddings.add(values=vector)
+            response.embeddings.add(
+                values=vector, token_ids=submit.prompt_token_ids if request.return_token_ids else ()
+            )
         return response
+
+    def _build_adapter_chats(self) -> dict[str, ChatRenderer]:
+        """For the adapters that have templates of their own. Those with the same ones share a renderer."""
+        loaded_later = {name: dict(each.by_name) for name, each in self.info.adapter_templates.items()}
+        templates = self._files.adapter_chat_templates | loaded_later
+        known, self._chats_by_templates, chats = self._chats_by_templates, {}, {}
+        for name in self.info.adapters:
+            if (own := templates.get(name)) and not self._options.chat_template:
+                key, files = frozenset(own.items()), self._files.with_adapter_templates(own)
+                chat = known.get(key) or self._chats_by_templates.get(key)
+                chat = chat or ChatRenderer(files, self.info.eos_token_ids, self._options, self.encoder)
+                chats[name] = self._chats_by_templates[key] = chat
+        return chats
 
     def _chat_for(self, model: str) -> ChatRenderer:
         return self._adapter_chats.get(model, self.chat)
@@ -291,7 +314,7 @@ class ServedModel:
             return ""
         if model in self.info.adapters:
             return model
-        served = ", ".join([*self.names, *self.info.adapters])
+        served = ", ".join([*self.names, *self.info.adapters[:_MAX_LISTED_ADAPTERS]])
         raise RequestError(
             f"the model {model[:200]!r} is not served here: use one of {served}",
             field="model",
@@ -303,7 +326,11 @@ class ServedModel:
         limits.at_most(len(request.cache_salt), limits.MAX_CACHE_SALT_LENGTH, "characters", "cache_salt")
         user = hashlib.blake2b(request.user.encode(), digest_size=8).hexdigest() if request.user else ""
         return engine_pb2.Submit(
-            adapter=adapter, cache_salt=request.cache_salt, priority=request.priority, tenant_user=user
+            adapter=adapter,
+            adapter_digest=self.info.adapter_digests.get(adapter, ""),
+            cache_salt=request.cache_salt,
+            priority=request.priority,
+            tenant_user=user,
         )
 
     def _encode(self, text: str, limit: int, field: str) -> list[int]:

@@ -18,6 +18,7 @@ from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.core import metrics
+from tokenwire_frontend.core.admin import FleetAdmin
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.executor import SizeTieredExecutor, size_to_prepare
 from tokenwire_frontend.core.key_limits import KeyLimits
@@ -78,6 +79,7 @@ class ResponseStream:
         if self._ahead is None:
             routed.caught_up()
         response.id, response.digest = self._ctx.request_id, routed.plan.model.engine.digest
+        self._ctx.record_digest(response.digest)
         if collector := routed.plan.group.collector:
             await self._check(collector.finished(response))
         return response
@@ -131,6 +133,7 @@ class Service:
         self.offload = SizeTieredExecutor().run
         """`await offload(size, function, *arguments)` runs CPU-bound work on `size` bytes without stalling streams."""
         self.options, self._pool = options, pool
+        self.admin = FleetAdmin(pool)
         self._owns_backend = owns_backend
         self._validators = ValidatorPool()
         self._seeds = random.Random(None if options.seed is None else f"{options.seed} {socket.gethostname()} {worker}")
@@ -178,8 +181,25 @@ class Service:
         for routed in list(self._routed):
             routed.stop(RequestError(self._halted.message, code=ErrorCode.UNAVAILABLE))
 
+    def close(self) -> None:
+        """For a service that ends before its process does."""
+        self._validators.close()
+        for gauge in (metrics.in_flight, metrics.ready_backends, metrics.known_backends):
+            gauge.set_function(lambda: 0)
+
     def model_info(self) -> pb.GetModelInfoResponse:
-        return self._model("").info
+        """Its adapters are those that any ready backend has."""
+        newest, info = self._model(""), pb.GetModelInfoResponse()
+        info.CopyFrom(newest.info)
+        for other in {link.model for link in self._pool.ready}:
+            if other and other is not newest and other.info.model == info.model:
+                info.adapters[:] = dict.fromkeys([*info.adapters, *other.info.adapters])
+                info.adapter_paths.update({**other.info.adapter_paths, **info.adapter_paths})
+        return info
+
+    def check(self, request: pb.GenerateRequest) -> None:
+        """Raises what `generate` would, short of what only a backend can find."""
+        self._model(request.model).served.prepare(request, seed=0)
 
     def tokenizer_info(self) -> pb.GetTokenizerInfoResponse:
         return self._model("").served.tokenizer_info()
@@ -205,26 +225,28 @@ class Service:
         model, group = routed.plan.model, routed.plan.group
         size = 4 * len(group.vectors) * model.engine.embedding_size
         response = await self.offload(size, model.served.finish_embed, request, group.submits, group.vectors)
-        response.digest = model.engine.digest
+        response.digest = ctx.reply_digest = model.engine.digest
         return response
 
     async def render(self, request: pb.GenerateRequest, ctx: RequestContext) -> pb.RenderResponse:
-        """Refuses what `generate` would. Only a backend can compile a grammar, so one is asked if there is one."""
+        """Refuses what `generate` would. A grammar or a logits processor takes a backend to check, if one is free."""
         seed = self._seeds.getrandbits(_SEED_BITS)
+        prepared_for: dict[CatalogEntry, PreparedRequest] = {}
 
         async def plan(model: CatalogEntry) -> RoutingPlan[_CheckGroup]:
-            prepared = await self.offload(size_to_prepare(request), self._prepare, model, request, seed, ctx)
+            if model not in prepared_for:
+                prepared_for[model] = await self.offload(size_to_prepare(request), self._prepare, model, request, seed, ctx)
+            prepared = prepared_for[model]
             return RoutingPlan(model, _CheckGroup(prepared), 1, prompt_tokens=0, context=len(prepared.token_ids))
 
-        try:
-            routed = await self._start(ctx, request.model, plan)
-            await routed.completion()
-            check = routed.plan.group
-        except RequestError as error:
-            if error.code not in (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED):
-                raise
-            ctx.error = None
-            check = (await plan(self._model(request.model))).group
+        check = (await plan(self._model(request.model))).group
+        if (sampling := check.prepared.submit.sampling).HasField("grammar") or sampling.logits_processors:
+            try:
+                await (await self._start(ctx, request.model, plan)).completion()
+            except RequestError as error:
+                if error.code not in (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED):
+                    raise
+                ctx.error = None
         return await self.offload(request.ByteSize(), check.prepared.render)
 
     async def tokenize(self, request: pb.TokenizeRequest, ctx: RequestContext) -> pb.TokenizeResponse:

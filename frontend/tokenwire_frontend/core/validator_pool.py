@@ -24,6 +24,10 @@ class ValidatorPool:
         """Starts the quick process, so that it is ready by the time an output is."""
         self._processes[0].start()
 
+    def close(self) -> None:
+        for process in self._processes:
+            process.close()
+
     async def require_fit(self, check: SchemaCheck, output: str) -> None:
         for process in self._processes:
             verdict = await process.judge(check.schema, output)
@@ -45,6 +49,11 @@ class _ValidatorProcess:
     def start(self) -> None:
         if self._child is None:
             self._thread.submit(self._running_child)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        if self._child:
+            self._child.stop()
 
     async def judge(self, schema: str, output: str) -> Verdict:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._judge, schema, output)

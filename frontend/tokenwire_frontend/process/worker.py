@@ -27,7 +27,7 @@ from tokenwire_frontend.api.grpc_gate import GrpcGate
 from tokenwire_frontend.api.http_app import build_app
 from tokenwire_frontend.api.http_edge import with_edge
 from tokenwire_frontend.api.keys import ApiKeys
-from tokenwire_frontend.api.registry import PROTOCOLS
+from tokenwire_frontend.api.registry import enabled_protocols
 from tokenwire_frontend.core import metrics
 from tokenwire_frontend.core.service import Service
 from tokenwire_frontend.options import FrontendOptions
@@ -56,7 +56,7 @@ def run(
         # Only the first worker logs about models and backends, since the others would repeat it.
         for name in ("catalog", "pool", "link"):
             logging.getLogger(f"tokenwire_frontend.routing.{name}").setLevel(logging.ERROR)
-    for protocol in PROTOCOLS:
+    for protocol in enabled_protocols(options):
         metrics.add_api(protocol.name)
     tracing.configure(options.otlp_traces_endpoint, "frontend")
     network.allow_many_connections()
@@ -87,7 +87,7 @@ class _Worker:
         self._loop = asyncio.get_running_loop()
         self._pool = BackendPool(options)
         self._service = Service(options, self._pool, group.worker, owns_backend=group.has_backend)
-        self._keys = ApiKeys(options.api_key)
+        self._keys = ApiKeys(options.api_key, options.admin_api_key)
         self._tls = network.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
         if self._tls and options.enable_ssl_refresh:
             self._tls = self._tls.following_renewals()
@@ -141,12 +141,13 @@ class _Worker:
         return self._exit_code
 
     def _grpc_server(self) -> tuple[grpc.aio.Server, list[str]]:
+        protocols = enabled_protocols(self._options)
         server = network.grpc_server(
             max_message_bytes=self._options.max_request_bytes,
             shared=self._group.workers > 1,
-            interceptors=[GrpcGate(self._keys, PROTOCOLS)],
+            interceptors=[GrpcGate(self._keys, protocols)],
         )
-        apis = [each.grpc for each in PROTOCOLS if each.grpc]
+        apis = [each.grpc for each in protocols if each.grpc]
         for api in apis:
             api.add_to_server(self._service, server)
         names = [api.service_name for api in apis]
@@ -169,6 +170,7 @@ class _Worker:
             (self._tls, "TLS"),
             (self._options.ssl_ca_certs, "client certificates"),
             (self._keys, "API key required"),
+            (self._options.enable_admin_api, "admin API" + " with no key" * (not self._keys.for_admin)),
             (self._group.workers > 1, f"{self._group.workers} workers"),
         )
         log.info("Starting: HTTP on %s, gRPC on %s%s", http, rpc, "".join(f", {name}" for on, name in features if on))

@@ -32,10 +32,13 @@ def affinity_key(request: pb.GenerateRequest, token_ids: Sequence[int], block_si
     return key.digest()
 
 
-def choose(links: Sequence[BackendLink], key: bytes) -> BackendLink:
+def choose(links: Sequence[BackendLink], key: bytes, adapter_digest: str = "") -> BackendLink:
     if len(links) == 1:
         return links[0]
     links = [link for link in links if not link.quiet] or links
+    if adapter_digest:  # paging it in would stall a step, and may push another adapter out
+        limit = _IMBALANCE * sum(link.load for link in links) / len(links) + _SLACK
+        links = [link for link in links if adapter_digest in link.resident_adapters and link.load <= limit] or links
     if not key:
         return min(links, key=lambda link: (link.load, random.random()))
     ranked = sorted(links, key=lambda link: blake2b(link.address.encode(), key=key, digest_size=8).digest())

@@ -10,11 +10,11 @@ import itertools
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from tokenwire.backend.v1 import engine_pb2
-from tokenwire.errors import SetupError
+from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire_frontend.routing.catalog import CatalogEntry, ModelCatalog
 from tokenwire_frontend.routing.probation import ProbationQueue
 from tokenwire_frontend.routing.transport import LinkBroken, LinkStream, LinkTransport
@@ -43,6 +43,16 @@ class LinkObserver(Protocol):
     def on_unusable_model(self, link: "BackendLink", error: SetupError) -> None: ...
 
 
+def request_error(error: engine_pb2.Error) -> RequestError:
+    """For an error that no other backend would spare the client."""
+    code = ErrorCode.INVALID if error.code == engine_pb2.ERROR_CODE_INVALID else ErrorCode.FAILED
+    return RequestError(error.message, field=error.field, code=code)
+
+
+def _lost_with_command() -> RequestError:
+    return RequestError("the backend was lost, and may not have made the change", code=ErrorCode.UNAVAILABLE)
+
+
 class BackendLink:
     def __init__(self, address: str, transport: LinkTransport, observer: LinkObserver, timeout: float) -> None:
         """The backend counts as lost after `timeout` seconds of silence."""
@@ -52,6 +62,10 @@ class BackendLink:
         self.keys: Counter[bytes] = Counter()
         """This process's requests here, by affinity key."""
         self.ready_since = 0.0
+        self.updating = False
+        """It is about to change its weights, and takes only requests that need the old ones."""
+        self.resident_adapters: Collection[str] = ()
+        """The digests of the adapters that it has on its device."""
         self.probation = ProbationQueue()
         self._problem = ""
         self._transport, self._observer, self._timeout = transport, observer, timeout
@@ -59,6 +73,7 @@ class BackendLink:
         self._ids = itertools.count(1)
         self._sequences: dict[int, tuple[SequenceOwner, int]] = {}
         self._unadmitted: set[int] = set()
+        self._commands: dict[int, asyncio.Future[RequestError | None]] = {}
         self._other_frontends_load = 0
         self._silent_ticks = 0
         self._reading = False
@@ -116,6 +131,18 @@ class BackendLink:
             self._outbox[-1].cancels.extend(live)
             self._outbox_filled.set()
 
+    async def run(self, command: engine_pb2.Command) -> RequestError | None:
+        """Returns why the command failed, if it did. If not, `engine` and `model` already show the change."""
+        if self.model is None:
+            return _lost_with_command()
+        request = engine_pb2.ExchangeRequest(commands=[command])
+        number = request.commands[0].id = next(self._ids)
+        result = self._commands[number] = asyncio.Future[RequestError | None]()
+        self._outbox.append(request)
+        self._room_in_message = 0
+        self._outbox_filled.set()
+        return await asyncio.shield(result)
+
     async def close(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
@@ -139,19 +166,28 @@ class BackendLink:
                 self._enter(engine_pb2.STATE_UNSPECIFIED)
                 self._fail_over("lost")
                 self._outbox.clear()
+                while self._commands:
+                    self._commands.popitem()[1].set_result(_lost_with_command())
             await asyncio.sleep(pause)
 
     async def _exchange(self, stream: LinkStream) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch())
             first = await self._read(stream)
-            self.engine = first.info
-            self.model = await self._observer.catalog.load(first.info, stream.fetch_files)
+            await self._learn(first.info, stream)
             self._problem = ""
             tasks.create_task(self._write(stream))
             self._deliver(first)
             while True:
-                self._deliver(await self._read(stream))
+                response = await self._read(stream)
+                if response.HasField("info"):
+                    await self._learn(response.info, stream)
+                    self._observer.on_link_changed()
+                self._deliver(response)
+
+    async def _learn(self, info: engine_pb2.EngineInfo, stream: LinkStream) -> None:
+        self.model = await self._observer.catalog.load(info, stream.fetch_files)
+        self.engine = info
 
     async def _read(self, stream: LinkStream) -> engine_pb2.ExchangeResponse:
         self._silent_ticks, self._reading = 0, True
@@ -180,6 +216,12 @@ class BackendLink:
         sequences, load = self._sequences, response.load
         if load.state != self._state:
             self._enter(load.state)
+        self.resident_adapters = load.resident_adapters
+        if load.updating != self.updating:
+            self.updating = load.updating
+            self._observer.on_link_changed()
+        for result in response.results:
+            self._commands.pop(result.id).set_result(request_error(result.error) if result.HasField("error") else None)
         for admitted in response.admitted:
             if admitted in self._unadmitted:
                 self._unadmitted.remove(admitted)

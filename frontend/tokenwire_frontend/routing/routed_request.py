@@ -3,7 +3,7 @@
 They move together, because they share a prompt. Every move is the same operation: cancel on the old backend, and submit
 to a new one with the tokens received so far. Failover, drains, full queues and clients that stop reading all use it.
 Before its first output a request may move to another model. After that it needs the same digest, and it prefers the
-same fingerprint, which gives the same tokens.
+same fingerprint, which gives the same tokens. It also needs the same content under its adapter's name.
 
 A request that loses its backend resumes on probation, which finds one that crashes backends. Where probation proves
 nothing, two limits apply: --max-failovers in all, and three losses in a row. After two in a row, the request is not
@@ -24,7 +24,7 @@ from tokenwire_frontend.core.choice_metrics import ChoiceMetrics
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.routing.balancer import choose
 from tokenwire_frontend.routing.catalog import CatalogEntry
-from tokenwire_frontend.routing.link import BackendLink
+from tokenwire_frontend.routing.link import BackendLink, request_error
 from tokenwire_frontend.routing.pool import BackendPool
 from tokenwire_frontend.routing.probation import Probation
 
@@ -101,6 +101,8 @@ class RoutedRequest(Generic[G]):
         self._alone = False
         self._was_admitted = False
         self.has_output = False
+        self._adapter_source: BackendLink | None = None
+        """Where it last ran. That backend keeps an unloaded adapter for the requests that began with it."""
         self._fingerprint = ""
         """Of the backend that gave the first output."""
         self._metrics = ChoiceMetrics(ctx)
@@ -150,6 +152,7 @@ class RoutedRequest(Generic[G]):
         if not self._unadmitted and not self._was_admitted:
             self._was_admitted = True
             self._ctx.prompt_tokens += self.plan.prompt_tokens
+            self._ctx.admitted_digest = self.plan.model.engine.digest
             self.readable.set()
 
     def on_output(self, index: int, output: engine_pb2.Output) -> None:
@@ -201,9 +204,11 @@ class RoutedRequest(Generic[G]):
         elif error.code == engine_pb2.ERROR_CODE_UNAVAILABLE:
             # A backend that drops a sequence without shutting down has failed, and the request may be why.
             self._leave("drained" if self._link and self._link.draining else "lost")
+        elif error.code == engine_pb2.ERROR_CODE_STALE:
+            self._adapter_source = None
+            self._leave("stale")
         else:
-            code = ErrorCode.INVALID if error.code == engine_pb2.ERROR_CODE_INVALID else ErrorCode.FAILED
-            self.stop(RequestError(error.message, field=error.field, code=code))
+            self.stop(request_error(error))
 
     def _count_end(self, index: int, reason: str) -> None:
         # A plan with no prompt tokens only asks the backend to check a request.
@@ -242,13 +247,15 @@ class RoutedRequest(Generic[G]):
                 link = await self._find_backend(refused, since + self._pool.options.failover_timeout)
                 if self._losses_in_a_row:
                     self._probation = await link.probation.enter()
-                    if link not in self._pool.ready or not self.plan.fits(link):
+                    if link not in self._pool.ready or not self._fits(link):
                         self._end_probation()
                         since = time.monotonic()
                         continue
                 self._submit(link)
                 await self._left.wait()
-                if self._reason == "full" and not self._alone:
+                if self._reason == "stale":
+                    since = time.monotonic()
+                elif self._reason == "full" and not self._alone:
                     self._alone = True
                 elif self._reason in ("full", "drained") and self._unadmitted:
                     refused.add(link)
@@ -267,15 +274,21 @@ class RoutedRequest(Generic[G]):
 
     async def _find_backend(self, refused: set[BackendLink], deadline: float) -> BackendLink:
         while True:
-            links = [link for link in self._pool.ready if link not in refused]
+            candidates = [link for link in self._pool.ready if link not in refused]
+            links = [link for link in candidates if not link.updating or self._continues_on(link)]
+            awaits_update = len(links) < len(candidates)
             if self._losses_in_a_row == _LOSSES_IN_A_ROW - 1 and len(self._pool.ready) == 1:
                 links = [link for link in links if link.ready_since > self._first_of_row]
-            if self._open and (fitting := [link for link in links if self.plan.fits(link)]):
+            if self._open and (fitting := [link for link in links if self._fits(link)]):
                 same = [link for link in fitting if link.engine.fingerprint == self._fingerprint and not link.quiet]
-                return choose((same if self.has_output else None) or fitting, self.plan.key)
-            if not self.has_output and (model := self._model_among(links)):
+                return choose((same if self.has_output else None) or fitting, self.plan.key, self._adapter_digest)
+            if not self.has_output and (model := self._model_among(links, by_name_only=awaits_update)):
                 self.plan = await self._prepare(model)
                 self._open = set(range(self.plan.sequences))
+                continue
+            if awaits_update:
+                await self._pool.wait_for_change(1.0)
+                deadline = time.monotonic() + self._pool.options.failover_timeout
                 continue
             if not self._was_admitted:
                 if self._reason == "full":
@@ -290,11 +303,24 @@ class RoutedRequest(Generic[G]):
             await self._pool.wait_for_change(min(left, _RETRY_PAUSE) if refused else left)
             refused.clear()
 
-    def _model_among(self, links: list[BackendLink]) -> CatalogEntry | None:
+    @property
+    def _adapter_digest(self) -> str:
+        return self.plan.model.adapter_digest(self._name)
+
+    def _fits(self, link: BackendLink) -> bool:
+        has_adapter = link.model is not None and link.model.adapter_digest(self._name) == self._adapter_digest
+        return self.plan.fits(link) and (has_adapter or (self.has_output and link is self._adapter_source))
+
+    def _continues_on(self, link: BackendLink) -> bool:
+        """Whether it, or another prompt of the same request, has begun on the weights that the backend has now."""
+        return self._ctx.admitted_digest == link.engine.digest
+
+    def _model_among(self, links: list[BackendLink], *, by_name_only: bool) -> CatalogEntry | None:
         """Chooses by load, so that both models' backends stay in use during a rollout."""
         named = [link for link in links if link.model and link.model.answers_to(self._name)]
         # If no model has the name, any will do: preparing the request for it raises the right error.
-        candidates = named if named or self._open else links
+        may_be_unknown = not by_name_only and (not self._open or self._reason == "stale")
+        candidates = list(filter(self._continues_on, named)) or named or (links if may_be_unknown else [])
         return choose(candidates, b"").model if candidates else None
 
     def _submit(self, link: BackendLink) -> None:
@@ -303,7 +329,9 @@ class RoutedRequest(Generic[G]):
         for submit in submits.values():
             submit.request_id, submit.traceparent = ctx.request_id, ctx.span.traceparent
             submit.tenant_key, submit.lost_backend = ctx.key_id, self._losses > 0
+            submit.digest, submit.continues = link.engine.digest, self._continues_on(link)
         self._left.clear()
+        self._adapter_source = link
         self._link, self._ids, self._unadmitted = link, link.submit(self, submits, alone=self._alone), len(submits)
         link.keys[self.plan.key] += 1
 

@@ -290,7 +290,7 @@ class Submit(_message.Message):
     """
     adapter_digest: _builtins.str
     continues: _builtins.bool
-    """Its request already has output, so it needs these weights. See Load.updating."""
+    """Its request has already begun on these weights. See Load.updating."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property

@@ -14,6 +14,7 @@ from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.agents.request import AgentRequest
 from tokenwire_frontend.api.agents.transcript import Json
+from tokenwire_frontend.api.http_responses import fingerprint_of
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -49,6 +50,7 @@ class BlockWriter(ABC):
     def __init__(self, agent: AgentRequest) -> None:
         self.agent = agent
         self.id, self.model = "", agent.request.model
+        self.fingerprint: str | None = None
         self.blocks: list[ReplyBlock] = []
         self.usage = pb.Usage()
         self.ending = pb.Choice()
@@ -56,6 +58,7 @@ class BlockWriter(ABC):
         self._started = False
 
     def feed(self, response: pb.GenerateResponse) -> Iterator[Json]:
+        self.fingerprint = fingerprint_of(response.digest)
         if response.HasField("usage"):
             self.usage = response.usage
         yield from self._start(response.id, response.model)

@@ -72,7 +72,14 @@ class MessageWriter(BlockWriter):
 
     def _message(self) -> Json:
         content = [self._content(block) for block in self.blocks]
-        return {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model, "content": content}
+        return {
+            "id": f"msg_{self.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "system_fingerprint": self.fingerprint,
+            "content": content,
+        }
 
     def _content(self, block: ReplyBlock) -> Json:
         if block.kind == "text":

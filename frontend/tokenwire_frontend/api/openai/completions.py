@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.api.http_responses import fingerprint_of
 from tokenwire_frontend.api.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from tokenwire_frontend.api.openai.replies import Json
 from tokenwire_frontend.api.openai.requests import CompletionRequest
@@ -139,7 +140,7 @@ def _head(completion: CompletionRequest, first: pb.GenerateResponse, chat_object
         "object": kind,
         "created": int(time.time()),
         "model": first.model,
-        "system_fingerprint": first.digest[:16] or None,  # a seed repeats its tokens while this stays the same
+        "system_fingerprint": fingerprint_of(first.digest),
     }
 
 

@@ -107,6 +107,7 @@ class ResponseWriter(BlockWriter):
             "error": None,
             "incomplete_details": None,
             "model": self.model,
+            "system_fingerprint": self.fingerprint,
             "output": [self._item(block) for block in self.blocks],
             "usage": None if status == "in_progress" else _usage(self.usage),
             **self._responses.settings,

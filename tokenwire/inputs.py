@@ -1,0 +1,5 @@
+"""What scripts import from `vllm.inputs`."""
+
+from tokenwire.llm import TextPrompt, TokensPrompt
+
+__all__ = ["TextPrompt", "TokensPrompt"]

@@ -1,0 +1,5 @@
+"""What scripts import from `vllm.lora.request`."""
+
+from tokenwire.llm import LoRARequest
+
+__all__ = ["LoRARequest"]
