@@ -44,7 +44,7 @@ class FrontendOptions(RoutingOptions, PromptOptions, ServiceOptions):
     allowed_headers: tuple[str, ...] = flag((), "The headers that those pages may send; by default any", metavar="NAME")
     allow_credentials: bool = flag(False, "Let those pages send cookies")
     root_path: str = flag("", "A prefix that a proxy leaves before every path", metavar="PATH")
-    enable_force_include_usage: bool = flag(False, "End every OpenAI stream with its usage")
+    enable_force_include_usage: bool = flag(False, "Put the usage so far in every chunk of an OpenAI stream")
     enable_per_request_metrics: bool = flag(False, "Put the request's timings in each reply that has one choice")
     return_tokens_as_token_ids: bool = flag(
         False, "Name tokens in logprobs as token_id:N, unless a request says not to"

@@ -156,7 +156,7 @@ def test_the_conversation_decides_which_tools_the_model_sees(http):
             "<tool_use_error>No</tool_use_error>",
             None,
         ),
-        ({"content": [IMAGE]}, "[The tool returned an image, which you cannot read.]", ".content[0]"),
+        ({"content": [IMAGE]}, "[The tool returned an image, which you cannot read.]", ""),
         (
             {"content": [{"type": "search_result", "title": "T", "source": "S", "content": [text("a")]}]},
             "T\nS\na",
@@ -169,7 +169,7 @@ def test_the_conversation_decides_which_tools_the_model_sees(http):
 def test_what_the_model_sees_of_a_result(http, result, seen, told):
     reply = rendered(http, ASK | {"messages": with_result(**result)})
     assert reply["prompt"].endswith(f"tool\n{seen}<|im_end|>\n<|im_start|>assistant\n")
-    assert reply["notes"] == ([("adapted_message", f"messages[2].content[0]{told}")] if told else [])
+    assert reply["notes"] == ([("adapted_message", f"messages[2].content[0]{told}")] if told is not None else [])
 
 
 def test_a_system_message_that_clears_is_shown_for_one_turn(http):
@@ -241,7 +241,7 @@ def test_errors_have_anthropics_shape(http, server, anthropic_client):
         ),
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role must be"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0] is an image"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0] has an image"),
         ({"messages": [{"role": "user", "content": [{"type": "tool_use"}]}]}, "a block here is one of text,"),
         ({"messages": with_result(tool_use_id=None)}, "messages[2].content[0].tool_use_id is required"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "with a name and an input_schema"),

@@ -168,7 +168,7 @@ def test_a_request_as_codex_sends_it(http, say):
     body["input"] += [reasoning | {"content": None}, call, result]
     again = rendered(http, body)
     assert "<think>Look é.</think>" in again["prompt"] and "returned an image" in again["prompt"]
-    told = {"reasoning.summary", "text.verbosity", "tools[1].format", "tools[3]", "input[5].output[0]"}
+    told = {"reasoning.summary", "text.verbosity", "tools[1].format", "tools[3]", "input[5]"}
     assert {field for _, field in again["notes"]} == told
 
 
@@ -231,7 +231,7 @@ def after_hi(item):
         (after_hi({"type": "web_search_call"}), "input[1].type", "function_call_output"),
         (after_hi({"type": "function_call", "name": "wx"}), "input[1].call_id", "is required"),
         (after_hi(5), "input[1]", "must be a JSON object"),
-        (after_hi({"role": "user", "content": [{"type": "input_image"}]}), "input[1].content[0].type", "only text"),
+        (after_hi({"role": "user", "content": [{"type": "input_file"}]}), "input[1].content[0].type", "only text"),
         ({"instructions": "a"} | after_hi({"role": "usre", "content": "a"}), "input[1]", "must be one of"),
         ({"input": []}, "input", "is required"),
         ({"input": "a" * 5000}, "input", "context_length_exceeded"),

@@ -9,7 +9,7 @@ from tests.support import shared_data
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import frontend, wait_until
 from tests.support.text import small
-from tokenwire._common.notes import MAX_NOTES, misspelling_of
+from tokenwire._common.notes import MAX_NOTES, Notes, misspelling_of
 from tokenwire.client import Client, RequestError
 from tokenwire_frontend.api.openai import requests
 
@@ -170,7 +170,7 @@ def test_requests_from_public_reports_give_a_prompt():
     for case in map(json.loads, shared_data("../cases/requests.jsonl").read_text().splitlines()):
         model = small(chat_template=str(shared_data(f"templates/{case['template']}.jinja")))
         if case["path"] == "/v1/embeddings":
-            assert model.prepare_embed(requests.read_embeddings(case["body"]).request)
+            assert model.prepare_pooling(requests.read_embeddings(case["body"]).request, Notes())
         else:
             assert model.prepare(requests.read_render(case["body"]).requests[0], 0).token_ids, case["report"]
 

@@ -92,7 +92,7 @@ def test_python_values_become_json_text():
         ([], {}, "prompt"),
         ([{"content": "Hi"}], {}, "messages[0].role"),
         ([{"role": "user", "contents": "Hi"}], {}, "messages[0].contents"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "messages[0].content[0].type"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "messages[0].content[0].type"),
         (HI, {"tool_choice": "always"}, "tool_choice"),
         (HI, {"structured_outputs": {"choice": "yes"}}, "structured_outputs"),
     ],

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from tests.support.text import KINDS, WEATHER, chat, complete, ids_of, prepare, served, small, small_files, user
+from tokenwire._common.notes import Notes
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
@@ -178,15 +179,15 @@ def test_tokenize_and_detokenize(kind):
 
 def test_embeddings(model):
     request = pb.EmbedRequest(model="lora", inputs=[{"text": "Hello"}, {"token_ids": {"ids": [4, 5, 6]}}], dimensions=2)
-    submits = model.prepare_embed(request)
+    submits = model.prepare_pooling(request, Notes())
     assert [list(each.prompt_token_ids) for each in submits] == [complete(model, "Hello").token_ids, [4, 5, 6]]
     assert all(each.embed and each.adapter == "lora" for each in submits)
-    response = model.finish_embed(request, submits, [[3, 4, 9, 9], [0, 0, 1, 1]])
+    response = model.finish_pooling(request, submits, [[3, 4, 9, 9], [0, 0, 1, 1]])
     assert [list(each.values) for each in response.embeddings] == [pytest.approx([0.6, 0.8]), [0, 0]]
     assert (response.model, response.usage.total_tokens) == ("lora", 5)
     for bad in ({}, {"inputs": [{"text": ""}]}, {"inputs": [{"text": "a"}], "dimensions": 5}):
         with pytest.raises(RequestError):
-            model.prepare_embed(pb.EmbedRequest(**bad))
+            model.prepare_pooling(pb.EmbedRequest(**bad), Notes())
 
 
 @pytest.mark.parametrize("template", ["tagged", "strict", "brackets"])

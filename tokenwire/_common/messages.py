@@ -6,6 +6,7 @@ import msgspec
 
 from tokenwire._common.json_reader import (
     Alias,
+    FieldRule,
     Harmless,
     JsonObject,
     JsonReader,
@@ -52,7 +53,30 @@ class ThinkingPart(JsonObject, tag_field="type", tag="thinking"):
     other_fields = {**_CACHE_HINTS, "signature": Harmless(), "closed": Harmless()}
 
 
-AnyPart = TextPart | InputTextPart | OutputTextPart | RefusalPart | ThinkingPart
+IMAGE_HINTS: dict[str, FieldRule] = {
+    **_CACHE_HINTS,
+    "detail": LeftOut("the model's processor decides an image's resolution", off=("auto", "high", "original")),
+    "uuid": Harmless(),  # an image is known by its content
+}
+
+
+class ImageUrl(JsonObject):
+    url: str
+
+    other_fields = IMAGE_HINTS
+
+
+class ImageUrlPart(JsonObject, tag_field="type", tag="image_url"):
+    image_url: ImageUrl | str
+
+    other_fields = IMAGE_HINTS
+
+
+class InputImagePart(ImageUrlPart, tag="input_image"):
+    pass
+
+
+AnyPart = TextPart | InputTextPart | OutputTextPart | RefusalPart | ThinkingPart | ImageUrlPart | InputImagePart
 
 
 class CalledFunction(JsonObject):
@@ -75,7 +99,8 @@ class JsonToolCall(CalledFunction):
 class JsonMessage(JsonObject):
     role: str
     content: Annotated[
-        str | list[str | AnyPart] | AnyPart | None, msgspec.Meta(description="a string or a list of text parts")
+        str | list[str | AnyPart] | AnyPart | None,
+        msgspec.Meta(description="a string or a list of text and image parts"),
     ] = None
     name: str | None = None
     tool_calls: list[JsonToolCall] = []
@@ -92,7 +117,8 @@ class JsonMessage(JsonObject):
         # A reply that is sent back as history brings the client library's own views of its content.
         **dict.fromkeys(("annotations", "parsed"), Harmless()),
         **_CACHE_HINTS,
-        **dict.fromkeys(("audio", "images"), Refused("is not supported: this server reads only text")),
+        "audio": Refused("is not supported: this server reads only text and images"),
+        "images": Refused("is not supported: put each image in content, as an image_url part"),
     }
 
 
@@ -175,6 +201,9 @@ def is_data(content: Any) -> bool:
 def _add_part(message: pb.Message, part: str | AnyPart) -> None:
     if isinstance(part, ThinkingPart):
         message.reasoning_content += "" if part.thinking == message.reasoning_content else part.thinking
+    elif isinstance(part, ImageUrlPart):
+        url = part.image_url
+        message.content_parts.add(image=pb.Image(url=url if isinstance(url, str) else url.url))
     elif isinstance(part, RefusalPart):
         message.content_parts.add(text=part.refusal)
     else:

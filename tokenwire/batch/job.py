@@ -65,7 +65,7 @@ class RemoteModel:
         return self._patiently(lambda: self._client.model_info(timeout=INFO_TIMEOUT), refusals_are_fatal=True)
 
     def check(self, request: RowRequest) -> pb.RenderResponse | None:
-        if isinstance(request, pb.EmbedRequest):
+        if not isinstance(request, pb.GenerateRequest):
             return None
         return self._patiently(lambda: self._client.render(request), refusals_are_fatal=False)
 

@@ -48,9 +48,11 @@ def answer_line(row: Row, responses: Sequence[RowResponse]) -> bytes:
 def _repeatable(body: dict[str, Any], index: int) -> dict[str, Any]:
     """Replaces what would differ between two runs: ids, times and the count of cached tokens."""
     body["usage"].pop("prompt_tokens_details", None)
+    if "created" in body or "results" in body:
+        body["id"] = f"{body['id'].partition('-')[0]}-{index}"
     if "created" in body:
-        body |= {"id": f"{body['id'].partition('-')[0]}-{index}", "created": 0}
-    if body["object"] == "response":
+        body["created"] = 0
+    if body.get("object") == "response":
         body |= {"id": f"resp_{index}", "created_at": 0, "completed_at": None}
         body["usage"]["input_tokens_details"]["cached_tokens"] = 0
         for at, item in enumerate(body["output"]):

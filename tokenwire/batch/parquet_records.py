@@ -7,7 +7,7 @@ from typing import IO, Any
 import pyarrow
 from pyarrow import parquet
 
-from tokenwire.batch.records import Record
+from tokenwire.batch.records import Record, encoding_problem
 from tokenwire.errors import SetupError
 
 _BATCH_ROWS = 256
@@ -19,7 +19,8 @@ def parquet_records(name: str, data: IO[bytes], where: str) -> Iterator[Record]:
         with parquet.ParquetFile(data, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in _rows(batch)), 1):
-                yield Record(json.loads(json.dumps(row, default=_as_text)), f"{where} {number}")
+                text = json.dumps(row, default=_as_text, ensure_ascii=False)
+                yield Record(json.loads(text), f"{where} {number}", encoding_problem(text), "invalid_row")
     except (pyarrow.ArrowException, ValueError, KeyError, TypeError) as error:
         raise SetupError(f"cannot read {name} as Parquet: {error}") from None
 

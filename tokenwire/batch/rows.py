@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+from tokenwire._common.pooling import PoolingRequest, PoolingResponse
 from tokenwire.batch.dataset import Dataset
 from tokenwire.batch.options import RowOptions
 from tokenwire.batch.records import Record
@@ -27,11 +28,13 @@ from tokenwire.client._requests import generate_request
 from tokenwire.errors import RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 
-RowRequest = pb.GenerateRequest | pb.EmbedRequest
-RowResponse = pb.GenerateResponse | pb.EmbedResponse
+RowRequest = pb.GenerateRequest | PoolingRequest
+RowResponse = pb.GenerateResponse | PoolingResponse
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
-CHAT_URL, COMPLETIONS_URL, RESPONSES_URL, EMBEDDINGS_URL = URLS
+CHAT_URL, COMPLETIONS_URL, RESPONSES_URL = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+EMBEDDINGS_URL = "/v1/embeddings"
+RETRIEVAL_URLS = ("/v1/rerank", "/v1/score", "/v1/classify")
+URLS = (CHAT_URL, COMPLETIONS_URL, RESPONSES_URL, EMBEDDINGS_URL, *RETRIEVAL_URLS)
 
 
 class Translation(Protocol):
@@ -196,7 +199,7 @@ def _openai_call(fields: Json, keywords: Json) -> tuple[str, Json]:
     method, url, body = fields.pop("method", "POST"), fields.pop("url", None), fields.pop("body", None)
     if str(method).strip().upper() != "POST":
         raise RowError(f"method must be POST, not {str(method)[:20]!r}")
-    route = "/v1/" + str(url).strip().strip("/").removeprefix("v1/")
+    route = "/v1/" + str(url).strip().strip("/").removeprefix("v1/").replace("v2/rerank", "rerank")
     if route not in URLS:
         raise RowError(f"url must be one of {', '.join(URLS)}, not {str(url)[:60]!r}")
     if not isinstance(body, dict):
@@ -205,7 +208,7 @@ def _openai_call(fields: Json, keywords: Json) -> tuple[str, Json]:
         raise RowError("body has NaN or Infinity, which are not JSON: use null or a number")
     defaults: Json = json.loads(json.dumps(keywords))
     model = {"model": defaults.pop("model")} if "model" in defaults else {}
-    if route == EMBEDDINGS_URL:
+    if route in (EMBEDDINGS_URL, *RETRIEVAL_URLS):
         defaults = {"priority": defaults.get("priority")}
     elif route == COMPLETIONS_URL:
         defaults.pop("chat_template_kwargs", None)

@@ -195,6 +195,10 @@ class BatchRunner:
         try:
             if isinstance(failed, pb.EmbedRequest):
                 await client.embed([[0]], model=failed.model)
+            elif isinstance(failed, pb.ScoreRequest):
+                await client.score("a", "a", model=failed.model)
+            elif isinstance(failed, pb.ClassifyRequest):
+                await client.classify([[0]], model=failed.model)
             else:
                 await client.generate([0], model=failed.model, max_tokens=1, min_tokens=0)
         except RequestError as error:
@@ -224,10 +228,6 @@ def _names(info: pb.GetModelInfoResponse) -> set[str]:
 async def _send(client: AsyncClient, request: RowRequest) -> RowResponse:
     if isinstance(request, pb.GenerateRequest):
         return await client.generate(request)
-    return await client.embed(
-        [list(each.token_ids.ids) if each.HasField("token_ids") else each.text for each in request.inputs],
-        model=request.model,
-        dimensions=request.dimensions if request.HasField("dimensions") else None,
-        priority=request.priority,
-        cache_salt=request.cache_salt,
-    )
+    if isinstance(request, pb.EmbedRequest):
+        return await client.embed(request)
+    return await (client.score(request) if isinstance(request, pb.ScoreRequest) else client.classify(request))

@@ -11,11 +11,20 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tokenwire._common import checkpoint
 from tokenwire._common.flags import add_flags, read_flags
+from tokenwire._common.notes import Notes
 from tokenwire._common.terminal import printable
 from tokenwire.batch.dataset import open_dataset
 from tokenwire.batch.job import BatchModel, RemoteModel, run_job
 from tokenwire.batch.options import BatchOptions
-from tokenwire.batch.rows import CHAT_URL, EMBEDDINGS_URL, RESPONSES_URL, RowRequest, RowResponse, Translation
+from tokenwire.batch.rows import (
+    CHAT_URL,
+    EMBEDDINGS_URL,
+    RESPONSES_URL,
+    RETRIEVAL_URLS,
+    RowRequest,
+    RowResponse,
+    Translation,
+)
 from tokenwire.batch.summary import say
 from tokenwire.cli import serve
 from tokenwire.cli.model_arguments import MODEL_ARGUMENTS, chosen_model
@@ -27,6 +36,7 @@ from tokenwire_backend.weights.served_files import read_served_files
 from tokenwire_frontend.api.openai import completions, replies, requests
 from tokenwire_frontend.api.responses.replies import ResponseWriter
 from tokenwire_frontend.api.responses.requests import ResponsesRequest, read_responses
+from tokenwire_frontend.api.retrieval.calls import READERS, RetrievalCall
 from tokenwire_frontend.options import FrontendOptions
 
 if TYPE_CHECKING:
@@ -150,7 +160,7 @@ class _PrivateModel:
     def check(self, request: RowRequest) -> pb.RenderResponse | None:
         if isinstance(request, pb.GenerateRequest):
             return self._served.prepare(request, seed=0).render()
-        self._served.prepare_embed(request)
+        self._served.prepare_pooling(request, Notes(request.notes))
         return None
 
     @contextlib.contextmanager
@@ -170,6 +180,8 @@ def _config_max_model_len(config: dict[str, Any]) -> int | None:
 def translate(url: str, body: dict[str, Any]) -> Translation:
     if url == EMBEDDINGS_URL:
         return _EmbeddingsTranslation(requests.read_embeddings(body))
+    if url in RETRIEVAL_URLS:
+        return _RetrievalTranslation(READERS[url](body))
     if url == RESPONSES_URL:
         responses = read_responses(body)
         _refuse_stream(responses.agent.fields.stream)
@@ -218,3 +230,15 @@ class _EmbeddingsTranslation:
 
     def as_sent(self, error: RequestError) -> RequestError:
         return error
+
+
+class _RetrievalTranslation:
+    def __init__(self, call: RetrievalCall) -> None:
+        self.requests = [call.request]
+        self._call = call
+
+    def reply(self, responses: Sequence[RowResponse]) -> dict[str, Any]:
+        return self._call.reply(responses[0], "")
+
+    def as_sent(self, error: RequestError) -> RequestError:
+        return requests.as_sent(error, self._call.names)

@@ -20,7 +20,16 @@ import grpc
 from tokenwire.client import _requests as build
 from tokenwire.client._admin import AdminClient
 from tokenwire.client._connection import BaseClient
-from tokenwire.client._requests import ChatOptions, Messages, Options, Prompt
+from tokenwire.client._requests import (
+    ChatOptions,
+    ClassifyOptions,
+    Inputs,
+    Messages,
+    Options,
+    Prompt,
+    ScoreOptions,
+    Texts,
+)
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1.inference_pb2_grpc import InferenceServiceStub
@@ -155,7 +164,7 @@ class Client(BaseClient):
 
     def embed(
         self,
-        inputs: str | Sequence[str | Sequence[int]],
+        inputs: Inputs | pb.EmbedRequest,
         *,
         model: str | None = None,
         dimensions: int | None = None,
@@ -165,6 +174,9 @@ class Client(BaseClient):
         add_special_tokens: bool | None = None,
         truncate_prompt_tokens: int | None = None,
         truncation_side: str | None = None,
+        prompt_name: str | None = None,
+        normalize: bool | None = None,
+        return_token_ids: bool | None = None,
         timeout: float | None = None,
     ) -> pb.EmbedResponse:
         """A vector for each text or list of ids."""
@@ -178,8 +190,42 @@ class Client(BaseClient):
             add_special_tokens=add_special_tokens,
             truncate_prompt_tokens=truncate_prompt_tokens,
             truncation_side=truncation_side,
+            prompt_name=prompt_name,
+            normalize=normalize,
+            return_token_ids=return_token_ids,
         )
         return self._call(self._stub.Embed, request, timeout)
+
+    def score(
+        self,
+        queries: Texts | pb.ScoreRequest,
+        documents: Texts = (),
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """How well each document matches the one query, or its own."""
+        return self._call(self._stub.Score, build.score_request(queries, documents, options), timeout)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Texts,
+        *,
+        top_n: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """The documents' scores, best first."""
+        return self._call(
+            self._stub.Rerank, build.score_request(query, documents, {**options, "top_n": top_n}), timeout
+        )
+
+    def classify(
+        self, inputs: Inputs | pb.ClassifyRequest, *, timeout: float | None = None, **options: Unpack[ClassifyOptions]
+    ) -> pb.ClassifyResponse:
+        """A label and the probabilities of all labels, for each text or list of ids."""
+        return self._call(self._stub.Classify, build.classify_request(inputs, options), timeout)
 
     def model_info(self, *, timeout: float | None = None) -> pb.GetModelInfoResponse:
         """The served model's names, limits and chat template."""
@@ -256,7 +302,7 @@ class AsyncClient(BaseClient):
 
     async def embed(
         self,
-        inputs: str | Sequence[str | Sequence[int]],
+        inputs: Inputs | pb.EmbedRequest,
         *,
         model: str | None = None,
         dimensions: int | None = None,
@@ -266,6 +312,9 @@ class AsyncClient(BaseClient):
         add_special_tokens: bool | None = None,
         truncate_prompt_tokens: int | None = None,
         truncation_side: str | None = None,
+        prompt_name: str | None = None,
+        normalize: bool | None = None,
+        return_token_ids: bool | None = None,
         timeout: float | None = None,
     ) -> pb.EmbedResponse:
         """A vector for each text or list of ids."""
@@ -279,8 +328,42 @@ class AsyncClient(BaseClient):
             add_special_tokens=add_special_tokens,
             truncate_prompt_tokens=truncate_prompt_tokens,
             truncation_side=truncation_side,
+            prompt_name=prompt_name,
+            normalize=normalize,
+            return_token_ids=return_token_ids,
         )
         return await self._call(self._stub.Embed, request, timeout)
+
+    async def score(
+        self,
+        queries: Texts | pb.ScoreRequest,
+        documents: Texts = (),
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """How well each document matches the one query, or its own."""
+        return await self._call(self._stub.Score, build.score_request(queries, documents, options), timeout)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Texts,
+        *,
+        top_n: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """The documents' scores, best first."""
+        return await self._call(
+            self._stub.Rerank, build.score_request(query, documents, {**options, "top_n": top_n}), timeout
+        )
+
+    async def classify(
+        self, inputs: Inputs | pb.ClassifyRequest, *, timeout: float | None = None, **options: Unpack[ClassifyOptions]
+    ) -> pb.ClassifyResponse:
+        """A label and the probabilities of all labels, for each text or list of ids."""
+        return await self._call(self._stub.Classify, build.classify_request(inputs, options), timeout)
 
     async def model_info(self, *, timeout: float | None = None) -> pb.GetModelInfoResponse:
         """The served model's names, limits and chat template."""

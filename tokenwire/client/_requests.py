@@ -3,10 +3,13 @@
 Only types are checked here. The server checks ranges and combinations, so those rules exist once.
 """
 
+import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict, TypeVar
+
+from google.protobuf.message import Message
 
 from tokenwire._common.json_reader import JsonReader
 from tokenwire._common.messages import read_message, read_tool_choice
@@ -16,6 +19,10 @@ from tokenwire.v1 import inference_pb2 as pb
 Json: TypeAlias = Mapping[str, Any]
 Messages: TypeAlias = Sequence[Json | pb.Message]
 Prompt: TypeAlias = str | Sequence[int] | Messages | pb.GenerateRequest
+Texts: TypeAlias = str | Sequence[str]
+Inputs: TypeAlias = str | Sequence[str | Sequence[int]]
+
+R = TypeVar("R", bound=Message)
 
 
 class ChatOptions(TypedDict, total=False):
@@ -74,6 +81,29 @@ class Options(ChatOptions, total=False):
     length_penalty: float | None
 
 
+class _ClassifierOptions(TypedDict, total=False):
+    model: str | None
+    priority: int | None
+    cache_salt: str | None
+    user: str | None
+    use_activation: bool | None
+    truncate_prompt_tokens: int | None
+    truncation_side: str | None
+    return_token_ids: bool | None
+
+
+class ScoreOptions(_ClassifierOptions, total=False):
+    """The fields of `tokenwire.v1.ScoreRequest`. None means unset."""
+
+    max_tokens_per_doc: int | None
+
+
+class ClassifyOptions(_ClassifierOptions, total=False):
+    """The fields of `tokenwire.v1.ClassifyRequest`. None means unset."""
+
+    add_special_tokens: bool | None
+
+
 _REQUEST_OPTIONS = Options.__optional_keys__.intersection(pb.GenerateRequest.DESCRIPTOR.fields_by_name)
 
 
@@ -115,17 +145,44 @@ def detokenize_request(token_ids: Sequence[int], skip_special_tokens: bool) -> p
         return pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
 
 
-def embed_request(inputs: str | Sequence[str | Sequence[int]], **fields: Any) -> pb.EmbedRequest:
-    request = pb.EmbedRequest()
+def embed_request(inputs: Inputs | pb.EmbedRequest, **fields: Any) -> pb.EmbedRequest:
+    if isinstance(inputs, pb.EmbedRequest):
+        return _with_fields(copy.copy(inputs), fields)
+    return _with_fields(pb.EmbedRequest(inputs=_embed_inputs(inputs)), fields)
+
+
+def classify_request(inputs: Inputs | pb.ClassifyRequest, options: Json) -> pb.ClassifyRequest:
+    if isinstance(inputs, pb.ClassifyRequest):
+        return _with_fields(copy.copy(inputs), options)
+    return _with_fields(pb.ClassifyRequest(inputs=_embed_inputs(inputs)), options)
+
+
+def score_request(queries: Texts | pb.ScoreRequest, documents: Texts, options: Json) -> pb.ScoreRequest:
+    if isinstance(queries, pb.ScoreRequest):
+        return _with_fields(copy.copy(queries), options)
+    texts = {
+        name: [each] if isinstance(each, str) else each
+        for name, each in (("queries", queries), ("documents", documents))
+    }
+    return _with_fields(pb.ScoreRequest(), {**texts, **options})
+
+
+def _with_fields(request: R, fields: Json) -> R:
     for name, value in fields.items():
+        if name not in request.DESCRIPTOR.fields_by_name:
+            raise TypeError(f"unexpected keyword argument {name!r}")
         with _field(name):
-            request.MergeFrom(pb.EmbedRequest(**{name: value}))
-    with _field("inputs"):
-        for each in [inputs] if isinstance(inputs, str) else inputs:
-            request.inputs.append(
-                pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=_token_ids(each))
-            )
+            request.MergeFrom(type(request)(**{name: value}))
     return request
+
+
+def _embed_inputs(inputs: Inputs) -> list[pb.EmbedInput]:
+    with _field("inputs"):
+        listed = [inputs] if isinstance(inputs, str) else inputs
+        return [
+            pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=_token_ids(each))
+            for each in listed
+        ]
 
 
 def message_dict(choice: pb.Choice) -> dict[str, Any]:

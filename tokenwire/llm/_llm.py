@@ -16,9 +16,13 @@ from tokenwire.errors import RequestError
 from tokenwire.llm import _requests as build
 from tokenwire.llm._arguments import read_arguments
 from tokenwire.llm._outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
     completion_output,
     logprobs_by_position,
 )
@@ -26,7 +30,8 @@ from tokenwire.llm._params import LoRARequest, PoolingParams, SamplingParams
 from tokenwire.llm._requests import Conversation, Prompt
 from tokenwire.v1 import admin_pb2
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_frontend.api.openai import requests as openai_requests
+from tokenwire_frontend.api.openai.requests import EmbeddingsRequest, read_embeddings
+from tokenwire_frontend.api.retrieval.calls import RetrievalCall, read_classify, read_score
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
 
@@ -103,17 +108,56 @@ class LLM:
     ) -> list[EmbeddingRequestOutput]:
         """`fields` are as in HTTP, such as `truncate_prompt_tokens`."""
         inputs = _for_each(lambda prompt: build.prompt_fields(prompt, "input") | fields, build.prompt_list(prompts))
-        bodies = self._pooling_bodies(inputs, pooling_params, lora_request)
-        requests = _for_each(lambda body: openai_requests.read_embeddings(body).request, bodies)
-        for request in requests:
-            request.return_token_ids = True
-        responses = self._run_all(Service.embed, requests, use_tqdm)
         return [
             EmbeddingRequestOutput(
-                next(self._request_ids), EmbeddingOutput(list(vector.values)), list(vector.token_ids), response.digest
+                next(self._request_ids), EmbeddingOutput(list(each.values)), list(each.token_ids), response.digest
             )
-            for response in responses
-            for vector in response.embeddings
+            for response in self._pool(read_embeddings, inputs, pooling_params, lora_request, use_tqdm)
+            for each in response.embeddings
+        ]
+
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        use_tqdm: ProgressBar = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: Adapters = None,
+        **fields: Any,
+    ) -> list[ClassificationRequestOutput]:
+        inputs = _for_each(lambda prompt: build.prompt_fields(prompt, "input") | fields, build.prompt_list(prompts))
+        return [
+            ClassificationRequestOutput(
+                next(self._request_ids), ClassificationOutput(list(each.probs)), list(each.token_ids), response.digest
+            )
+            for response in self._pool(read_classify, inputs, pooling_params, lora_request, use_tqdm)
+            for each in response.results
+        ]
+
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        /,
+        *,
+        use_tqdm: ProgressBar = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: Adapters = None,
+        **fields: Any,
+    ) -> list[ScoringRequestOutput]:
+        """Takes one query for all documents, or one for each."""
+        firsts, seconds = build.prompt_list(queries), build.prompt_list(documents)
+        firsts = build.one_each(firsts[0] if len(firsts) == 1 else firsts, len(seconds), "queries")
+        pairs = [
+            {"queries": [query], "documents": [document], **fields}
+            for query, document in zip(firsts, seconds, strict=True)
+        ]
+        return [
+            ScoringRequestOutput(
+                next(self._request_ids), ScoringOutput(each.score), list(each.token_ids), response.digest
+            )
+            for response in self._pool(read_score, pairs, pooling_params, lora_request, use_tqdm)
+            for each in response.results
         ]
 
     def get_tokenizer(self) -> Any:
@@ -209,17 +253,22 @@ class LLM:
             digest=response.digest,
         )
 
-    def _pooling_bodies(
+    def _pool(
         self,
+        read: Callable[[bytes], EmbeddingsRequest | RetrievalCall],
         inputs: list[dict[str, Any]],
         params: PoolingParams | Sequence[PoolingParams] | None,
         lora_request: Adapters,
-    ) -> list[bytes]:
+        use_tqdm: ProgressBar,
+    ) -> list[Any]:
+        """The response to each input."""
         each_params = build.one_each(params or PoolingParams(), len(inputs), "pooling_params")
         parts = zip(each_params, inputs, self._load_adapters(lora_request, len(inputs)), strict=True)
-        return _for_each(
-            build.as_json, [own.as_fields() | fields | _model_field(adapter) for own, fields, adapter in parts]
-        )
+        bodies = [own.as_fields() | fields | _model_field(adapter) for own, fields, adapter in parts]
+        requests = _for_each(lambda body: read(build.as_json(body)).request, bodies)
+        for request in requests:
+            request.return_token_ids = True
+        return self._run_all(Service.run_pooling, requests, use_tqdm)
 
     def _load_adapters(self, lora_request: Adapters, count: int) -> list[LoRARequest | None]:
         adapters = build.one_each(lora_request, count, "lora_request")

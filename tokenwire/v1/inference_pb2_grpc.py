@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Text generation and embeddings from one served model and its adapters.
+    """Text generation, embeddings, scores and classes from one served model and its adapters.
 
     A failed call ends in a status whose message names the cause and the field:
     INVALID_ARGUMENT    the request is wrong or does not fit the model; do not retry
@@ -75,6 +75,21 @@ class InferenceServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/tokenwire.v1.InferenceService/Score',
+                request_serializer=tokenwire_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/tokenwire.v1.InferenceService/Rerank',
+                request_serializer=tokenwire_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/tokenwire.v1.InferenceService/Classify',
+                request_serializer=tokenwire_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/tokenwire.v1.InferenceService/GetModelInfo',
                 request_serializer=tokenwire_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -88,7 +103,7 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Text generation and embeddings from one served model and its adapters.
+    """Text generation, embeddings, scores and classes from one served model and its adapters.
 
     A failed call ends in a status whose message names the cause and the field:
     INVALID_ARGUMENT    the request is wrong or does not fit the model; do not retry
@@ -143,6 +158,27 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Says how well each document matches a query, by a reranker or by the cosine of an embedding model's vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """The same scores, best first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Returns the probability of each of a classifier's labels.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes the served model.
         """
@@ -190,6 +226,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=tokenwire_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
             ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=tokenwire_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=tokenwire_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=tokenwire_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
+            ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
                     request_deserializer=tokenwire_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
@@ -209,7 +260,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Text generation and embeddings from one served model and its adapters.
+    """Text generation, embeddings, scores and classes from one served model and its adapters.
 
     A failed call ends in a status whose message names the cause and the field:
     INVALID_ARGUMENT    the request is wrong or does not fit the model; do not retry
@@ -374,6 +425,87 @@ class InferenceService(object):
             '/tokenwire.v1.InferenceService/Embed',
             tokenwire_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             tokenwire_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.InferenceService/Score',
+            tokenwire_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            tokenwire_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.InferenceService/Rerank',
+            tokenwire_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            tokenwire_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.InferenceService/Classify',
+            tokenwire_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            tokenwire_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

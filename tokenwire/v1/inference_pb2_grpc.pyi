@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Text generation and embeddings from one served model and its adapters.
+    """Text generation, embeddings, scores and classes from one served model and its adapters.
 
     A failed call ends in a status whose message names the cause and the field:
       INVALID_ARGUMENT    the request is wrong or does not fit the model; do not retry
@@ -56,6 +56,12 @@ class InferenceServiceStub:
     """Turns token ids into text."""
     Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
     """Returns one vector for each input, pooled from the model's last hidden states."""
+    Score: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]
+    """Says how well each document matches a query, by a reranker or by the cosine of an embedding model's vectors."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]
+    """The same scores, best first."""
+    Classify: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ClassifyRequest, _inference_pb2.ClassifyResponse]
+    """Returns the probability of each of a classifier's labels."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     """Describes the served model."""
     GetTokenizerInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetTokenizerInfoRequest, _inference_pb2.GetTokenizerInfoResponse]
@@ -63,7 +69,7 @@ class InferenceServiceStub:
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Text generation and embeddings from one served model and its adapters.
+    """Text generation, embeddings, scores and classes from one served model and its adapters.
 
     A failed call ends in a status whose message names the cause and the field:
       INVALID_ARGUMENT    the request is wrong or does not fit the model; do not retry
@@ -89,13 +95,19 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Turns token ids into text."""
     Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
     """Returns one vector for each input, pooled from the model's last hidden states."""
+    Score: _aio.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]  # type: ignore[assignment]
+    """Says how well each document matches a query, by a reranker or by the cosine of an embedding model's vectors."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]  # type: ignore[assignment]
+    """The same scores, best first."""
+    Classify: _aio.UnaryUnaryMultiCallable[_inference_pb2.ClassifyRequest, _inference_pb2.ClassifyResponse]  # type: ignore[assignment]
+    """Returns the probability of each of a classifier's labels."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the served model."""
     GetTokenizerInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetTokenizerInfoRequest, _inference_pb2.GetTokenizerInfoResponse]  # type: ignore[assignment]
     """Describes the served model's tokenizer and chat template."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Text generation and embeddings from one served model and its adapters.
+    """Text generation, embeddings, scores and classes from one served model and its adapters.
 
     A failed call ends in a status whose message names the cause and the field:
       INVALID_ARGUMENT    the request is wrong or does not fit the model; do not retry
@@ -155,6 +167,30 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
         """Returns one vector for each input, pooled from the model's last hidden states."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _inference_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ScoreResponse, _abc.Awaitable[_inference_pb2.ScoreResponse]]:
+        """Says how well each document matches a query, by a reranker or by the cosine of an embedding model's vectors."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ScoreResponse, _abc.Awaitable[_inference_pb2.ScoreResponse]]:
+        """The same scores, best first."""
+
+    @_abc_1.abstractmethod
+    def Classify(
+        self,
+        request: _inference_pb2.ClassifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ClassifyResponse, _abc.Awaitable[_inference_pb2.ClassifyResponse]]:
+        """Returns the probability of each of a classifier's labels."""
 
     @_abc_1.abstractmethod
     def GetModelInfo(

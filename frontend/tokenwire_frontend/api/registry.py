@@ -8,6 +8,7 @@ from tokenwire_frontend.api.openai import OPENAI
 from tokenwire_frontend.api.protocol import ApiProtocol
 from tokenwire_frontend.api.render import RENDER
 from tokenwire_frontend.api.responses import RESPONSES
+from tokenwire_frontend.api.retrieval import RETRIEVAL
 from tokenwire_frontend.options import FrontendOptions
 
 PROTOCOLS: tuple[ApiProtocol, ...] = (
@@ -17,6 +18,7 @@ PROTOCOLS: tuple[ApiProtocol, ...] = (
     ANTHROPIC,
     RESPONSES,
     RENDER,
+    RETRIEVAL,
     OPENAI,
 )
 

@@ -54,13 +54,15 @@ class FleetAdmin:
         async with self._updating_weights:
             links = self._links()
             for done, link in enumerate(links):
-                if error := await link.run(command):
+                if isinstance(error := await link.run(command), RequestError):
                     raise _fleet_error({link: error}, done, len(links), "model_path")
             return pb.AdminResponse(backends=len(links), digest=links[-1].engine.digest)
 
     async def _on_all(self, links: Sequence[BackendLink], command: engine_pb2.Command, field: str) -> pb.AdminResponse:
         results = await asyncio.gather(*(link.run(command) for link in links))
-        if errors := {link: error for link, error in zip(links, results, strict=True) if error}:
+        if errors := {
+            link: error for link, error in zip(links, results, strict=True) if isinstance(error, RequestError)
+        }:
             raise _fleet_error(errors, len(links) - len(errors), len(links), field)
         return pb.AdminResponse(backends=len(links), digest=links[-1].engine.digest)
 

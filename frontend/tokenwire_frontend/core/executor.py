@@ -9,8 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
+from tokenwire._common.pooling import PoolingRequest
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.prompt.images import ChatImages
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -21,10 +23,18 @@ _MAX_WAITING_BYTES = 256 << 20
 _SMALL_SCHEMAS = 256
 
 
-def size_to_prepare(request: pb.GenerateRequest) -> int:
+def size_to_prepare(request: pb.GenerateRequest, images: ChatImages) -> int:
     """Its size, except that a request with schemas is not small: a few of their bytes can mean much work."""
     schemas = len(request.sampling.structured_outputs.json) + sum(map(len, request.chat.tools))
-    return max(request.ByteSize(), _SMALL + 1 if schemas > _SMALL_SCHEMAS else 0)
+    size = request.ByteSize() + sum(len(image.data) + len(image.text) for image in images.values())
+    return max(size, _SMALL + 1 if schemas > _SMALL_SCHEMAS else 0)
+
+
+def size_to_pool(request: PoolingRequest) -> int:
+    """Its size, with a lone query counted once for each document."""
+    if isinstance(request, pb.ScoreRequest) and len(request.queries) == 1:
+        return request.ByteSize() + min(len(request.queries[0]) * len(request.documents), 2 * _MODERATE)
+    return request.ByteSize()
 
 
 class SizeTieredExecutor:

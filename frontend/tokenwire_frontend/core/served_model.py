@@ -5,7 +5,6 @@ Nothing here changes after construction, waits or does I/O, so any thread may ca
 
 import copy
 import hashlib
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,10 +12,12 @@ from typing import Any, Self
 from tokenwire import __version__
 from tokenwire._common.model_files import ModelFiles
 from tokenwire._common.notes import NoteKind, Notes
+from tokenwire._common.pooling import PoolingRequest, PoolingResponse
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError, SetupError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.formats.base import ReplyFormat
+from tokenwire_frontend.output import pooled
 from tokenwire_frontend.output.beam_search import BeamSearch
 from tokenwire_frontend.output.choice import OutputSettings
 from tokenwire_frontend.output.detokenizer import Detokenizer
@@ -25,14 +26,23 @@ from tokenwire_frontend.output.schema_check import OutputCollector, ReplySchemas
 from tokenwire_frontend.prompt import limits
 from tokenwire_frontend.prompt.beams import ask_for_candidates
 from tokenwire_frontend.prompt.chat import ChatRenderer
-from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, too_long
+from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids
 from tokenwire_frontend.prompt.grammar import answer_forms, build_grammar
+from tokenwire_frontend.prompt.images import ChatImages
 from tokenwire_frontend.prompt.options import PromptOptions
+from tokenwire_frontend.prompt.pooling_inputs import PoolingInputs
 from tokenwire_frontend.prompt.request_schemas import RequestSchemas
 from tokenwire_frontend.prompt.sampling import SamplingResolver
+from tokenwire_frontend.prompt.tokens import InputTokens
 from tokenwire_frontend.prompt.truncation import Truncation
 
 _MAX_LISTED_ADAPTERS = 32
+_TASKS = {
+    pb.GenerateRequest: "generate",
+    pb.EmbedRequest: "embed",
+    pb.ScoreRequest: "score",
+    pb.ClassifyRequest: "classify",
+}
 
 
 @dataclass(frozen=True)
@@ -91,12 +101,13 @@ class ServedModel:
         self._files = files
         self._options = options
         self._special_tokens = files.special_tokens
-        self._tokenize_limit = max(info.max_model_len, limits.MAX_TOKENIZE_TOKENS)
         self.encoder = TextEncoder(files.tokenizer_json)
         self.detokenizer = Detokenizer(self.encoder.tokenizer)
         if not info.vocab_size:
             info.vocab_size = self.encoder.tokenizer.get_vocab_size()
-        self.chat = ChatRenderer(files, info.eos_token_ids, options, self.encoder)
+        self._tokens = InputTokens(self.encoder, info)
+        self._pooling_inputs = PoolingInputs(self._tokens, info)
+        self.chat = ChatRenderer(files, info.eos_token_ids, options, self.encoder, info.image_placeholder)
         self._chats_by_templates: dict[frozenset[tuple[str, str]], ChatRenderer] = {}
         self._adapter_chats = self._build_adapter_chats()
         self._sampling = SamplingResolver(files.generation_config, info, options, self.encoder)
@@ -109,6 +120,9 @@ class ServedModel:
         if defaults := ", ".join(f"{name}={value:g}" for name, value in self._sampling.default_values.items()):
             self.summary.append(f"sampling defaults: {defaults}")
         self.warnings = [*(warning for _, warning in self.chat.problems), *self._sampling.warnings]
+        if info.tasks and "generate" not in info.tasks:
+            self.summary = [f"tasks: {', '.join(info.tasks)}"]
+            self.warnings = ["--chat-template is not used: this model does not generate"] * bool(options.chat_template)
         read = {name for each in self.chat.formats.values() for name in each.template.program.inputs}
         if unread := ", ".join(sorted(set(options.default_chat_template_kwargs or ()) - read)):
             self.warnings.append(f"--default-chat-template-kwargs sets {unread}, which the template does not read")
@@ -164,6 +178,10 @@ class ServedModel:
             device=info.device,
             kernels=info.kernels,
             version=__version__,
+            tasks=info.tasks,
+            reads_images=bool(info.image_placeholder),
+            labels=info.pooling.labels,
+            prompt_names=sorted(info.pooling.prompts),
         )
 
     def tokenizer_info(self) -> pb.GetTokenizerInfoResponse:
@@ -174,36 +192,45 @@ class ServedModel:
             max_model_len=self.info.max_model_len,
         )
 
-    def prepare(self, request: pb.GenerateRequest, seed: int) -> PreparedRequest:
-        """`seed` is for a request that has none."""
+    def image_roles(self, model: str, chat: pb.Chat) -> frozenset[str]:
+        """The roles whose messages can hold images."""
+        return self._chat_for(model).format_for(chat).template.capabilities.parts if chat.messages else frozenset()
+
+    def prepare(self, request: pb.GenerateRequest, seed: int, images: ChatImages | None = None) -> PreparedRequest:
+        """`seed` is for a request that has none. Without `images`, any in the chat stay placeholders."""
         submit, notes = self._submit(request), Notes(request.notes)
         sampling = self._sampling.resolve(request.sampling, seed, notes)
         schemas = RequestSchemas(notes)
         answers = answer_forms(sampling, self._options, schemas)
         truncation = Truncation.of(request, self._sampling.room_for_prompt(sampling))
-        limit = self._tokenize_limit if truncation else self.info.max_model_len
+        limit = self._tokens.limit(truncation)
         kind, field = request.WhichOneof("input"), "prompt"
         text, template, reply_format, tools = None, None, ReplyFormat(), None
         if kind == "chat":
             field, chat = (
                 "messages",
-                self._chat_for(request.model).render(request.chat, limit, notes, constrained=bool(answers)),
+                self._chat_for(request.model).render(
+                    request.chat, limit, notes, constrained=bool(answers), images=images
+                ),
             )
             own_ids, text, template = chat.token_ids, chat.text, chat.template
             reply_format, tools = chat.reply_format, chat.tools
+            submit.images.extend(engine_pb2.Image(data=each.data, field=each.field) for each in chat.images)
             if forwarded := self._forwarded_ids(request.chat, limit, notes):
                 kind, own_ids, text, template = "token_ids", forwarded, None, None
                 field = "prompt_token_ids"
         elif kind == "prompt":
-            own_ids, text = self._encode(request.prompt, limit, field), request.prompt
+            own_ids, text = self._tokens.of_text(request.prompt, limit, field), request.prompt
         elif kind == "token_ids":
-            own_ids = self._given_ids(request.token_ids.ids, limit, field)
+            own_ids = self._tokens.of_ids(request.token_ids.ids, limit, field)
         else:
             raise RequestError("the request has no input: set prompt, chat or token_ids", field="prompt")
         special = kind != "token_ids" and _adds_special_tokens(request, default=kind == "prompt")
-        token_ids, kept_ids = self._with_special_tokens(own_ids, special, truncation)
-        self._check_input(token_ids, field)
+        token_ids, kept_ids = self._tokens.with_special_tokens(own_ids, special, truncation)
+        self._tokens.check(token_ids, field)
         if truncation and len(kept_ids) < len(own_ids):
+            if submit.images:
+                raise RequestError("a prompt with images cannot be truncated", field="truncate_prompt_tokens")
             text = self.detokenizer.decode(kept_ids)
             if not truncation.keeps_end:
                 reply_format = replace(reply_format, reasoning_opened=False)
@@ -222,19 +249,19 @@ class ServedModel:
         model = submit.adapter or self.names[0]
         return PreparedRequest(model, token_ids, sampling, notes, submit, text, template, output, schemas.to_check)
 
-    def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+    def tokenize(self, request: pb.TokenizeRequest, images: ChatImages | None = None) -> pb.TokenizeResponse:
         """Goes past the context length, since clients use it to find out whether a text fits."""
         self._adapter(request.model)
         notes = Notes(request.notes)
         if request.HasField("chat"):
-            own_ids = self._chat_for(request.model).tokenize(request.chat, self._tokenize_limit, notes)
+            own_ids = self._chat_for(request.model).tokenize(request.chat, self._tokens.tokenize_limit, notes, images)
         elif request.HasField("prompt"):
-            own_ids = self._encode(request.prompt, self._tokenize_limit, "prompt")
+            own_ids = self._tokens.of_text(request.prompt, self._tokens.tokenize_limit, "prompt")
         else:
             raise RequestError("the request has no input: set prompt or chat", field="prompt")
         self._refuse_if_strict(notes)
         special = _adds_special_tokens(request, default=request.HasField("prompt"))
-        token_ids, _ = self._with_special_tokens(own_ids, special, None)
+        token_ids, _ = self._tokens.with_special_tokens(own_ids, special, None)
         return pb.TokenizeResponse(
             token_ids=token_ids,
             token_strs=map(self.encoder.tokenizer.id_to_token, token_ids if request.return_token_strs else ()),
@@ -245,52 +272,32 @@ class ServedModel:
     def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         self._adapter(request.model)
         self._refuse_if_strict(notes := Notes(request.notes))
-        token_ids = self._given_ids(request.token_ids, self._tokenize_limit, "token_ids")
+        token_ids = self._tokens.of_ids(request.token_ids, self._tokens.tokenize_limit, "token_ids")
         check_token_ids(token_ids, self.info.vocab_size, "token_ids")
         text = self.detokenizer.decode(token_ids, skip_special_tokens=request.skip_special_tokens)
         return pb.DetokenizeResponse(text=text, notes=notes)
 
-    def prepare_embed(self, request: pb.EmbedRequest) -> list[engine_pb2.Submit]:
-        shared, size = self._submit(request), self.info.embedding_size
-        self._refuse_if_strict(Notes(request.notes))
-        if not request.inputs:
-            raise RequestError("input is empty: give at least one text", field="input")
-        limits.at_most(len(request.inputs), limits.MAX_EMBED_INPUTS, "entries", "input")
-        if request.HasField("dimensions") and not 1 <= request.dimensions <= (size or request.dimensions):
-            raise RequestError(f"dimensions must be from 1 to {size}, not {request.dimensions}", field="dimensions")
-        truncation = Truncation.of(request, self.info.max_model_len)
-        limit = self._tokenize_limit if truncation else self.info.max_model_len
-        submits = []
-        for index, each in enumerate(request.inputs):
-            field = f"input[{index}]" if len(request.inputs) > 1 else "input"
-            if each.text:
-                own_ids, special = self._encode(each.text, limit, field), _adds_special_tokens(request, default=True)
-            else:
-                own_ids, special = self._given_ids(each.token_ids.ids, limit, field), False
-            token_ids, _ = self._with_special_tokens(own_ids, special, truncation)
-            self._check_input(token_ids, field)
-            submits.append(engine_pb2.Submit(prompt_token_ids=token_ids, embed=True))
-            submits[-1].MergeFrom(shared)
+    def prepare_pooling(self, request: PoolingRequest, notes: Notes) -> list[engine_pb2.Submit]:
+        shared = self._submit(request)
+        submits = self._pooling_inputs.submits(request, notes)
+        self._refuse_if_strict(notes)
+        for submit in submits:
+            submit.MergeFrom(shared)
         return submits
 
-    def finish_embed(
-        self, request: pb.EmbedRequest, submits: Sequence[engine_pb2.Submit], vectors: Sequence[Sequence[float]]
-    ) -> pb.EmbedResponse:
-        """`vectors` are the engine's embeddings, in the order of `submits`."""
-        tokens = sum(len(submit.prompt_token_ids) for submit in submits)
-        response = pb.EmbedResponse(
-            model=self._adapter(request.model) or self.names[0],
-            usage=pb.Usage(prompt_tokens=tokens, total_tokens=tokens),
-            notes=Notes(request.notes),
-        )
-        for submit, vector in zip(submits, vectors, strict=True):
-            if request.HasField("dimensions"):
-                kept = vector[: request.dimensions]
-                length = math.hypot(*kept) or 1.0
-                vector = [value / length for value in kept]
-            response.embeddings.add(
-                values=vector, token_ids=submit.prompt_token_ids if request.return_token_ids else ()
-            )
+    def finish_pooling(
+        self, request: PoolingRequest, submits: Sequence[engine_pb2.Submit], vectors: Sequence[pooled.Vector]
+    ) -> PoolingResponse:
+        """`vectors` are the engine's, in the order of `submits`."""
+        response: PoolingResponse
+        if isinstance(request, pb.EmbedRequest):
+            response = pooled.embeddings(request, submits, vectors)
+        elif isinstance(request, pb.ScoreRequest):
+            response = pooled.scores(request, submits, vectors, self.info.pooling)
+        else:
+            response = pooled.classes(request, submits, vectors, self.info.pooling)
+        response.model, response.digest = self._adapter(request.model) or self.names[0], self.info.digest
+        response.usage.prompt_tokens = response.usage.total_tokens = sum(len(each.prompt_token_ids) for each in submits)
         return response
 
     def _build_adapter_chats(self) -> dict[str, ChatRenderer]:
@@ -302,7 +309,9 @@ class ServedModel:
             if (own := templates.get(name)) and not self._options.chat_template:
                 key, files = frozenset(own.items()), self._files.with_adapter_templates(own)
                 chat = known.get(key) or self._chats_by_templates.get(key)
-                chat = chat or ChatRenderer(files, self.info.eos_token_ids, self._options, self.encoder)
+                chat = chat or ChatRenderer(
+                    files, self.info.eos_token_ids, self._options, self.encoder, self.info.image_placeholder
+                )
                 chats[name] = self._chats_by_templates[key] = chat
         return chats
 
@@ -321,8 +330,11 @@ class ServedModel:
             code=ErrorCode.NOT_FOUND,
         )
 
-    def _submit(self, request: pb.GenerateRequest | pb.EmbedRequest) -> engine_pb2.Submit:
-        adapter = self._adapter(request.model)
+    def _submit(self, request: pb.GenerateRequest | PoolingRequest) -> engine_pb2.Submit:
+        adapter, task, tasks = self._adapter(request.model), _TASKS[type(request)], self.info.tasks
+        # Before a backend is known, and for one of release 1, the list is empty.
+        if tasks and task not in tasks:
+            raise RequestError(f"this model can {' and '.join(tasks)}, but it cannot {task}", field="model")
         limits.at_most(len(request.cache_salt), limits.MAX_CACHE_SALT_LENGTH, "characters", "cache_salt")
         user = hashlib.blake2b(request.user.encode(), digest_size=8).hexdigest() if request.user else ""
         return engine_pb2.Submit(
@@ -333,43 +345,18 @@ class ServedModel:
             tenant_user=user,
         )
 
-    def _encode(self, text: str, limit: int, field: str) -> list[int]:
-        self.encoder.refuse_if_far_too_long(text, limit, field)
-        return self.encoder.encode(text)
-
-    def _with_special_tokens(
-        self, own_ids: list[int], special: bool, truncation: Truncation | None
-    ) -> tuple[list[int], list[int]]:
-        """The model's input, and the part of `own_ids` that is in it. Truncation never cuts the special tokens."""
-        before, after = self.encoder.special_affixes if special else ([], [])
-        kept = truncation.cut(own_ids, len(before) + len(after)) if truncation else own_ids
-        return before + kept + after, kept
-
     def _refuse_if_strict(self, notes: Notes) -> None:
         if self._options.strict_requests:
             notes.refuse_any()
 
-    def _given_ids(self, token_ids: Sequence[int], limit: int, field: str) -> list[int]:
-        if len(token_ids) > limit:
-            raise too_long(len(token_ids), limit, field)
-        return list(token_ids)
-
     def _forwarded_ids(self, chat: pb.Chat, limit: int, notes: Notes) -> list[int]:
         """The ids can hold any control token, so the server must allow them."""
         if self._options.enable_prompt_token_ids:
-            return self._given_ids(chat.prompt_token_ids, limit, "prompt_token_ids")
+            return self._tokens.of_ids(chat.prompt_token_ids, limit, "prompt_token_ids")
         if chat.prompt_token_ids:
             message = "prompt_token_ids was left out, and messages was rendered: it needs --enable-prompt-token-ids"
             notes.add(NoteKind.IGNORED_FIELD, "prompt_token_ids", message)
         return []
-
-    def _check_input(self, token_ids: Sequence[int], field: str) -> None:
-        if not token_ids:
-            raise RequestError(f"{field} is empty: the model needs at least one token", field=field)
-        if len(token_ids) > self.info.max_model_len:
-            raise too_long(len(token_ids), self.info.max_model_len, field)
-        # Text too: a tokenizer may have been given more tokens than the weights have rows.
-        check_token_ids(token_ids, self.info.vocab_size, field)
 
     def _hidden_ids(self, sampling: pb.Sampling, reply_format: ReplyFormat) -> frozenset[int]:
         """Special tokens are skipped, but for those that a parser or a stop string waits for."""
@@ -380,5 +367,5 @@ class ServedModel:
         return special - awaited if awaited else special
 
 
-def _adds_special_tokens(request: pb.GenerateRequest | pb.TokenizeRequest | pb.EmbedRequest, *, default: bool) -> bool:
+def _adds_special_tokens(request: pb.GenerateRequest | pb.TokenizeRequest, *, default: bool) -> bool:
     return request.add_special_tokens if request.HasField("add_special_tokens") else default

@@ -10,25 +10,30 @@ import random
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from google.protobuf import text_format
 
+from tokenwire._common.notes import Notes
+from tokenwire._common.pooling import PoolingRequest, PoolingResponse
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.core import metrics
 from tokenwire_frontend.core.admin import FleetAdmin
 from tokenwire_frontend.core.context import RequestContext
-from tokenwire_frontend.core.executor import SizeTieredExecutor, size_to_prepare
+from tokenwire_frontend.core.executor import SizeTieredExecutor, size_to_pool, size_to_prepare
+from tokenwire_frontend.core.image_loader import ImageLoader
 from tokenwire_frontend.core.key_limits import KeyLimits
 from tokenwire_frontend.core.served_model import PreparedRequest
 from tokenwire_frontend.core.validator_pool import ValidatorPool
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.output.beam_search import BeamSearch
+from tokenwire_frontend.output.pooled import best_first
 from tokenwire_frontend.output.reply import ReplyBuilder
 from tokenwire_frontend.output.schema_check import SchemaCheck
 from tokenwire_frontend.output.timer import ChoiceTimer
+from tokenwire_frontend.prompt.images import ChatImages
 from tokenwire_frontend.routing.balancer import affinity_key
 from tokenwire_frontend.routing.catalog import CatalogEntry
 from tokenwire_frontend.routing.pacer import StreamPacer
@@ -95,8 +100,8 @@ class ResponseStream:
             raise
 
 
-class _EmbeddingGroup:
-    """The sequences of an embedding request."""
+class _PoolingGroup:
+    """The sequences of a request that generates nothing."""
 
     def __init__(self, submits: list[engine_pb2.Submit]) -> None:
         self.submits = submits
@@ -130,7 +135,9 @@ class Service:
         self, options: FrontendOptions, pool: BackendPool, worker: int = 0, *, owns_backend: bool = False
     ) -> None:
         self.draining = False
-        self.offload = SizeTieredExecutor().run
+        executor = SizeTieredExecutor()
+        self._images = ImageLoader(pool, executor)
+        self.offload = executor.run
         """`await offload(size, function, *arguments)` runs CPU-bound work on `size` bytes without stalling streams."""
         self.options, self._pool = options, pool
         self.admin = FleetAdmin(pool)
@@ -209,38 +216,59 @@ class Service:
         seed = self._seeds.getrandbits(_SEED_BITS)
 
         async def plan(model: CatalogEntry) -> RoutingPlan[ReplyBuilder]:
-            return await self.offload(size_to_prepare(request), self._plan, request, seed, ctx, model)
+            images = await self._images.load(request.chat, model, request.model)
+            return await self.offload(size_to_prepare(request, images), self._plan, model, request, images, seed, ctx)
 
         return ResponseStream(await self._start(ctx, request.model, plan), ctx, self._pool.pacer, self._validators)
 
     async def embed(self, request: pb.EmbedRequest, ctx: RequestContext) -> pb.EmbedResponse:
-        async def plan(model: CatalogEntry) -> RoutingPlan[_EmbeddingGroup]:
-            submits = await self.offload(request.ByteSize(), model.served.prepare_embed, request)
-            ctx.notes.extend(request.notes)
+        return cast(pb.EmbedResponse, await self.run_pooling(request, ctx))
+
+    async def score(self, request: pb.ScoreRequest, ctx: RequestContext) -> pb.ScoreResponse:
+        if request.top_n:
+            raise RequestError("top_n is for reranking: a score request returns every score", field="top_n")
+        return cast(pb.ScoreResponse, await self.run_pooling(request, ctx))
+
+    async def rerank(self, request: pb.ScoreRequest, ctx: RequestContext) -> pb.ScoreResponse:
+        return best_first(cast(pb.ScoreResponse, await self.run_pooling(request, ctx)), request.top_n)
+
+    async def classify(self, request: pb.ClassifyRequest, ctx: RequestContext) -> pb.ClassifyResponse:
+        return cast(pb.ClassifyResponse, await self.run_pooling(request, ctx))
+
+    async def run_pooling(self, request: PoolingRequest, ctx: RequestContext) -> PoolingResponse:
+        notes = Notes(request.notes)
+
+        async def plan(model: CatalogEntry) -> RoutingPlan[_PoolingGroup]:
+            submits = await self.offload(size_to_pool(request), model.served.prepare_pooling, request, notes)
+            ctx.notes.extend(notes)
             lengths = [len(submit.prompt_token_ids) for submit in submits]
-            return RoutingPlan(model, _EmbeddingGroup(submits), len(submits), sum(lengths), max(lengths))
+            return RoutingPlan(model, _PoolingGroup(submits), len(submits), sum(lengths), max(lengths))
 
         routed = await self._start(ctx, request.model, plan)
         await routed.completion()
         model, group = routed.plan.model, routed.plan.group
-        size = 4 * len(group.vectors) * model.engine.embedding_size
-        response = await self.offload(size, model.served.finish_embed, request, group.submits, group.vectors)
-        response.digest = ctx.reply_digest = model.engine.digest
+        size = 4 * (routed.plan.prompt_tokens + sum(map(len, group.vectors)))
+        response = await self.offload(size, model.served.finish_pooling, request, group.submits, group.vectors)
+        response.notes.extend(notes)
+        ctx.record_digest(response.digest)
         return response
 
     async def render(self, request: pb.GenerateRequest, ctx: RequestContext) -> pb.RenderResponse:
-        """Refuses what `generate` would. A grammar or a logits processor takes a backend to check, if one is free."""
+        """Refuses what `generate` would. Only a backend can check a grammar, a logits processor or an image."""
         seed = self._seeds.getrandbits(_SEED_BITS)
         prepared_for: dict[CatalogEntry, PreparedRequest] = {}
 
         async def plan(model: CatalogEntry) -> RoutingPlan[_CheckGroup]:
             if model not in prepared_for:
-                prepared_for[model] = await self.offload(size_to_prepare(request), self._prepare, model, request, seed, ctx)
+                images = await self._images.load(request.chat, model, request.model)
+                size = size_to_prepare(request, images)
+                prepared_for[model] = await self.offload(size, self._prepare, model, request, images, seed, ctx)
             prepared = prepared_for[model]
             return RoutingPlan(model, _CheckGroup(prepared), 1, prompt_tokens=0, context=len(prepared.token_ids))
 
         check = (await plan(self._model(request.model))).group
-        if (sampling := check.prepared.submit.sampling).HasField("grammar") or sampling.logits_processors:
+        submit = check.prepared.submit
+        if submit.sampling.HasField("grammar") or submit.sampling.logits_processors or submit.images:
             try:
                 await (await self._start(ctx, request.model, plan)).completion()
             except RequestError as error:
@@ -250,7 +278,9 @@ class Service:
         return await self.offload(request.ByteSize(), check.prepared.render)
 
     async def tokenize(self, request: pb.TokenizeRequest, ctx: RequestContext) -> pb.TokenizeResponse:
-        response = await self.offload(request.ByteSize(), self._model(request.model).served.tokenize, request)
+        model = self._model(request.model)
+        images = await self._images.load(request.chat, model, request.model)
+        response = await self.offload(request.ByteSize(), model.served.tokenize, request, images)
         ctx.notes.extend(response.notes)
         return response
 
@@ -293,10 +323,10 @@ class Service:
         return routed
 
     def _prepare(
-        self, model: CatalogEntry, request: pb.GenerateRequest, seed: int, ctx: RequestContext
+        self, model: CatalogEntry, request: pb.GenerateRequest, images: ChatImages, seed: int, ctx: RequestContext
     ) -> PreparedRequest:
         began = time.perf_counter()
-        prepared = model.served.prepare(request, seed)
+        prepared = model.served.prepare(request, seed, images)
         ctx.notes.extend(prepared.notes)
         metrics.render_time.observe(time.perf_counter() - began)
         if self.options.enable_log_requests:
@@ -306,9 +336,9 @@ class Service:
         return prepared
 
     def _plan(
-        self, request: pb.GenerateRequest, seed: int, ctx: RequestContext, model: CatalogEntry
+        self, model: CatalogEntry, request: pb.GenerateRequest, images: ChatImages, seed: int, ctx: RequestContext
     ) -> RoutingPlan[ReplyBuilder]:
-        prepared = self._prepare(model, request, seed, ctx)
+        prepared = self._prepare(model, request, images, seed, ctx)
         ids, sampling, reply = prepared.token_ids, prepared.sampling, prepared.reply()
         next_round = reply.beams_left if isinstance(reply, BeamSearch) else None
         if self.options.enable_per_request_metrics and sampling.n == 1 and not next_round:

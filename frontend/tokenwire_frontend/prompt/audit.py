@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tokenwire_frontend.prompt.conversation import Conversation, PastToolCall, Turn, function_of
+from tokenwire_frontend.prompt.images import has_image
 
 _PREFIX = f"t{secrets.token_hex(4)}n"
 _TAG = re.compile(rf"{_PREFIX}(\d+)x")
@@ -45,7 +46,7 @@ class DropDetector:
         return dropped
 
     def _tag(self, text: str, field: str, *, essential: bool = True) -> str:
-        if not text or text.isspace():
+        if not text or text.isspace() or has_image([text]):  # images are counted once they are placeholders
             return text
         self._fields.append((field, essential))
         return f"{text}{_PREFIX}{len(self._fields) - 1}x"

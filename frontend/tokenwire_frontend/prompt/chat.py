@@ -1,7 +1,7 @@
 """From a chat request to its prompt's token ids, and to the format of its replies."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tokenwire._common.model_files import ModelFiles
@@ -15,6 +15,7 @@ from tokenwire_frontend.prompt.control import ControlTokens, unmask
 from tokenwire_frontend.prompt.conversation import Conversation, ToolUse, read_conversation, read_tool_use
 from tokenwire_frontend.prompt.diagnose import diagnose
 from tokenwire_frontend.prompt.encoder import TextEncoder
+from tokenwire_frontend.prompt.images import ChatImage, ChatImages, expand, places_in
 from tokenwire_frontend.prompt.options import PromptOptions
 from tokenwire_frontend.prompt.templates import ChatTemplate, Rendering, read_flag, refused
 from tokenwire_frontend.prompt.variables import fit_variables
@@ -37,12 +38,19 @@ class ChatPrompt:
     template: pb.Template
     tools: ToolUse | None
     reply_format: ReplyFormat
+    images: Sequence[ChatImage] = ()
 
 
 class ChatRenderer:
     def __init__(
-        self, files: ModelFiles, eos_token_ids: Collection[int], options: PromptOptions, encoder: TextEncoder
+        self,
+        files: ModelFiles,
+        eos_token_ids: Collection[int],
+        options: PromptOptions,
+        encoder: TextEncoder,
+        image_placeholder: str = "",
     ) -> None:
+        self._image_placeholder = image_placeholder
         self._options = options
         self._encoder = encoder
         self._special_tokens = files.special_tokens
@@ -89,10 +97,12 @@ class ChatRenderer:
             )
         return chat_format
 
-    def render(self, chat: pb.Chat, limit: int, notes: Notes, *, constrained: bool = False) -> ChatPrompt:
+    def render(
+        self, chat: pb.Chat, limit: int, notes: Notes, *, constrained: bool = False, images: ChatImages | None = None
+    ) -> ChatPrompt:
         """`limit` is in tokens. `constrained` says that the request has structured outputs."""
         chat_format = self.format_for(chat)
-        conversation = read_conversation(chat, self._options, notes)
+        conversation = read_conversation(chat, self._options, notes, images)
         tools = read_tool_use(chat, conversation.tools, self._options)
         template = chat_format.template
         variables = fit_variables(conversation.variables, template.program, notes)
@@ -104,10 +114,12 @@ class ChatRenderer:
         rendering = template.render_whole(conversation, notes)
         text = rendering.prompt
         self._encoder.refuse_if_far_too_long(text, limit, "messages")
+        shown = [images[place] for turn in conversation.turns for place in places_in(turn.parts)] if images else []
         if self._options.allow_control_tokens:
+            text = self._with_images(text, shown)
             token_ids = self._encoder.encode(text)
         else:
-            text, token_ids = self._encode_as_text(chat_format, conversation, rendering)
+            text, token_ids = self._encode_as_text(chat_format, conversation, rendering, shown)
 
         reply_format = _reasoning_at_start(chat_format.reasoning, conversation, text)
         # Where the model's own format is unknown, a grammar can still force calls in a plain one.
@@ -120,19 +132,22 @@ class ChatRenderer:
             )
             if not template.capabilities.parallel_calls:
                 tools = replace(tools, one_call=True)
-        return ChatPrompt(text, token_ids, template.identity, tools, reply_format)
+        return ChatPrompt(text, token_ids, template.identity, tools, reply_format, shown)
 
-    def tokenize(self, chat: pb.Chat, limit: int, notes: Notes) -> list[int]:
+    def tokenize(self, chat: pb.Chat, limit: int, notes: Notes, images: ChatImages | None = None) -> list[int]:
         """Tools that the template has no place for add no tokens. Only a reply would be wrong without them."""
         if chat.tools and not self.format_for(chat).template.capabilities.tools:
             chat = copy.copy(chat)
             chat.ClearField("tools")
             chat.ClearField("tool_choice")
             notes.add(NoteKind.IGNORED_FIELD, "tools", "tools was left out: the chat template has no place for tools")
-        return self.render(chat, limit, notes).token_ids
+        return self.render(chat, limit, notes, images=images).token_ids
+
+    def _with_images(self, prompt: str, images: Sequence[ChatImage]) -> str:
+        return expand(prompt, self._image_placeholder, images) if images else prompt
 
     def _encode_as_text(
-        self, chat_format: ChatFormat, conversation: Conversation, rendering: Rendering
+        self, chat_format: ChatFormat, conversation: Conversation, rendering: Rendering, images: Sequence[ChatImage]
     ) -> tuple[str, list[int]]:
         """The prompt and its ids, with any control token that a user wrote tokenized as plain text."""
         template, controls, text = chat_format.template, chat_format.controls, rendering.prompt
@@ -143,6 +158,9 @@ class ChatRenderer:
             )
         except RenderError as error:
             raise refused(unmask(str(error))) from None
+        if images:
+            masked_text = self._with_images(masked_text, images)
+            text = unmask(masked_text)
         template_tokens = controls.pattern.findall(masked_text)
         if masked_text is text or template_tokens == controls.pattern.findall(text):
             token_ids = self._encoder.encode(text)

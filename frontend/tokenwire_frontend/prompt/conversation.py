@@ -9,6 +9,7 @@ from tokenwire._common.notes import NoteKind, Notes, misspelling_of
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.prompt import limits
+from tokenwire_frontend.prompt.images import ChatImages, ImagePlace, image_as_text
 from tokenwire_frontend.prompt.limits import at_most, read_object
 from tokenwire_frontend.prompt.options import PromptOptions
 
@@ -77,11 +78,13 @@ class ToolUse:
     """The prompt shows more tools than `functions`, so only a grammar can keep the model to these."""
 
 
-def read_conversation(chat: pb.Chat, options: PromptOptions, notes: Notes) -> Conversation:
+def read_conversation(
+    chat: pb.Chat, options: PromptOptions, notes: Notes, images: ChatImages | None = None
+) -> Conversation:
     if not chat.messages:
         raise RequestError("messages is empty: give at least one message", field="messages")
     at_most(len(chat.messages), options.max_messages, "entries", "messages", "--max-messages")
-    turns = [_read_turn(message, index, notes) for index, message in enumerate(chat.messages)]
+    turns = [_read_turn(message, index, notes, images) for index, message in enumerate(chat.messages)]
 
     variables = read_object(chat.chat_template_kwargs, "chat_template_kwargs") if chat.chat_template_kwargs else {}
     for name in variables:
@@ -135,10 +138,17 @@ def function_of(tool: dict[str, Any]) -> dict[str, Any]:
     return function
 
 
-def _read_turn(message: pb.Message, index: int, notes: Notes) -> Turn:
+def _read_turn(message: pb.Message, index: int, notes: Notes, images: ChatImages | None) -> Turn:
     where = f"messages[{index}]"
     role = _read_role(message.role, f"{where}.role", notes)
-    turn = Turn(index, role, [part.text for part in message.content_parts], message.name or None)
+    parts = []
+    for at, part in enumerate(message.content_parts):
+        if part.text and part.HasField("image"):
+            raise RequestError(
+                f"{where} has a part with both text and an image: give two parts", field=f"{where}.content"
+            )
+        parts.append(image_as_text(ImagePlace(index, at), role, images, notes) if part.HasField("image") else part.text)
+    turn = Turn(index, role, parts, message.name or None)
     if message.HasField("content"):
         if turn.parts:
             raise RequestError(f"{where} has both content and content_parts: give one", field=f"{where}.content")

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -17,6 +18,16 @@ _SLICE_CHARS = 16_384
 _TOKENS_GAINED_BY_A_CUT = 32
 _LARGE_TEXT_CHARS = 256 << 10
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+class PairLayout(NamedTuple):
+    """The special tokens around a pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    typed_from: int | None
+    """Where in `between` the tokens of type 1 start, if the second text has that type."""
 
 
 class TextEncoder:
@@ -36,6 +47,17 @@ class TextEncoder:
         encoding = self.tokenizer.encode("a")
         own = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+    @functools.cached_property
+    def pair_layout(self) -> PairLayout:
+        encoding = self.tokenizer.encode("a", "b")
+        first, second = (
+            [at for at, sequence in enumerate(encoding.sequence_ids) if sequence == each] for each in (0, 1)
+        )
+        ids, types = encoding.ids, encoding.type_ids
+        between = slice(first[-1] + 1, second[0])
+        typed_from = types[between].count(0) if types[second[0]] else None
+        return PairLayout(ids[: first[0]], ids[between], ids[second[-1] + 1 :], typed_from)
 
     def encode_each(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]

@@ -45,6 +45,8 @@ class PromptOptions:
     )
     strict_requests: bool = flag(False, "Refuse any request of which a part would be adapted or left out")
     max_messages: int = flag(20_000, "The most messages in a conversation", low=1)
+    max_images: int = flag(64, "The most images in a conversation", low=0)
+    allowed_media_domains: tuple[str, ...] = flag((), "Hosts that images may be fetched from", metavar="HOST")
     max_n: int = flag(128, "The most choices that a request may ask for", low=1)
     max_logprobs: int = flag(20, "The most alternatives that a request may ask for at each token; -1 for 1024", low=-1)
     max_stop_strings: int = flag(64, "The most stop strings in a request", low=0)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenwire_frontend.prompt.capabilities import TemplateCapabilities, TemplateMessage
 from tokenwire_frontend.prompt.conversation import Conversation, PastToolCall, Turn
+from tokenwire_frontend.prompt.images import has_image, template_parts
 
 
 def template_variables(conversation: Conversation, capabilities: TemplateCapabilities) -> dict[str, Any]:
@@ -23,7 +24,9 @@ def _message(turn: Turn, capabilities: TemplateCapabilities) -> TemplateMessage:
     if written := _calls_as_content(turn, capabilities):
         message["content"] = "\n".join([*filter(None, turn.parts), *written])
     else:
-        if len(turn.parts) > 1 and role in capabilities.parts:
+        if has_image(turn.parts):
+            message["content"] = template_parts(turn.parts)
+        elif len(turn.parts) > 1 and role in capabilities.parts:
             message["content"] = [{"type": "text", "text": part} for part in turn.parts]
         elif turn.parts:
             message["content"] = "\n".join(turn.parts)

@@ -50,7 +50,7 @@ def request_error(error: engine_pb2.Error) -> RequestError:
 
 
 def _lost_with_command() -> RequestError:
-    return RequestError("the backend was lost, and may not have made the change", code=ErrorCode.UNAVAILABLE)
+    return RequestError("the backend was lost before it answered", code=ErrorCode.UNAVAILABLE)
 
 
 class BackendLink:
@@ -73,7 +73,7 @@ class BackendLink:
         self._ids = itertools.count(1)
         self._sequences: dict[int, tuple[SequenceOwner, int]] = {}
         self._unadmitted: set[int] = set()
-        self._commands: dict[int, asyncio.Future[RequestError | None]] = {}
+        self._commands: dict[int, asyncio.Future[RequestError | str]] = {}
         self._other_frontends_load = 0
         self._silent_ticks = 0
         self._reading = False
@@ -131,13 +131,13 @@ class BackendLink:
             self._outbox[-1].cancels.extend(live)
             self._outbox_filled.set()
 
-    async def run(self, command: engine_pb2.Command) -> RequestError | None:
-        """Returns why the command failed, if it did. If not, `engine` and `model` already show the change."""
+    async def run(self, command: engine_pb2.Command) -> RequestError | str:
+        """Returns why the command failed, or its answer. By then, `engine` and `model` show any change."""
         if self.model is None:
             return _lost_with_command()
         request = engine_pb2.ExchangeRequest(commands=[command])
         number = request.commands[0].id = next(self._ids)
-        result = self._commands[number] = asyncio.Future[RequestError | None]()
+        result = self._commands[number] = asyncio.Future[RequestError | str]()
         self._outbox.append(request)
         self._room_in_message = 0
         self._outbox_filled.set()
@@ -221,7 +221,9 @@ class BackendLink:
             self.updating = load.updating
             self._observer.on_link_changed()
         for result in response.results:
-            self._commands.pop(result.id).set_result(request_error(result.error) if result.HasField("error") else None)
+            self._commands.pop(result.id).set_result(
+                request_error(result.error) if result.HasField("error") else result.text
+            )
         for admitted in response.admitted:
             if admitted in self._unadmitted:
                 self._unadmitted.remove(admitted)

@@ -330,9 +330,10 @@ class RoutedRequest(Generic[G]):
             submit.request_id, submit.traceparent = ctx.request_id, ctx.span.traceparent
             submit.tenant_key, submit.lost_backend = ctx.key_id, self._losses > 0
             submit.digest, submit.continues = link.engine.digest, self._continues_on(link)
+        alone = self._alone or any(submit.images for submit in submits.values())  # which keeps messages small
         self._left.clear()
         self._adapter_source = link
-        self._link, self._ids, self._unadmitted = link, link.submit(self, submits, alone=self._alone), len(submits)
+        self._link, self._ids, self._unadmitted = link, link.submit(self, submits, alone=alone), len(submits)
         link.keys[self.plan.key] += 1
 
     async def _after_leaving(self, link: BackendLink) -> None:

@@ -143,7 +143,7 @@ Global___ExchangeRequest: _TypeAlias = ExchangeRequest  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):
-    """A change to what the backend serves."""
+    """A change to what the backend serves, or a question."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -152,6 +152,7 @@ class Command(_message.Message):
     UNLOAD_ADAPTER_FIELD_NUMBER: _builtins.int
     UPDATE_WEIGHTS_FIELD_NUMBER: _builtins.int
     RESET_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    IMAGE_TEXT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the frontend."""
     unload_adapter: _builtins.str
@@ -161,6 +162,10 @@ class Command(_message.Message):
     reset_prefix_cache: _builtins.bool
     @_builtins.property
     def load_adapter(self) -> Global___LoadAdapter: ...
+    @_builtins.property
+    def image_text(self) -> Global___ImageSize:
+        """Asks what text stands for such an image in a prompt. Any backend that has `image_placeholder` answers it."""
+
     def __init__(
         self,
         *,
@@ -169,12 +174,13 @@ class Command(_message.Message):
         unload_adapter: _builtins.str = ...,
         update_weights: _builtins.str = ...,
         reset_prefix_cache: _builtins.bool = ...,
+        image_text: Global___ImageSize | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "load_adapter", b"load_adapter", "reset_prefix_cache", b"reset_prefix_cache", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image_text", b"image_text", "kind", b"kind", "load_adapter", b"load_adapter", "reset_prefix_cache", b"reset_prefix_cache", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind", "load_adapter", b"load_adapter", "reset_prefix_cache", b"reset_prefix_cache", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "image_text", b"image_text", "kind", b"kind", "load_adapter", b"load_adapter", "reset_prefix_cache", b"reset_prefix_cache", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load_adapter", "unload_adapter", "update_weights", "reset_prefix_cache"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load_adapter", "unload_adapter", "update_weights", "reset_prefix_cache", "image_text"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -217,7 +223,10 @@ class CommandResult(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
+    text: _builtins.str
+    """The answer to `image_text`."""
     @_builtins.property
     def error(self) -> Global___Error:
         """Unset if it succeeded."""
@@ -227,10 +236,11 @@ class CommandResult(_message.Message):
         *,
         id: _builtins.int = ...,
         error: Global___Error | None = ...,
+        text: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -260,10 +270,13 @@ class Submit(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     CONTINUES_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the frontend, and never used twice in a stream."""
     embed: _builtins.bool
-    """Asks for the prompt's pooled hidden state, in place of tokens."""
+    """Asks for the prompt's pooled hidden state, or a classifier's logits, in place of tokens."""
     adapter: _builtins.str
     """A name from EngineInfo.adapters, or empty for the base model."""
     cache_salt: _builtins.str
@@ -291,6 +304,10 @@ class Submit(_message.Message):
     adapter_digest: _builtins.str
     continues: _builtins.bool
     """Its request has already begun on these weights. See Load.updating."""
+    second_segment: _builtins.int
+    """For a pair of texts: where the tokens of type 1 start. 0 if there are none."""
+    instruction_tokens: _builtins.int
+    """How many leading tokens are a prompt that the checkpoint may want left out of the pooling."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -302,6 +319,10 @@ class Submit(_message.Message):
     @_builtins.property
     def sampling(self) -> Global___Sampling:
         """Not read when `embed` is set."""
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """In the order of their tokens in the prompt."""
 
     def __init__(
         self,
@@ -324,14 +345,67 @@ class Submit(_message.Message):
         digest: _builtins.str = ...,
         adapter_digest: _builtins.str = ...,
         continues: _builtins.bool = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
+        second_segment: _builtins.int = ...,
+        instruction_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "another_choice", b"another_choice", "cache_salt", b"cache_salt", "check_only", b"check_only", "continues", b"continues", "digest", b"digest", "embed", b"embed", "id", b"id", "lost_backend", b"lost_backend", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "tenant_key", b"tenant_key", "tenant_user", b"tenant_user", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "another_choice", b"another_choice", "cache_salt", b"cache_salt", "check_only", b"check_only", "continues", b"continues", "digest", b"digest", "embed", b"embed", "id", b"id", "images", b"images", "instruction_tokens", b"instruction_tokens", "lost_backend", b"lost_backend", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "second_segment", b"second_segment", "tenant_key", b"tenant_key", "tenant_user", b"tenant_user", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Submit: _TypeAlias = Submit  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    """An image in a prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    FIELD_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """A PNG, JPEG, WebP or GIF file."""
+    field: _builtins.str
+    """The request's field to name in an error."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        field: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "field", b"field"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
+
+@_typing.final
+class ImageSize(_message.Message):
+    """In pixels, once the image is upright."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    width: _builtins.int
+    height: _builtins.int
+    def __init__(
+        self,
+        *,
+        width: _builtins.int = ...,
+        height: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageSize: _TypeAlias = ImageSize  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
@@ -768,6 +842,9 @@ class EngineInfo(_message.Message):
     ADAPTER_TEMPLATES_FIELD_NUMBER: _builtins.int
     FILES_DIGEST_FIELD_NUMBER: _builtins.int
     TAKES_COMMANDS_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
+    IMAGE_PLACEHOLDER_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the backend was given."""
     digest: _builtins.str
@@ -796,6 +873,8 @@ class EngineInfo(_message.Message):
     """A hash of what FetchFiles returns."""
     takes_commands: _builtins.bool
     """It was started with --enable-admin-api."""
+    image_placeholder: _builtins.str
+    """What a chat template writes for an image. Empty if the model reads only text."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -816,6 +895,12 @@ class EngineInfo(_message.Message):
     def adapter_templates(self) -> _containers.MessageMap[_builtins.str, Global___ChatTemplates]:
         """For each adapter that a command loaded, by its name. Those given at start-up are in the files."""
 
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in tokenwire.v1.GetModelInfoResponse. Empty from a release 1 backend."""
+
+    @_builtins.property
+    def pooling(self) -> Global___PoolingInfo: ...
     def __init__(
         self,
         *,
@@ -840,14 +925,79 @@ class EngineInfo(_message.Message):
         adapter_templates: _abc.Mapping[_builtins.str, Global___ChatTemplates] | None = ...,
         files_digest: _builtins.str = ...,
         takes_commands: _builtins.bool = ...,
+        tasks: _abc.Iterable[_builtins.str] | None = ...,
+        pooling: Global___PoolingInfo | None = ...,
+        image_placeholder: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "adapter_paths", b"adapter_paths", "adapter_templates", b"adapter_templates", "adapters", b"adapters", "block_size", b"block_size", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "files_digest", b"files_digest", "fingerprint", b"fingerprint", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "quantization", b"quantization", "takes_choices", b"takes_choices", "takes_commands", b"takes_commands", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "adapter_paths", b"adapter_paths", "adapter_templates", b"adapter_templates", "adapters", b"adapters", "block_size", b"block_size", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "files_digest", b"files_digest", "fingerprint", b"fingerprint", "image_placeholder", b"image_placeholder", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "pooling", b"pooling", "quantization", b"quantization", "takes_choices", b"takes_choices", "takes_commands", b"takes_commands", "tasks", b"tasks", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EngineInfo: _TypeAlias = EngineInfo  # noqa: Y015
+
+@_typing.final
+class PoolingInfo(_message.Message):
+    """What a frontend needs to know to embed, score and classify."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PromptsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    DEFAULT_PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    LOWER_CASE_FIELD_NUMBER: _builtins.int
+    NORMALIZED_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    ACTIVATION_FIELD_NUMBER: _builtins.int
+    default_prompt_name: _builtins.str
+    lower_case: _builtins.bool
+    normalized: _builtins.bool
+    """The vectors have length 1."""
+    activation: _builtins.str
+    """What turns the classifier's logits into scores: "softmax", "sigmoid" or "identity"."""
+    @_builtins.property
+    def prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """sentence-transformers' prompts, by name."""
+
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        prompts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        default_prompt_name: _builtins.str = ...,
+        lower_case: _builtins.bool = ...,
+        normalized: _builtins.bool = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+        activation: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "default_prompt_name", b"default_prompt_name", "labels", b"labels", "lower_case", b"lower_case", "normalized", b"normalized", "prompts", b"prompts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolingInfo: _TypeAlias = PoolingInfo  # noqa: Y015
 
 @_typing.final
 class ChatTemplates(_message.Message):
@@ -973,7 +1123,7 @@ class Output(_message.Message):
     def error(self) -> Global___Error: ...
     @_builtins.property
     def embedding(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """For `embed`, with FINISH_STOP."""
+        """For `embed`, with FINISH_STOP: the pooled state, or the classifier's logits."""
 
     def __init__(
         self,

@@ -11,9 +11,10 @@ from tokenwire._common.notes import NoteKind
 from tokenwire.v1 import inference_pb2 as pb
 
 Json = dict[str, Any]
+Part = str | pb.Image
 S = TypeVar("S", bound=JsonObject)
 
-TEXT_ONLY = "this server reads only text"
+NO_FILES = "this server reads only text and images"
 _PACKED = "tokenwire.1."
 
 
@@ -23,17 +24,21 @@ class DraftMessage:
 
     path: str
     role: str
-    parts: list[list[str]] = field(default_factory=list)
+    parts: list[list[str] | pb.Image] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[pb.ToolCall] = field(default_factory=list)
     call_id: str | None = None
 
     def finished(self) -> pb.Message:
-        texts = ["".join(pieces) for pieces in self.parts]
+        parts = [
+            pb.ContentPart(text="".join(each)) if isinstance(each, list) else pb.ContentPart(image=each)
+            for each in self.parts
+        ]
+        is_plain = len(parts) == 1 and not parts[0].HasField("image")
         return pb.Message(
             role=self.role,
-            content=texts[0] if len(texts) == 1 else None,
-            content_parts=[pb.ContentPart(text=text) for text in texts] if len(texts) > 1 else None,
+            content=parts[0].text if is_plain else None,
+            content_parts=None if is_plain else parts,
             reasoning_content="\n\n".join(self.reasoning) or None,
             tool_calls=self.calls,
             tool_call_id=self.call_id,
@@ -49,12 +54,16 @@ class Transcript:
         self.tools: list[Json] = []
         self.tool_paths: list[str] = []
 
-    def add_message(self, path: str, role: str, texts: Sequence[str], call_id: str | None = None) -> None:
+    def add_message(self, path: str, role: str, parts: Sequence[Part], call_id: str | None = None) -> None:
         """A message of any role but the assistant's, whose turn comes in several blocks."""
-        self.messages.append(DraftMessage(path, role, [[text] for text in texts or [""]], call_id=call_id))
+        self.messages.append(
+            DraftMessage(
+                path, role, [[each] if isinstance(each, str) else each for each in parts or [""]], call_id=call_id
+            )
+        )
 
-    def add_result(self, path: str, call_id: str, texts: Sequence[str]) -> None:
-        self.add_message(path, "tool", texts, call_id)
+    def add_result(self, path: str, call_id: str, parts: Sequence[Part]) -> None:
+        self.add_message(path, "tool", parts, call_id)
 
     def add_reasoning(self, path: str, text: str) -> None:
         self._assistant_turn(path, after_text=False).reasoning.append(text)
@@ -62,8 +71,8 @@ class Transcript:
     def add_answer(self, path: str, texts: Sequence[str]) -> None:
         """Text that follows a call continues the text before it, as it does in a chat completion's `content`."""
         turn = self._assistant_turn(path, after_text=False)
-        if turn.parts and texts:
-            turn.parts[-1].append(texts[0])
+        if turn.parts and texts and isinstance(last := turn.parts[-1], list):
+            last.append(texts[0])
             texts = texts[1:]
         turn.parts += ([text] for text in texts if text)
 
@@ -79,8 +88,8 @@ class Transcript:
         self.tool_paths.append(path)
 
     def placeholder(self, path: str, what: str) -> str:
-        """Stands for a tool's result that is not text. Refusing it would end the agent's session for good."""
-        self.reader.notes.add(NoteKind.ADAPTED_MESSAGE, path, f"{path} was replaced by a remark: {TEXT_ONLY}")
+        """Stands for a tool's result that is a file. Refusing it would end the agent's session for good."""
+        self.reader.notes.add(NoteKind.ADAPTED_MESSAGE, path, f"{path} was replaced by a remark: {NO_FILES}")
         return f"[The tool returned {what}, which you cannot read.]"
 
     def _assistant_turn(self, path: str, *, after_text: bool) -> DraftMessage:

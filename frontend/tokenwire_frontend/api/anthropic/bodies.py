@@ -29,6 +29,18 @@ class TextBlock(ContentBlock):
     other_fields = {**_CACHE_HINT, "parsed_output": Harmless(), "citations": LeftOut("the model sees only the text")}
 
 
+class ImageSource(JsonObject):
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+    other_fields = {"media_type": Harmless()}  # the file shows it
+
+
+class ImageBlock(ContentBlock):
+    source: ImageSource
+
+
 class ThinkingBlock(ContentBlock):
     thinking: str = ""
     signature: str = ""

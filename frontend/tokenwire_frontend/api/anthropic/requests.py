@@ -7,8 +7,9 @@ from typing import Any
 
 from tokenwire._common.json_reader import JsonReader, refuse
 from tokenwire._common.notes import NoteKind
+from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.agents.request import AgentRequest
-from tokenwire_frontend.api.agents.transcript import TEXT_ONLY, Transcript, read_typed, unpack_reasoning
+from tokenwire_frontend.api.agents.transcript import NO_FILES, Part, Transcript, read_typed, unpack_reasoning
 from tokenwire_frontend.api.anthropic import bodies
 from tokenwire_frontend.api.anthropic.tools import ToolCatalog
 from tokenwire_frontend.api.openai.requests import Body
@@ -16,7 +17,12 @@ from tokenwire_frontend.api.openai.requests import Body
 BlockTypes = Mapping[str, type[bodies.ContentBlock]]
 
 _TEXT: BlockTypes = {"text": bodies.TextBlock}
-_READABLE: BlockTypes = {**_TEXT, "document": bodies.DocumentBlock, "search_result": bodies.SearchResultBlock}
+_READABLE: BlockTypes = {
+    **_TEXT,
+    "image": bodies.ImageBlock,
+    "document": bodies.DocumentBlock,
+    "search_result": bodies.SearchResultBlock,
+}
 _IN_RESULT: BlockTypes = {**_READABLE, "tool_reference": bodies.ToolReferenceBlock}
 _BY_ROLE: Mapping[str, BlockTypes] = {
     "system": {**_TEXT, "tool_addition": bodies.ToolAdditionBlock, "tool_removal": bodies.ToolRemovalBlock},
@@ -147,13 +153,13 @@ class _HistoryReader:
 
     def _user(self, content: bodies.Content, path: str) -> None:
         """Each result becomes a message of its own. They go before the text, since they must follow their calls."""
-        texts, has_results = [], False
+        texts, has_results = list[Part](), False
         for block_path, block in self._blocks(content, f"{path}.content", _BY_ROLE["user"]):
             if isinstance(block, bodies.ToolResultBlock):
                 self._transcript.add_result(block_path, block.tool_use_id, self._result(block, block_path))
                 has_results = True
             else:
-                texts.append(self._text(block, block_path))
+                texts.append(self._part(block, block_path))
         if any(texts) or not has_results:
             self._transcript.add_message(path, "user", texts)
 
@@ -178,8 +184,8 @@ class _HistoryReader:
         if texts or not messages or messages[-1].role != "assistant":
             self._transcript.add_answer(path, texts)
 
-    def _result(self, result: bodies.ToolResultBlock, path: str) -> list[str]:
-        texts = []
+    def _result(self, result: bodies.ToolResultBlock, path: str) -> list[Part]:
+        texts: list[Part] = []
         for block_path, value in _entries(result.content, f"{path}.content"):
             if what := _unreadable(value):
                 texts.append(self._transcript.placeholder(block_path, what))
@@ -187,15 +193,21 @@ class _HistoryReader:
                 self._tools.load(block.tool_name)
                 texts.append(f"The tool {block.tool_name} is now available.")
             else:
-                texts.append(self._text(block, block_path))
-        first = texts[0] if texts else ""
+                texts.append(self._part(block, block_path))
+        first = texts[0] if texts and isinstance(texts[0], str) else ""
         if (result.is_error or result.status == "failed") and not _SAYS_ERROR.match(first):
-            texts[:1] = [f"Error: {first}"]
+            others = texts[1:] if texts[:1] == [first] else texts
+            texts = [f"Error: {first}", *others]
             message = f'{path} is an error, so its text now starts with "Error: ": chat templates have no mark for that'
             self._reader.notes.add(NoteKind.ADAPTED_MESSAGE, f"{path}.is_error", message)
         if result.status == "running":
             self._reader.leave_out(f"{path}.status", "the model sees the result as final")
         return texts
+
+    def _part(self, block: bodies.ContentBlock, path: str) -> Part:
+        if not isinstance(block, bodies.ImageBlock):
+            return self._text(block, path)
+        return pb.Image(url=block.source.url if block.source.type == "url" else f"data:;base64,{block.source.data}")
 
     def _text(self, block: bodies.ContentBlock, path: str) -> str:
         """A document or a search result is its heading lines, and then its text."""
@@ -218,7 +230,7 @@ class _HistoryReader:
         if isinstance(value, str):
             return bodies.TextBlock(text=value)
         if what := _unreadable(value):
-            refuse(path, f"is {what}, and {TEXT_ONLY}")
+            refuse(path, f"is {what}, and {NO_FILES}")
         return read_typed(self._reader, value, path, types, {}, f"a block here is one of {', '.join(types)}")
 
 
@@ -229,10 +241,11 @@ def _entries(content: bodies.Content, path: str) -> list[tuple[str, Any]]:
 
 
 def _unreadable(block: Any) -> str | None:
-    """What a block is, if it is not text."""
+    """What a block is, if it is neither text nor an image."""
     match block:
-        case {"type": "image"}:
-            return "an image"
-        case {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
+        case {"type": "image", "source": {"type": "file"}} | {
+            "type": "document",
+            "source": {"type": "base64" | "url" | "file"},
+        }:
             return "a file"
     return None

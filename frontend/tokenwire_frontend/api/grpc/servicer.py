@@ -48,6 +48,18 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         async with answering(self._service, context, API) as ctx:
             return await self._service.embed(request, ctx)
 
+    async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
+        async with answering(self._service, context, API) as ctx:
+            return await self._service.score(request, ctx)
+
+    async def Rerank(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
+        async with answering(self._service, context, API) as ctx:
+            return await self._service.rerank(request, ctx)
+
+    async def Classify(self, request: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
+        async with answering(self._service, context, API) as ctx:
+            return await self._service.classify(request, ctx)
+
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         try:
             return self._service.model_info()

@@ -187,6 +187,8 @@ class EmbeddingsBody(PromptFields, kw_only=True):
     input: Inputs
     dimensions: Int32 | None = None
     encoding_format: Literal["float", "base64"] = "float"
+    prompt_name: str | None = None
+    normalize: bool | None = None
 
     other_fields = others.ON_EMBEDDINGS
 

@@ -53,7 +53,9 @@ class _OpenAIRoutes:
         ctx.offer_id(completion.body.request_id)
         body, options = completion.body, self._service.options
         if options.enable_force_include_usage:
-            body.stream_options = replace(body.stream_options, include_usage=True)
+            body.stream_options = replace(body.stream_options, include_usage=True, continuous_usage_stats=True)
+            for each in completion.requests:
+                each.sampling.continuous_usage_stats = completion.stream
         if body.return_tokens_as_token_ids is None:
             body.return_tokens_as_token_ids = options.return_tokens_as_token_ids
         stream = await prompts.start(self._service, completion, ctx)

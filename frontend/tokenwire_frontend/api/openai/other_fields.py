@@ -4,7 +4,6 @@ from tokenwire._common.json_reader import Alias, FieldRule, Harmless, LeftOut, R
 
 _NO_SAMPLER = "this server has no such sampler"
 _NO_OUTPUT = "this server does not return that"
-_TEXT_ONLY = "this server reads only text"
 _NO_CONNECTOR = LeftOut("this server does not use vLLM's connectors")
 
 
@@ -18,7 +17,10 @@ ON_EVERY_ROUTE: dict[str, FieldRule] = {
     **_all(Harmless(), "prompt_cache_key prompt_cache_retention prompt_cache_options prediction"),
     "store": LeftOut("this server stores nothing"),
     "extra_body": LeftOut("it is an argument of the openai package, so put its keys at the top of the body"),
-    **_all(LeftOut(_TEXT_ONLY), "mm_processor_kwargs media_io_kwargs mm_payload return_mm_kwargs"),
+    **_all(
+        LeftOut("only the server's flags say how images are read"),
+        "mm_processor_kwargs media_io_kwargs mm_payload return_mm_kwargs",
+    ),
 }
 
 ON_GENERATION: dict[str, FieldRule] = {
@@ -36,7 +38,7 @@ ON_GENERATION: dict[str, FieldRule] = {
     "ebnf": Alias("guided_grammar"),
     # vLLM.
     "early_stopping": LeftOut("a beam search ends once no running beam scores above the finished ones"),
-    "prompt_embeds": Refused(f"is not supported: {_TEXT_ONLY} and token ids"),
+    "prompt_embeds": Refused("is not supported: this server reads only text, images and token ids"),
     "watermarking": Refused("is not supported: this server does not watermark text"),
     "structural_tag": Refused("is not supported: use tools, or structured_outputs.grammar"),
     "spaces_between_special_tokens": Harmless(),  # only tokenizers written in Python ever added such spaces
@@ -94,7 +96,8 @@ ON_EMBEDDINGS: dict[str, FieldRule] = {
     "content": Alias("input"),
     "embed_dtype": Refused("is not supported: vectors are float32", off=("float32",)),
     "endianness": Refused("is not supported: base64 vectors are little-endian", off=("native", "little")),
-    **_all(Refused("is not supported: the checkpoint says how to pool", off=(True,)), "normalize use_activation"),
+    "use_activation": Alias("normalize"),
+    "input_type": Alias("prompt_name"),
     "embd_normalize": Refused("is not supported: the checkpoint says how to pool", off=(2,)),
     "padding": Refused("is not supported: inputs are never padded", off=("do_not_pad", False)),
 }

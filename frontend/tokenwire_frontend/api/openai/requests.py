@@ -104,14 +104,20 @@ def read_render(body: Body) -> CompletionRequest:
 def read_embeddings(body: Body) -> EmbeddingsRequest:
     reader = JsonReader()
     fields = reader.read(reader.parse(body), bodies.EmbeddingsBody)
-    inputs = [
-        pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=each)
-        for each in _inputs(fields.input, "input")
-    ]
-    settings = prompt_settings(fields)
-    return EmbeddingsRequest(
-        pb.EmbedRequest(inputs=inputs, dimensions=fields.dimensions, notes=reader.notes, **settings), fields
+    request = pb.EmbedRequest(
+        inputs=embed_inputs(fields.input),
+        dimensions=fields.dimensions,
+        prompt_name=fields.prompt_name,
+        normalize=fields.normalize,
+        notes=reader.notes,
+        **prompt_settings(fields),
     )
+    return EmbeddingsRequest(request, fields)
+
+
+def embed_inputs(given: str | list[Any]) -> list[pb.EmbedInput]:
+    inputs = _inputs(given, "input")
+    return [pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=each) for each in inputs]
 
 
 def read_tokenize(body: Body) -> pb.TokenizeRequest:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenwire._common.json_reader import FieldRule, Harmless, JsonObject, LeftOut, Refused
+from tokenwire._common.messages import IMAGE_HINTS
 from tokenwire_frontend.api.agents.request import AgentFields
 from tokenwire_frontend.api.openai.bodies import Limit, ReasoningOptions, ResponseFormat
 from tokenwire_frontend.api.openai.other_fields import ON_CHAT
@@ -45,6 +46,15 @@ class TextContent(JsonObject):
     text: str
 
     other_fields = dict.fromkeys(("annotations", "logprobs", "parsed", "prompt_cache_breakpoint"), Harmless())
+
+
+class ImageContent(JsonObject):
+    image_url: str
+
+    other_fields = {
+        **IMAGE_HINTS,
+        "file_id": Refused("is not supported: this server stores no files, so send image_url"),
+    }
 
 
 class RefusalContent(JsonObject):

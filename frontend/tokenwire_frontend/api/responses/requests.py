@@ -7,8 +7,9 @@ from typing import Any
 from tokenwire._common.json_reader import JsonReader, refuse, shown
 from tokenwire._common.messages import is_data, spaced_json
 from tokenwire._common.notes import NoteKind
+from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.agents.request import AgentRequest
-from tokenwire_frontend.api.agents.transcript import TEXT_ONLY, Json, Transcript, read_typed, unpack_reasoning
+from tokenwire_frontend.api.agents.transcript import NO_FILES, Json, Part, Transcript, read_typed, unpack_reasoning
 from tokenwire_frontend.api.openai.requests import Body
 from tokenwire_frontend.api.responses import bodies
 from tokenwire_frontend.api.responses.tools import (
@@ -41,7 +42,7 @@ _PARTS: Mapping[str, type[bodies.TextContent | bodies.RefusalContent]] = {
     **dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), bodies.TextContent),
     "refusal": bodies.RefusalContent,
 }
-_MEDIA = {"input_image": "an image", "input_file": "a file", "input_audio": "audio"}
+_MEDIA = {"input_file": "a file", "input_audio": "audio"}
 _NAMES = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
@@ -132,7 +133,7 @@ def _read_item(transcript: Transcript, tools: ToolTable, value: Any, path: str) 
         case bodies.MessageItem(role="assistant"):
             transcript.add_answer(path, _texts(transcript, item.content, f"{path}.content"))
         case bodies.MessageItem():
-            transcript.add_message(path, item.role, _texts(transcript, item.content, f"{path}.content"))
+            transcript.add_message(path, item.role, _parts(transcript, item.content, f"{path}.content"))
         case bodies.ReasoningItem():
             _read_reasoning(transcript, item, path)
         case bodies.FunctionCallItem():
@@ -143,7 +144,7 @@ def _read_item(transcript: Transcript, tools: ToolTable, value: Any, path: str) 
         case bodies.ToolSearchCallItem():
             transcript.add_call(path, item.call_id, TOOL_SEARCH, item.arguments)
         case bodies.CallOutputItem():
-            transcript.add_result(path, item.call_id, _output_texts(transcript, item.output, f"{path}.output"))
+            transcript.add_result(path, item.call_id, _output_parts(transcript, item.output, f"{path}.output"))
         case bodies.ToolSearchOutputItem():
             names = ", ".join(tools.load(item.tools, f"{path}.tools"))
             result = f"These tools are now available: {names}" if names else "No tools were found."
@@ -165,22 +166,35 @@ def _read_reasoning(transcript: Transcript, item: bodies.ReasoningItem, path: st
         transcript.reader.leave_out(f"{path}.encrypted_content", "only the server that made it can read it")
 
 
-def _output_texts(transcript: Transcript, output: Any, path: str) -> list[str]:
+def _output_parts(transcript: Transcript, output: Any, path: str) -> list[Part]:
     if is_data(output):
         transcript.reader.notes.add(NoteKind.ADAPTED_MESSAGE, path, f"{path} was written as JSON text")
         return [spaced_json(output, path)]
-    return _texts(transcript, [output] if isinstance(output, dict) else output, path, from_tool=True)
+    return _parts(transcript, [output] if isinstance(output, dict) else output, path, from_tool=True)
 
 
-def _texts(transcript: Transcript, content: bodies.Content, path: str, *, from_tool: bool = False) -> list[str]:
-    def text(part: Any, path: str) -> str:
-        if isinstance(part, str):
-            return part
-        if from_tool and (what := _MEDIA.get(str(part.get("type")))):
-            return transcript.placeholder(path, what)
-        read = read_typed(
-            transcript.reader, part, path, _PARTS, {}, f"{TEXT_ONLY}, in input_text and output_text parts"
-        )
-        return read.text if isinstance(read, bodies.TextContent) else read.refusal
+def _parts(transcript: Transcript, content: bodies.Content, path: str, *, from_tool: bool = False) -> list[Part]:
+    def read(part: Any, path: str) -> Part:
+        kind = str(part.get("type")) if isinstance(part, dict) else ""
+        if kind == "input_image":
+            return pb.Image(
+                url=read_typed(transcript.reader, part, path, {kind: bodies.ImageContent}, {}, "").image_url
+            )
+        if from_tool and kind in _MEDIA:
+            return transcript.placeholder(path, _MEDIA[kind])
+        return _text(transcript, part, path)
 
-    return [content] if isinstance(content, str) else [text(part, f"{path}[{at}]") for at, part in enumerate(content)]
+    return [content] if isinstance(content, str) else [read(part, f"{path}[{at}]") for at, part in enumerate(content)]
+
+
+def _texts(transcript: Transcript, content: bodies.Content, path: str) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    return [_text(transcript, part, f"{path}[{at}]") for at, part in enumerate(content)]
+
+
+def _text(transcript: Transcript, part: Any, path: str) -> str:
+    if isinstance(part, str):
+        return part
+    read = read_typed(transcript.reader, part, path, _PARTS, {}, f"{NO_FILES}, in input_text and input_image parts")
+    return read.text if isinstance(read, bodies.TextContent) else read.refusal
