@@ -26,6 +26,7 @@ from tokenwire_backend.engine.loop import Engine
 from tokenwire_backend.engine.scheduler import Scheduler
 from tokenwire_backend.engine.stats import EngineStats
 from tokenwire_backend.models import ModelConfig, PoolingConfig, build_model, read_config, read_pooling
+from tokenwire_backend.models.fallback import TransformersConfig
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import join_group
 from tokenwire_backend.runtime.device import Device, device_kind, open_device
@@ -74,15 +75,17 @@ class Backend:
 def plan_model(options: EngineOptions) -> ModelPlan:
     """Refuses a model or flags that no machine could serve. `tokenwire inspect` calls this too."""
     folder = locate(options.model, options.revision)
-    config = read_config(folder, options.hf_overrides)
+    config = read_config(folder, options.hf_overrides, options.model_impl)
     check_options(options, config)
     adapters = read_adapters(options.lora_modules, build_model(config).weight_map)
     for adapter in adapters:
         if options.max_lora_rank and adapter.rank > options.max_lora_rank:
             raise SetupError(f"the adapter {adapter.name!r} has rank {adapter.rank}: raise --max-lora-rank")
     pooling = read_pooling(folder, options.pooler_config)
+    draft_config = read_draft_config(options)
+    notes = [note for each in (config, draft_config) if isinstance(each, TransformersConfig) for note in each.notes]
     return ModelPlan(
-        folder, config, adapters, pooling, read_draft_config(options), _unused_overrides(options, config, folder)
+        folder, config, adapters, pooling, draft_config, notes + _unused_overrides(options, config, folder)
     )
 
 
@@ -196,6 +199,8 @@ def check_options(options: EngineOptions, config: ModelConfig) -> None:
     """Refuses flags that are wrong in themselves, or for this model."""
     if options.block_size & (options.block_size - 1):
         raise SetupError(f"--block-size must be a power of two, not {options.block_size}")
+    if isinstance(config, TransformersConfig):
+        config.check_options(options)
     check_quantization_flag(options.quantization, config.quantization)
     positions = build_model(config, num_ranks=options.tensor_parallel_size).max_positions
     if (options.max_model_len or 0) > positions:

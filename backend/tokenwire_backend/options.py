@@ -6,6 +6,8 @@ from typing import Any, Literal
 from tokenwire._common.flags import flag
 from tokenwire._common.service_options import ServiceOptions
 
+ModelImpl = Literal["auto", "native", "transformers"]
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -22,6 +24,7 @@ class EngineOptions:
     load_format: Literal["auto", "dummy"] = flag(
         "auto", "dummy reads no weights and makes random ones, to measure speed"
     )
+    model_impl: ModelImpl = flag("auto", "Whose model code runs; auto takes transformers' where we have none")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = flag(
         "auto", "The type of the weights and the cache; auto follows the checkpoint"
     )

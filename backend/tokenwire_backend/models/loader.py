@@ -8,6 +8,7 @@ import torch
 
 from tokenwire_backend.layers import Workspace
 from tokenwire_backend.models.base import CausalLM
+from tokenwire_backend.models.fallback import TransformersModel, open_converted_checkpoint
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.weights.adapter_weights import LoraCapacity
 from tokenwire_backend.weights.assembly import loaded_bytes, matrix_bytes
@@ -72,6 +73,8 @@ def load_weights(
 
 def open_checkpoint(model: CausalLM, folder: Path, dtype: torch.dtype) -> WeightSource:
     """Also settles whether the head is tied: what a checkpoint holds may disagree with its config."""
+    if isinstance(model, TransformersModel):
+        return open_converted_checkpoint(model, folder, dtype, may_lack_head=_is_embedding_model(model, folder))
     if isinstance(model.config.quantization, GgufConfig):
         return GgufWeights(model.config.quantization, model.weight_map, dtype, model.config.heads.head_dim)
     files, head = SafetensorsFiles(weight_files(folder), model.weight_map.model_name), model.lm_head

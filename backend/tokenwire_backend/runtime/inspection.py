@@ -10,6 +10,7 @@ import torch
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import plan_model
 from tokenwire_backend.models import CausalLM, build_model
+from tokenwire_backend.models.fallback import TransformersConfig
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.runtime.device import Device, MemoryInfo, device_kind, gpu_count, open_device
 from tokenwire_backend.runtime.kernel_choice import KernelChoice
@@ -64,8 +65,8 @@ def inspect_model(options: EngineOptions) -> ModelReport:
         other_bytes += build_model(draft).weight_bytes(draft_dtype, options.speculative_model_quantization)
     report = ModelReport(
         model=options.model,
-        implementation="native",
-        architecture=type(model).__name__,
+        implementation="transformers" if isinstance(config, TransformersConfig) else "native",
+        architecture=(config.module_class if isinstance(config, TransformersConfig) else type(model)).__name__,
         dtype=str(dtype).removeprefix("torch."),
         quantization=stored.method if (stored := model.config.quantization).layouts else options.quantization,
         ranks=ranks,

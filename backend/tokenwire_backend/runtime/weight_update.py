@@ -18,6 +18,7 @@ from tokenwire._common.checkpoint import locate
 from tokenwire.errors import SetupError
 from tokenwire_backend.layers import Layer, PagedAttention
 from tokenwire_backend.models import CausalLM, ModelConfig, build_model, read_config
+from tokenwire_backend.models.fallback import TransformersModel
 from tokenwire_backend.models.loader import open_checkpoint
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.runtime.runner import ModelRunner
@@ -75,6 +76,8 @@ def drop_staged(runner: ModelRunner) -> None:
 
 def _stage(runner: ModelRunner, path: str, options: EngineOptions) -> StagedWeights:
     live, group = runner.model, runner.group
+    if isinstance(live, TransformersModel):
+        raise SetupError(f"the weights of a model on the transformers fallback cannot be replaced. {_RESTART}")
     folder = locate(path, weights=True)
     config = read_config(folder, options.hf_overrides)
     _check_same_architecture(live.config, config)

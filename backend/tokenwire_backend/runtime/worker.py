@@ -3,17 +3,20 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
 from tokenwire.errors import SetupError
 from tokenwire_backend.models import CausalLM, ModelConfig, build_model, load_weights
+from tokenwire_backend.models.fallback import TransformersModel
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.runtime import warmup
 from tokenwire_backend.runtime.device import Device
+from tokenwire_backend.runtime.fallback_check import check_against_module
 from tokenwire_backend.runtime.inputs import StepLimits
 from tokenwire_backend.runtime.kernel_choice import KernelChoice
 from tokenwire_backend.runtime.runner import ModelRunner
@@ -52,6 +55,8 @@ def start_worker(
 ) -> ModelWorker:
     """Every rank calls this with the same flags. With no `folder`, the weights are random."""
     model = build_model(config, group.rank, group.size)
+    if isinstance(model, TransformersModel):
+        options = replace(options, enforce_eager=True)
     dtype = choose_dtype(options, config, device)
     cache_dtype = choose_cache_dtype(options, dtype)
     limits = step_limits(options, model, device.kind)
@@ -82,6 +87,8 @@ def start_worker(
     choice.check_ops(model, dtype, max([lora.max_rank, *(adapter.rank for adapter in adapters)]), cache_dtype)
     runner = ModelRunner(model, kernels, device, group, limits, eager=options.enforce_eager)
     group.before_close = runner.graphs.clear
+    if isinstance(model, TransformersModel):
+        check_against_module(runner, model)
     sampler = Sampler(kernels, device, model.vocab_size)
 
     block_bytes = options.block_size * model.cache_bytes_per_token(cache_dtype)
@@ -98,6 +105,8 @@ def start_worker(
             capture_graphs(runner, choice, num_blocks)
 
     fingerprint = f"{choice.fingerprint} tp={group.size}"
+    if isinstance(model, TransformersModel):
+        fingerprint += f" transformers={version('transformers')} torch={version('torch')}"
     worker = ModelWorker(runner, dtype, num_blocks, max_model_len, choice.fallbacks, lora, fingerprint)
     if group.rank == 0:
         _log_setup(worker, options, choice, block_bytes)

@@ -235,7 +235,9 @@ class Service:
 
         async def plan(model: CatalogEntry) -> RoutingPlan[_CheckGroup]:
             if model not in prepared_for:
-                prepared_for[model] = await self.offload(size_to_prepare(request), self._prepare, model, request, seed, ctx)
+                prepared_for[model] = await self.offload(
+                    size_to_prepare(request), self._prepare, model, request, seed, ctx
+                )
             prepared = prepared_for[model]
             return RoutingPlan(model, _CheckGroup(prepared), 1, prompt_tokens=0, context=len(prepared.token_ids))
 

@@ -56,6 +56,7 @@ _HONOURED: tuple[Rule, ...] = (
         "dummy; the name of another loader of the same weights means auto", "--load-format", translators.load_format
     ),
     Widened("fp8, which fp8_e5m2 also means; a 16-bit type means auto", "--kv-cache-dtype", translators.cache_dtype),
+    Widened("auto or transformers; vllm means native", "--model-impl", translators.model_impl),
     Widened("any of Python's levels", "--log-level", translators.log_level),
     Translated("as --shutdown-grace", "--shutdown-timeout=", same_as("shutdown_grace")),
     Translated("as --workers", "--api-server-count=", same_as("workers")),
@@ -256,7 +257,7 @@ _REFUSED: tuple[Rule, ...] = (
         "every model both generates and embeds, and none classifies or scores",
         "--task=auto|generate|embed|embedding --runner=auto|generate|pooling --convert=auto|embed",
     ),
-    RefusedFlag("only the built-in architectures run", "--model-impl=auto|vllm|native --model-class-overrides="),
+    RefusedFlag("only our own models and those of transformers run", "--model-class-overrides="),
     RefusedFlag("the config comes from the model itself; change it with --hf-overrides", "--hf-config-path="),
     RefusedFlag("the model's window is always applied; set --max-model-len to its size", "--disable-sliding-window"),
     RefusedFlag("a checkpoint's own settings apply, or those of --quantization", "--quantization-config="),

@@ -111,6 +111,10 @@ def load_format(name: str, tell: Tell) -> str:
     return "auto" if name.lower() in (*_OTHER_LOADERS, "safetensors", "gguf") else name
 
 
+def model_impl(name: str, tell: Tell) -> str:
+    return "native" if name.lower() == "vllm" else name.lower()
+
+
 def cache_dtype(name: str, tell: Tell) -> str:
     if name == "fp8_e5m2":
         tell("fp8_e5m2 is read as fp8: the cache is as small, and uses e4m3")
