@@ -6,13 +6,15 @@ runs on all three. Shapes: T tokens, S sequences, R rows, V vocabulary, D head s
 Invariants:
 - Model ops write into the caller's tensors, and everything that changes between steps is passed in a
   tensor. So a step's ops can be recorded once and replayed.
-- Tensors are contiguous, except that logits may be a slice of the columns of a wider tensor.
+- Tensors are contiguous, except that logits may be a slice of the columns of a wider tensor, and that
+  an argument called a view may have any strides but in its last dimension.
 - Activations have the type `activation_dtype` gives. Logits and small parameters are fp32.
 - The cache may hold anything, NaN included, wherever no live token was written.
 - Where `batch_invariant` is set, a row's result is the same bit for bit whatever the other rows,
   the chunking of its prompt, the placement of its blocks and the number of threads.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +25,10 @@ from torch import Tensor
 
 from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "relu2", "sigmoid", "clamped_swiglu"]
+"""The last is gpt-oss's, for a gated matrix: g * sigmoid(ALPHA * g) * (u + 1), with g and |u| at most LIMIT."""
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+CONV_TAPS = 4
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,55 @@ class AttentionParams:
     k_norm: NormParams | None = None
     k_scale: float = 1.0  # an fp8 cache holds key / k_scale, clamped to fp8's range; other caches ignore the scales
     v_scale: float = 1.0
+    rope_interleaved: bool = False  # RoPE pairs neighbouring dims, as GPT-J does
+    chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
+    sinks: Tensor | None = None  # [num_heads] fp32: one more score in each softmax, whose value is zero
+
+
+@dataclass(frozen=True)
+class RoutingParams:
+    """How a token's router logits become its experts and their weights.
+
+    Experts are ranked by their logits or, with a `bias`, by their scores plus that bias. With `groups`, only the
+    experts of the `top_groups` best groups may be chosen. A group counts as its best expert or, with a bias, as the sum
+    of its best two. Ties go to the lower index.
+    """
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = False  # the chosen scores are scaled to sum to 1
+    scale: float = 1.0  # and then multiplied by this
+    groups: int = 1
+    top_groups: int = 1
+    bias: Tensor | None = None  # [experts] fp32
+    expert_scales: Tensor | None = None  # [experts] fp32: a further factor on each expert's weight
+
+
+@dataclass(frozen=True)
+class RecurrenceParams:
+    """Mamba 2 if `skip` is set, and otherwise Gated DeltaNet. Each head keeps a matrix S of [key_dim, value_dim].
+
+    A row of `qkv` is `num_key_heads` queries, as many keys, and `num_heads` values. For each token and head:
+
+        dt = clamp(softplus(gate + dt_bias), *dt_limit)
+        S *= exp(-exp(a_log) * dt)
+        Mamba 2:    S += outer(k, dt * v)                        out = q @ S + skip * v
+        DeltaNet:   S += outer(k, sigmoid(beta) * (v - k @ S))   out = q @ S / sqrt(key_dim)
+
+    DeltaNet first scales q and k to length 1.
+    """
+
+    num_heads: int
+    num_key_heads: int
+    key_dim: int
+    value_dim: int
+    a_log: Tensor  # [num_heads] fp32, as are the next two
+    dt_bias: Tensor
+    skip: Tensor | None = None
+    dt_limit: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def qkv_size(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.num_heads * self.value_dim
 
 
 @dataclass(frozen=True)
@@ -86,6 +140,14 @@ class KVCache:
 
     keys: Tensor
     values: Tensor
+    block_size: int
+
+
+@dataclass(frozen=True)
+class LatentCache:
+    """A paged cache of one vector for each token, which all heads share. An fp8 one clamps, and has no scale."""
+
+    rows: Tensor  # [slots, width]
     block_size: int
 
 
@@ -108,6 +170,9 @@ class TokenBatch:
     block_table: Tensor  # [rows, blocks]; entries past a sequence's context are stale
     output_rows: Tensor  # [R] the tokens whose hidden states are wanted
     max_query_len: int  # at least the most tokens that a sequence has in this step
+    # Recurrent state lives in slots. A slot that one sequence writes is read by no other in the same step.
+    state_sources: Tensor | None = None  # [S] the slot that a sequence starts from, or -1 to start from zeros
+    state_targets: Tensor | None = None  # [T] the slot for the state after this token, or -1 to keep none
 
 
 @dataclass(frozen=True)
@@ -143,6 +208,7 @@ class Kernels(ABC):
     ) -> PackedWeight:
         """Lays out a host weight [out, in], or a stack of experts [experts, out, in], on the device.
 
+        A stack's bias is [experts, out].
         The first half of a gated weight's rows is the gate. `quantize` converts a float weight as it
         is packed. `dtype` is the model's float type, which LoRA weights are stored in; a float weight's
         own type is the default. Nothing refers to the arguments afterwards.
@@ -163,6 +229,10 @@ class Kernels(ABC):
         `block_size` is a power of two. `dtype` is the model's, or torch.float8_e4m3fn.
         """
 
+    def untouched(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for a latent cache or for recurrent state. On a CPU, it is taken only as it is written."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     @abstractmethod
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
         """out[t] = table[ids[t]] * scale. The table may serve `linear` too, as a tied output head."""
@@ -174,6 +244,28 @@ class Kernels(ABC):
     @abstractmethod
     def norm(self, out: Tensor, x: Tensor, norm: NormParams, residual: Tensor | None = None) -> None:
         """out = norm(x) or, with a residual, residual += x and out = norm(residual). `out` may be `x`."""
+
+    @abstractmethod
+    def norm_groups(self, out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> None:
+        """RMSNorm of each group of the views [T, G, D]. `weight` is fp32, [D] or [G, D]. `out` may be `x`."""
+
+    @abstractmethod
+    def multiply_add(
+        self,
+        out: Tensor,
+        x: Tensor,
+        gate: Tensor | None = None,
+        activation: Activation | None = None,
+        addend: Tensor | None = None,
+    ) -> None:
+        """out = x * activation(gate) + addend, on views of [T, D] or [T, G, D]. With neither, it is a copy.
+
+        `gate` is broadcast as torch would, and may be fp32. `out` may be any of the others.
+        """
+
+    @abstractmethod
+    def rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> None:
+        """RoPE on the view [T, G, D], in place, with a table as in `AttentionParams`."""
 
     @abstractmethod
     def linear(
@@ -193,23 +285,32 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def linear_by_head(self, out: Tensor, x: Tensor, stack: PackedWeight, adapters: Tensor | None = None) -> None:
+        """out[t, h] = stack[h] @ x[t, h], plus the LoRA update of the row's adapter."""
+
+    @abstractmethod
+    def route(self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams) -> None:
+        """From `logits` [T, experts] fp32 to each row's experts, best first, and their weights.
+
+        `chosen` is [T, top_k] int32, and `weights` the same in fp32. A row's experts are distinct even if it has NaN.
+        """
+
+    @abstractmethod
     def experts(
         self,
         out: Tensor,
         x: Tensor,
-        router_logits: Tensor,
-        gate_up: PackedWeight,
+        chosen: Tensor,
+        weights: Tensor | None,
+        up: PackedWeight,
         down: PackedWeight,
         *,
-        top_k: int,
-        normalize: bool,
         activation: Activation,
         adapters: Tensor | None = None,
     ) -> None:
-        """A mixture of experts: each row's `top_k` gated MLPs, weighted by softmax(router_logits).
+        """A mixture of experts: the sum of each row's `chosen` MLPs, times their `weights` if there are any.
 
-        `router_logits` is [T, experts] fp32, and ties go to the lower expert. With `normalize`, the
-        chosen weights are scaled to sum to 1. Either stack may have LoRA updates, chosen by each row's adapter.
+        `up` may be gated. Either stack may have a bias, and LoRA updates that each row's adapter chooses.
         """
 
     @abstractmethod
@@ -221,6 +322,58 @@ class Kernels(ABC):
         """Causal attention of the queries in `qkv` over the cache. `out` is [T, num_heads * D].
 
         A sequence may read blocks that another one wrote in this same step.
+        """
+
+    @abstractmethod
+    def cache_latents(self, x: Tensor, cache: LatentCache, batch: TokenBatch) -> None:
+        """Writes each row of the view `x` [T, width] to its token's slot."""
+
+    @abstractmethod
+    def select_tokens(
+        self, selected: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: TokenBatch
+    ) -> None:
+        """The sparse indexer: for each token, the K best positions up to its own, in ascending order.
+
+        A position scores the sum over heads of weight * relu(query . key), and ties go to the earlier one. `queries`
+        is [T, heads, width], and `weights` a view of [T, heads]. `selected` is [T, K] int32. A token that sees fewer
+        than K positions gets them all, and the rest of its row is unspecified.
+        """
+
+    @abstractmethod
+    def latent_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rope_queries: Tensor,
+        cache: LatentCache,
+        batch: TokenBatch,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> None:
+        """Causal attention in which a cached row is every head's key, and its first L dims are the value.
+
+        `out` and `queries` are [T, heads, L]. The view `rope_queries` has the queries' other dims. With `selected`,
+        from `select_tokens`, a token sees only those positions.
+        """
+
+    @abstractmethod
+    def causal_conv(
+        self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, weight: Tensor, bias: Tensor | None
+    ) -> None:
+        """out = silu(bias + the sum of weight * x over a token and those before it), channel by channel.
+
+        `x` is a view of [T, C], `weight` is [CONV_TAPS, C] fp32 with the oldest token first, and `states` is
+        [slots, CONV_TAPS - 1, C] fp32.
+        """
+
+    @abstractmethod
+    def recurrence(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, batch: TokenBatch, params: RecurrenceParams
+    ) -> None:
+        """Goes through each sequence token by token, so that no result depends on where a step ends.
+
+        The view `gates` has a column for each head, and for DeltaNet then each head's beta. `out` is
+        [T, num_heads * value_dim]. `states` is [slots, num_heads, key_dim * value_dim] fp32, in the kernels' own order.
         """
 
     @abstractmethod
@@ -256,3 +409,8 @@ class Kernels(ABC):
     def between_ops(self, action: Callable[[], None]) -> None:
         """Runs other work, such as an all-reduce, at this point among the ops. A recording repeats it."""
         action()
+
+
+def as_groups(x: Tensor) -> Tensor:
+    """A view of [T, G, D], for an op that also takes [T, D]."""
+    return x if x.ndim == 3 else x.unsqueeze(1)

@@ -4,6 +4,7 @@ It computes in fp32 and rounds once, at the end of an op. Weights stay [out, in]
 than 8 bits packed by `pack_bits`. A cache is [blocks, kv_heads, block_size, D].
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenwire_kernels import reference_mixers
 from tokenwire_kernels.codes import CODE_TYPES, FP8_MAX, pack_bits, unpack_bits
 from tokenwire_kernels.ops import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     AttentionParams,
     Kernels,
     KVCache,
+    LatentCache,
     LoraStack,
     NormParams,
     PackedWeight,
+    RecurrenceParams,
+    RoutingParams,
     SamplingTensors,
     TokenBatch,
 )
@@ -30,6 +37,13 @@ from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
 _LOW_32 = 0xFFFFFFFF
 _QUERIES_AT_ONCE = 64  # all the scores of a long prompt would take gigabytes
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
+    "clamped_swiglu": lambda x: x.clamp(max=SWIGLU_LIMIT) * (SWIGLU_ALPHA * x.clamp(max=SWIGLU_LIMIT)).sigmoid(),
+}
 
 
 class ReferenceKernels(Kernels):
@@ -110,6 +124,23 @@ class ReferenceKernels(Kernels):
             x = residual.add_(x)
         out.copy_(_normalize(x.float(), norm))
 
+    def norm_groups(self, out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> None:
+        out.copy_(_normalize(x.float(), NormParams(x.new_ones(1) if weight is None else weight, eps)))
+
+    def multiply_add(
+        self,
+        out: Tensor,
+        x: Tensor,
+        gate: Tensor | None = None,
+        activation: Activation | None = None,
+        addend: Tensor | None = None,
+    ) -> None:
+        y = x.float() * (1 if gate is None else _activate(gate.float(), activation, gated=False))
+        out.copy_(y if addend is None else y + addend)
+
+    def rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> None:
+        x.copy_(_apply_rope(x, None, rope, positions, interleaved))
+
     def linear(
         self,
         out: Tensor,
@@ -123,36 +154,51 @@ class ReferenceKernels(Kernels):
         y = _linear(x.float(), matrix, adapters)
         out.copy_(_soft_cap(_activate(y, activation, matrix.gated), soft_cap))
 
+    def linear_by_head(self, out: Tensor, x: Tensor, stack: PackedWeight, adapters: Tensor | None = None) -> None:
+        for head in range(stack.experts):
+            out[:, head] = _linear(x[:, head].float(), stack, adapters, head)
+
+    def route(self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams) -> None:
+        scores = logits.softmax(-1) if params.scoring == "softmax" else logits.sigmoid()
+        ranked_by = logits if params.bias is None else scores + params.bias
+        if params.groups > 1:
+            by_group = ranked_by.view(len(logits), params.groups, -1)
+            merit = by_group.topk(1 if params.bias is None else 2).values.sum(-1)
+            losers = merit.argsort(dim=-1, descending=True, stable=True)[:, params.top_groups :, None]
+            ranked_by = by_group.scatter(1, losers.expand(-1, -1, by_group.shape[2]), -torch.inf).flatten(1)
+        best = ranked_by.argsort(dim=-1, descending=True, stable=True)[:, : chosen.shape[1]]
+        shares = scores.gather(1, best)
+        if params.normalize:
+            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+        chosen.copy_(best)
+        weights.copy_(shares * params.scale * (1 if params.expert_scales is None else params.expert_scales[best]))
+
     def experts(
         self,
         out: Tensor,
         x: Tensor,
-        router_logits: Tensor,
-        gate_up: PackedWeight,
+        chosen: Tensor,
+        weights: Tensor | None,
+        up: PackedWeight,
         down: PackedWeight,
         *,
-        top_k: int,
-        normalize: bool,
         activation: Activation,
         adapters: Tensor | None = None,
     ) -> None:
-        chosen = router_logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]  # [T, top_k]
-        weights = router_logits.softmax(-1).gather(1, chosen)
-        if normalize:
-            weights = weights / weights.sum(-1, keepdim=True)
         total = torch.zeros_like(out, dtype=torch.float32)
-        for expert in range(gate_up.experts):
+        for expert in range(up.experts):
             rows, ranks = torch.where(chosen == expert)
             if len(rows):
                 row_adapters = None if adapters is None else adapters[rows]
-                inner = _activate(_linear(x[rows].float(), gate_up, row_adapters, expert), activation, gated=True)
-                total[rows] += weights[rows, ranks, None] * _linear(inner, down, row_adapters, expert)
+                inner = _activate(_linear(x[rows].float(), up, row_adapters, expert), activation, up.gated)
+                result = _linear(inner, down, row_adapters, expert)
+                total[rows] += result if weights is None else weights[rows, ranks, None] * result
         out.copy_(total)
 
     def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         queries, keys, values = _split_qkv(qkv, params)
-        queries.copy_(_apply_rope(queries, params.q_norm, params.rope, batch.positions))
-        rotated = _apply_rope(keys, params.k_norm, params.rope, batch.positions)
+        queries.copy_(_apply_rope(queries, params.q_norm, params.rope, batch.positions, params.rope_interleaved))
+        rotated = _apply_rope(keys, params.k_norm, params.rope, batch.positions, params.rope_interleaved)
         live = batch.slots >= 0
         slots = batch.slots[live].long()
         blocks, offsets = slots // cache.block_size, slots % cache.block_size
@@ -174,12 +220,44 @@ class ReferenceKernels(Kernels):
             for first in range(start, stop, _QUERIES_AT_ONCE):
                 chunk = slice(first, min(first + _QUERIES_AT_ONCE, stop))
                 scores = torch.einsum("qhd,khd->hqk", queries[chunk].float(), keys) * params.scale
-                distance = (
-                    positions[length - stop + chunk.start : length - stop + chunk.stop, None] - positions
-                )  # [queries, length]
-                masked = (distance < 0) | (distance >= (params.window or length))
-                weights = _soft_cap(scores, params.soft_cap).masked_fill(masked, -torch.inf).softmax(-1)
-                out[chunk] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+                own = positions[length - stop + chunk.start : length - stop + chunk.stop, None]
+                reach = own % params.window + 1 if params.chunked else params.window or length
+                masked = (positions > own) | (own - positions >= reach)  # [queries, length]
+                scores = _soft_cap(scores, params.soft_cap).masked_fill(masked, -torch.inf)
+                if params.sinks is not None:
+                    scores = torch.cat([scores, params.sinks[:, None, None].expand(-1, len(own), 1)], dim=-1)
+                out[chunk] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values).flatten(1)
+
+    def cache_latents(self, x: Tensor, cache: LatentCache, batch: TokenBatch) -> None:
+        live = batch.slots >= 0
+        cache.rows[batch.slots[live].long()] = _to_cache(x[live], cache.rows.dtype, 1.0)
+
+    def select_tokens(
+        self, selected: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: TokenBatch
+    ) -> None:
+        reference_mixers.select_tokens(selected, queries, weights, cache, batch)
+
+    def latent_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rope_queries: Tensor,
+        cache: LatentCache,
+        batch: TokenBatch,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> None:
+        reference_mixers.latent_attention(out, torch.cat([queries, rope_queries], -1), cache, batch, scale, selected)
+
+    def causal_conv(
+        self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, weight: Tensor, bias: Tensor | None
+    ) -> None:
+        reference_mixers.causal_conv(out, x, states, batch, weight, bias)
+
+    def recurrence(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, batch: TokenBatch, params: RecurrenceParams
+    ) -> None:
+        reference_mixers.recurrence(out, qkv, gates, states, batch, params)
 
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         picked = logits[rows, ids]
@@ -247,7 +325,8 @@ def _dequantize(matrix: PackedWeight, index: Tensor | slice | int) -> Tensor:
 
 
 def _linear(x: Tensor, matrix: PackedWeight, adapters: Tensor | None, expert: int = 0) -> Tensor:
-    y = functional.linear(x, _dequantize(matrix, expert if matrix.experts else slice(None)), matrix.bias)
+    which = expert if matrix.experts else slice(None)
+    y = functional.linear(x, _dequantize(matrix, which), None if matrix.bias is None else matrix.bias[which])
     if matrix.lora is not None and adapters is not None:
         own = slice(expert, None, matrix.experts or 1)
         for index, (a, b) in enumerate(zip(matrix.lora.a[own], matrix.lora.b[own], strict=True)):
@@ -265,10 +344,10 @@ def _normalize(x: Tensor, norm: NormParams) -> Tensor:
 def _activate(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
     if gated:
         gate, up = y.chunk(2, dim=-1)
+        if activation == "clamped_swiglu":
+            up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
         return _activate(gate, activation, gated=False) * up
-    if activation is None:
-        return y
-    return functional.silu(y) if activation == "silu" else functional.gelu(y, approximate="tanh")
+    return y if activation is None else _ACTIVATIONS[activation](y)
 
 
 def _soft_cap(x: Tensor, cap: float) -> Tensor:
@@ -290,11 +369,14 @@ def _split_qkv(qkv: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor, Te
     return by_head[:, :keys_at], by_head[:, keys_at:values_at], by_head[:, values_at:]
 
 
-def _apply_rope(x: Tensor, norm: NormParams | None, rope: Tensor | None, positions: Tensor) -> Tensor:
+def _apply_rope(
+    x: Tensor, norm: NormParams | None, rope: Tensor | None, positions: Tensor, interleaved: bool
+) -> Tensor:
     x = x.float() if norm is None else _normalize(x.float(), norm)
     if rope is None:
         return x
     cos, sin = rope[positions, None].chunk(2, dim=-1)  # [T, 1, rotary / 2]
-    half = cos.shape[-1]
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+    rotary, rest = x[..., : rope.shape[1]], x[..., rope.shape[1] :]
+    first, second = (rotary[..., 0::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, dim=-1)
+    pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=-1 if interleaved else -2)
+    return torch.cat([pairs.flatten(-2), rest], dim=-1)

@@ -102,6 +102,15 @@ def test_random_traffic_equals_the_oracle_and_leaks_nothing(mode):
         assert 20 < seen["accepted_tokens"] < seen["draft_tokens"] - 20
 
 
+@pytest.mark.parametrize("mode", [pytest.param({"overlap": True}, marks=pytest.mark.slow), {"drafts": 3}], ids=str)
+def test_random_traffic_with_recurrent_state_equals_the_oracle_and_leaks_nothing(mode):
+    seen = sum((random_run(seed, states=(2, 3, 6, 40)[seed % 4], **mode) for seed in range(80)), Counter())
+    for event in ("preemptions", "prefix_cache_hits", "partial_chunks", "stop", "length", "error", None):
+        assert seen[event] > 10, event
+    if mode.get("drafts"):
+        assert 20 < seen["accepted_tokens"] < seen["draft_tokens"] - 20
+
+
 def test_speculation_turns_overlap_off_on_an_asynchronous_device():
     seen = sum((random_run(seed, drafts=2, overlap=True) for seed in range(30)), Counter())
     assert seen["accepted_tokens"] > 0 and seen["overlapped"] == 0

@@ -23,6 +23,18 @@ VARIANTS = {
     "fp8_cache": {"kv_cache_dtype": "fp8"},
     "experts_lora_int8": {"family": "qwen3_moe", "lora": True, "quantization": "int8"},
     "experts_lora_nvfp4": {"family": "qwen3_moe", "lora": True, "stored": "NVFP4"},
+    "hybrid_two_ranks_lora_int8": {
+        "family": "qwen3_next",
+        "tensor_parallel_size": 2,
+        "lora": True,
+        "quantization": "int8",
+    },
+    "latent_lora_int8_fp8_cache": {
+        "family": "deepseek_v32",
+        "lora": True,
+        "quantization": "int8",
+        "kv_cache_dtype": "fp8",
+    },
     "gguf_two_ranks_lora": {"tensor_parallel_size": 2, "lora": True, "stored": "gguf"},
 }
 QUICK = {"base"}

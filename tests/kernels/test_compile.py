@@ -20,16 +20,29 @@ KERNELS = {
     *("_matmul", "_epilogue", "_shrink", "_add_slices", "_route", "_list_pairs", "_grouped_matmul", "_combine"),
     *("_adjust", "_mask", "_log_softmax", "_greedy_chunks", "_limits", "_noisy_chunks", "_pick"),
 }
-# Each target compiles every kernel and every matmul tile. Head sizes and quantized layouts are shared out to save
-# time, with both large head sizes on the smallest card.
+MIXER_KERNELS = {
+    *("_norm_groups", "_multiply_add", "_rotate", "_causal_conv", "_recurrence"),
+    *("_cache_latents", "_attend_latents", "_merge_latents", "_score_positions", "_keep_best"),
+}
+# Each target compiles every matmul tile. Head sizes, quantized layouts and the other mixers are shared out to save
+# time, with the large head sizes on the smallest card.
 # `python -m tests.support.gpu_compile compile ARCH DTYPE` compiles them all.
 COMMON = ["matmul", "int8", "experts", "lora", "lora-experts", "cap", "rows", "sampling"]
 TARGETS = {
-    (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128", "fp8-block"],
-    (80, "float16"): [*COMMON, "attention-80", "bias"],
-    (89, "bfloat16"): [*COMMON, "attention-256", "exact-attention-256", "int8-experts", "q5_k", "attention-fp8"],
-    (89, "float16"): [*COMMON, "attention-128", "exact-attention-96", "gptq-act-order"],
-    (90, "bfloat16"): [*COMMON, "attention-96", "exact-attention-128", "mxfp4-experts"],
+    (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128", "fp8-block", "routing"],
+    (80, "float16"): [*COMMON, "attention-80", "bias", "attention-sinks"],
+    (89, "bfloat16"): [
+        *COMMON,
+        "attention-256",
+        "exact-attention-256",
+        "int8-experts",
+        "q5_k",
+        "attention-fp8",
+        "latent",
+        "mamba",
+    ],
+    (89, "float16"): [*COMMON, "attention-128", "exact-attention-96", "gptq-act-order", "attention-512"],
+    (90, "bfloat16"): [*COMMON, "attention-96", "exact-attention-128", "mxfp4-experts", "fp8-latent", "delta-net"],
     (90, "float16"): [*COMMON, "attention-64", "exact-attention-64", "nvfp4"],
 }
 MATMULS = {"matmul", "int8", "experts", "lora-experts", "mxfp4-experts", *LAYOUTS}
@@ -53,7 +66,8 @@ def compiled():
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_every_kernel_compiles_and_fits(compiled, target):
-    assert {kernel["name"] for kernel in compiled[target]} == KERNELS
+    has_mixers = any("latent" in case for case in TARGETS[target])
+    assert {kernel["name"] for kernel in compiled[target]} == KERNELS | (MIXER_KERNELS if has_mixers else set())
     for kernel in compiled[target]:
         assert kernel["shared"] <= SHARED_MEMORY[target[0]], kernel
         assert kernel["registers"] * kernel["warps"] * 32 <= 65536, kernel
@@ -67,6 +81,8 @@ def test_dots_use_tensor_cores_and_wide_pipelined_loads(compiled, target):
         if kernel["name"] in ("_attend", "_matmul", "_grouped_matmul", "_shrink"):
             assert kernel["mma"] and all(kind in instruction for instruction in kernel["mma"]), kernel
             assert kernel["wide_async_copies"], kernel
+        if kernel["name"] in ("_attend_latents", "_score_positions"):
+            assert kernel["mma"] and all(kind in instruction for instruction in kernel["mma"]), kernel
 
 
 @pytest.mark.parametrize(
@@ -85,7 +101,7 @@ def test_deterministic_prefill_and_decode_are_one_compiled_kernel(compiled):
     for target, cases in TARGETS.items():
         for case in (case for case in cases if "attention" in case):
             found = [kernel for kernel in compiled[target] if (kernel["case"], kernel["name"]) == (case, "_attend")]
-            assert len(found) == (1 if case.startswith("exact") else 2)
+            assert len(found) == (1 if case.startswith("exact") or case == "attention-512" else 2)
 
 
 def test_the_noise_uses_an_exact_logarithm(compiled):
@@ -102,5 +118,5 @@ def test_fp32_fits_and_is_not_cut_to_tf32(compiled):
 
 def test_nothing_compiles_after_a_warm_up():
     [result] = run("variants", 90, "bfloat16")
-    assert result["warmed"] >= len(KERNELS)
+    assert result["warmed"] >= len(KERNELS | MIXER_KERNELS)
     assert result["missed"] == []

@@ -8,7 +8,18 @@ import pytest
 import torch
 
 from tests.support import foreign_kernels
-from tests.support.kernel_cases import DTYPES, Pages, ints, make_draws, make_heads, make_norm, noise, poisoned, qkv_rows
+from tests.support.kernel_cases import (
+    DTYPES,
+    Pages,
+    ints,
+    make_draws,
+    make_heads,
+    make_norm,
+    mix,
+    noise,
+    poisoned,
+    qkv_rows,
+)
 from tests.support.weight_cases import LAYOUTS, random_weight
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.ops import LoraStack
@@ -48,7 +59,7 @@ def matrices(kernels):
             kernels.pack(Weight(noise(5, 70, 21))),
         )
         out = torch.empty(200, 70)
-        kernels.experts(out, noise(200, 70), noise(200, 5), up, down, top_k=3, normalize=int8, activation="silu")
+        mix(kernels, out, noise(200, 70), noise(200, 5), up, down, top_k=3, normalize=int8, activation="silu")
         yield f"experts {int8}", out
         up = kernels.pack(
             Weight(noise(5, 42, 70, scale=0.1)),
@@ -59,7 +70,7 @@ def matrices(kernels):
         down = kernels.pack(Weight(noise(5, 70, 21)), lora=LoraStack(noise(10, 3, 21, scale=0.1), noise(10, 70, 3)))
         out, adapters = torch.empty(200, 70), torch.randint(-1, 2, (200,), dtype=torch.int32)
         inputs = noise(200, 70), noise(200, 5), up, down
-        kernels.experts(out, *inputs, top_k=3, normalize=True, activation="silu", adapters=adapters)
+        mix(kernels, out, *inputs, top_k=3, normalize=True, activation="silu", adapters=adapters)
         yield f"experts with adapters {int8}", out
 
 

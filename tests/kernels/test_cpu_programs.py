@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from tests.support.kernel_cases import Pages, ints, make_draws, make_heads, make_norm, noise, qkv_rows
+from tests.support.kernel_cases import Pages, ints, make_draws, make_heads, make_norm, mix, noise, qkv_rows
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.reference import ReferenceKernels
@@ -51,7 +51,7 @@ def test_a_recording_computes_nothing_and_replays_with_what_the_tensors_hold_the
     assert not out.any()
     for batch in layer.batch([(1, 290, 293), (0, 7, 8)]), layer.batch([(0, 255, 258)], 1, 1):
         for name, tensor in vars(batch).items():
-            if name != "max_query_len":
+            if isinstance(tensor, torch.Tensor):
                 getattr(static, name).copy_(tensor)
         replay()
         layer.run(expected, batch)
@@ -167,7 +167,7 @@ def test_an_adapter_that_experts_lack_is_an_error_at_replay(cpu, adapter):
         cpu.pack(Weight(noise(3, 8, 8)), lora=LoraStack(noise(6, 2, 8), noise(6, 8, 2))),
     )
     tensors, adapters = (torch.empty(2, 8), noise(2, 8), noise(2, 3), up, down), ints(cpu, [-(2**31), 1])
-    replay = cpu.record(lambda: cpu.experts(*tensors, top_k=2, normalize=True, activation="silu", adapters=adapters))
+    replay = cpu.record(lambda: mix(cpu, *tensors, top_k=2, normalize=True, activation="silu", adapters=adapters))
     replay()
     adapters[1] = adapter
     with pytest.raises(IndexError, match="adapter does not exist"):
@@ -206,7 +206,7 @@ def test_a_wrong_tensor_is_an_error_when_the_op_is_built(cpu):
         ("every expert", lambda: cpu.pack(Weight(noise(2, 8, 8)), lora=LoraStack(noise(3, 2, 8), noise(3, 8, 2)))),
         ("cannot pack torch.float64", lambda: cpu.pack(Weight(noise(8, 8).double()))),
         ("even number", lambda: cpu.pack(Weight(noise(7, 8)), gated=True)),
-        ("top_k", lambda: cpu.experts(x, x, noise(4, 2), stack, stack, top_k=3, normalize=True, activation="silu")),
+        ("top_k", lambda: mix(cpu, x, x, noise(4, 2), stack, stack, top_k=3, normalize=True, activation="silu")),
         ("multiple of 16", lambda: cpu.new_cache(4, 16, replace(heads, head_dim=24), torch.float32)),
         ("no power of two", lambda: cpu.new_cache(4, 12, heads, torch.float32)),
         ("not made by", lambda: cpu.attention(x, out, reference.new_cache(4, 16, heads, x.dtype), batch, heads)),

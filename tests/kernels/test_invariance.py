@@ -8,7 +8,7 @@ import itertools
 import pytest
 import torch
 
-from tests.support.kernel_cases import Pages, ints, make_draws, make_heads, make_norm, noise, poisoned, qkv_rows
+from tests.support.kernel_cases import Pages, ints, make_draws, make_heads, make_norm, mix, noise, poisoned, qkv_rows
 from tests.support.weight_cases import random_weight
 from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.weight import Weight
@@ -71,8 +71,16 @@ def test_experts(invariant, rank):
 
     def compute(rows, adapted=True):
         out, chosen = torch.empty_like(x[rows]), adapters[rows] if adapted else None
-        invariant.experts(
-            out, x[rows], logits[rows], *matrices, top_k=3, normalize=True, activation="silu", adapters=chosen
+        mix(
+            invariant,
+            out,
+            x[rows],
+            logits[rows],
+            *matrices,
+            top_k=3,
+            normalize=True,
+            activation="silu",
+            adapters=chosen,
         )
         return out
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.support.kernel_cases import DTYPES, assert_near, ints, noise, poisoned
+from tests.support.kernel_cases import DTYPES, assert_near, ints, mix, noise, poisoned
 from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.quantize import dequantize, quantize
 from tokenwire_kernels.weight import Weight
@@ -148,8 +148,14 @@ def check_experts(
         kernels.pack(Weight(down), lora=loras[1], quantize="int8" if int8 else None),
     )
     inputs = x.to(kernels.device), logits.to(kernels.device), *matrices
-    kernels.experts(
-        out[:rows], *inputs, top_k=top_k, normalize=normalize, activation=activation, adapters=ints(kernels, adapters)
+    mix(
+        kernels,
+        out[:rows],
+        *inputs,
+        top_k=top_k,
+        normalize=normalize,
+        activation=activation,
+        adapters=ints(kernels, adapters),
     )
     assert_near(out[:rows].cpu()[live], expected[live], x.dtype)
     assert out[rows].isnan().all()

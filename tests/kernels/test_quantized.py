@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.support.kernel_cases import DTYPES, assert_near, ints, noise, poisoned
+from tests.support.kernel_cases import DTYPES, assert_near, ints, mix, noise, poisoned
 from tests.support.weight_cases import LAYOUTS, random_weight
 from tokenwire_kernels.ops import LoraStack
 from tokenwire_kernels.quantize import quantize_fp8
@@ -103,7 +103,7 @@ def test_experts(kernels, layouts):
         kernels.pack(down, lora=second, dtype=x.dtype),
     )
     inputs = x.to(kernels.device), logits.to(kernels.device), *matrices
-    kernels.experts(out, *inputs, top_k=2, normalize=True, activation="silu", adapters=ints(kernels, adapters))
+    mix(kernels, out, *inputs, top_k=2, normalize=True, activation="silu", adapters=ints(kernels, adapters))
     assert_near(out, expected, torch.float32)
 
 

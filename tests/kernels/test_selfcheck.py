@@ -5,15 +5,17 @@ import dataclasses
 import pytest
 import torch
 
-from tests.support.kernel_cases import make_heads
+from tests.support.kernel_cases import make_heads, make_recurrence
 from tests.support.weight_cases import random_weight
 from tokenwire_kernels.reference import ReferenceKernels
-from tokenwire_kernels.selfcheck import check_ops
+from tokenwire_kernels.selfcheck import LatentShape, check_ops
 
 
 def check(kernels, dtype=torch.float32, **settings):
     heads = [make_heads(kernels, 2, 1, 16, norms=True, window=100, soft_cap=4.0, k_scale=0.3, v_scale=0.02)] * 3
     shapes = {"hidden_size": 48, "intermediate_size": 80, "vocab_size": 301, "block_size": 16}
+    shapes |= {"latents": [LatentShape(2, 16, 32)], "indexers": [LatentShape(3, 16, 16)]}
+    shapes["recurrences"] = [make_recurrence(kernels, 2, 1, 16, 16)]
     return check_ops(kernels, dtype=dtype, heads=heads, experts=3, experts_per_token=2, **shapes, **settings)
 
 
@@ -58,7 +60,20 @@ FAULTS = [
     ("linear", lambda op, out, x, matrix, **rest: op(out, x, changed(matrix, lora=None), **rest)),
     ("linear", lambda op, out, x, matrix, **rest: op(out, x.half().float(), matrix, **rest)),  # as tf32 would
     ("linear", lambda op, out, *a, **k: (op(out, *a, **k), out[64:, -1].zero_())),  # only in large batches
-    ("experts", lambda op, *a, **k: op(*a, **k | {"normalize": False})),
+    ("route", lambda op, *a: op(*a[:-1], changed(a[-1], normalize=False))),
+    ("experts", lambda op, out, x, chosen, weights, *a, **k: op(out, x, chosen, None, *a, **k)),
+    ("norm_groups", lambda op, out, x, weight, eps: op(out, x, weight[0], eps)),
+    ("multiply_add", lambda op, out, x, gate, activation, addend=None: op(out, x, gate, activation)),
+    ("rotate", lambda op, x, rope, positions, interleaved: op(x, rope, positions, False)),
+    ("linear_by_head", lambda op, out, x, stack, adapters: op(out, x, stack)),
+    ("cache_latents", lambda op, x, cache, batch: op(x, cache, changed(batch, slots=batch.slots.abs()))),
+    ("select_tokens", lambda op, selected, queries, weights, *a: op(selected, queries, weights.abs(), *a)),
+    ("latent_attention", lambda op, *a: op(*a[:-1])),
+    (
+        "causal_conv",
+        lambda op, o, x, s, batch, *a: op(o, x, s, changed(batch, state_sources=0 * batch.state_sources), *a),
+    ),
+    ("recurrence", lambda op, o, x, g, states, *a: op(o, x, g, states.clone(), *a)),
     ("experts", lambda op, *a, **k: op(*a[:-1], changed(a[-1], lora=None), **k)),
     ("rope_and_cache", lambda op, q, cache, batch, h: op(q, cache, changed(batch, slots=batch.slots.abs()), h)),
     ("rope_and_cache", lambda op, q, cache, batch, h: op(q, cache, batch, changed(h, k_norm=None))),

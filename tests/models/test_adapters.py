@@ -56,6 +56,12 @@ def stacked(folder, base, seed, *parameters, **settings):
     return tiny_adapter(folder, base, seed, target_modules=[], target_parameters=targets, **settings)
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4", "nemotron_h"])
+def test_updates_to_stacks_that_are_transposed_interleaved_or_ungated(checkpoint, tmp_path, family, cpu_kernels):
+    up = "up_proj" if family == "nemotron_h" else "gate_up_proj"
+    assert_mix_agrees(checkpoint(family), [stacked(tmp_path, checkpoint(family), 0, up, "down_proj")], cpu_kernels)
+
+
 @pytest.mark.parametrize(
     ("family", "parts"),
     [("mixtral", ["w1", "w2", "w3", "gate"]), ("qwen3_moe", ["gate_proj", "up_proj", "down_proj", "q_proj"])],

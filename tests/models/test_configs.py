@@ -15,6 +15,7 @@ from tokenwire_backend.models import build_model, read_config
 
 FACTORS = {"short_factor": [1.5] * 8, "long_factor": [1 + pair for pair in range(8)]}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+NO_USABLE_DEFAULTS = ("ministral3", "gpt_oss", "gemma4", "nemotron_h", "deepseek_v2")  # some key must be given
 LLAMA_70B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -76,7 +77,7 @@ def test_older_spellings_mean_what_they_mean_to_transformers(copy, family, chang
     assert_close(Stepper(folder).step([(0, tokens)]), oracle_logits(oracle_model(folder), tokens), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in NO_USABLE_DEFAULTS])
 def test_defaults_are_those_of_transformers(tmp_path, family):
     from transformers import AutoConfig
 
@@ -120,6 +121,22 @@ def test_defaults_are_those_of_transformers(tmp_path, family):
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("phi3", {"rope_scaling": {"type": "longrope"} | FACTORS | {"long_factor": [1]}}, "long_factor"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"n_group": 5}, "n_group"),
+        ("deepseek_v3", {"topk_group": 4}, "topk_group"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("glm_moe_dsa", {"indexer_types": ["shared", "full"]}, "indexer_types"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
+        ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list"),
+        ("qwen3_5", {"linear_conv_kernel_dim": 3}, "linear_conv_kernel_dim"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("nemotron_h", {"layers_block_type": ["mamba", "retention"]}, "layers_block_type"),
+        ("nemotron_h", {"time_step_limit": [2, 1]}, "time_step_limit"),
+        ("gpt_oss", {"swiglu_limit": 9.0}, "swiglu_limit"),
+        ("gpt_oss", {"rope_parameters": ...}, "rope_parameters"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("llama4", {"num_experts_per_tok": 2}, "num_experts_per_tok"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(copy, family, changes, named):

@@ -74,6 +74,11 @@ def test_a_rope_scaling_agrees_with_transformers(tmp_path, family, settings, ker
         ("gemma3", {"final_logit_softcapping": 5.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 80, "tie_word_embeddings": False}),
         ("gpt2", {"scale_attn_weights": False, "reorder_and_upcast_attn": True}),
+        ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}),
+        ("nemotron_h", {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "time_step_limit": (0.4, 0.9)}),
+        ("nemotron_h", {"hybrid_override_pattern": "M-*-", "moe_latent_size": None}),
+        ("qwen3_next", {"mlp_only_layers": [0], "norm_topk_prob": False, "attention_bias": True}),
+        ("gemma4", {"enable_moe_block": False, "attention_k_eq_v": False}),
     ],
 )
 def test_a_setting_takes_effect(tmp_path, family, settings, cpu_kernels):
@@ -101,7 +106,9 @@ def test_dynamic_rope_stretches_to_a_longer_context_only_when_asked(tmp_path):
     assert_close(stepper.step([(0, tokens)]), oracle_logits(oracle_model(folder), tokens), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma2", "gpt2", "mixtral", "glm_moe_dsa", "qwen3_5", "qwen3_next", "nemotron_h", "gemma4"]
+)
 def test_only_the_wanted_rows_come_out_and_every_token_is_cached(checkpoint, family, cpu_kernels):
     tokens = SEQUENCES[0]
     whole = Stepper(checkpoint(family), cpu_kernels).step([(0, tokens)])
@@ -128,7 +135,7 @@ def test_real_weights_agree_with_transformers(model, cpu_kernels):
     assert_agrees(folder, cpu_kernels, [tokens], tolerance=2e-3)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma3", "gpt2", "qwen3_moe", "deepseek_v32", "nemotron_h", "gpt_oss"])
 def test_random_weights_run_without_files(checkpoint, family, cpu_kernels):
     logits = Stepper(checkpoint(family), cpu_kernels, dummy=True).step([(0, SEQUENCES[0])])
     assert logits.isfinite().all()

@@ -5,7 +5,6 @@ import json
 import logging
 import re
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -25,14 +24,9 @@ from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_to
 from tests.support.tiny import tiny_adapter, tiny_checkpoint
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import build_backend
-from tokenwire_backend.layers import MixtureOfExperts, PagedAttention, Scope
+from tokenwire_backend.layers import PagedAttention
 from tokenwire_backend.models import build_model, read_config
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.weights.checkpoint import CheckpointWeights
-from tokenwire_backend.weights.formats import FORMATS
-from tokenwire_backend.weights.json_config import JsonConfig
-from tokenwire_backend.weights.safetensors_files import SafetensorsFiles
-from tokenwire_backend.weights.specs import WeightMap
 from tokenwire_kernels.quantize import quantize_fp8
 
 TOKENS = some_tokens(20)
@@ -190,24 +184,31 @@ def test_gptq_and_awq(wide, tmp_path, family, format, settings):
     assert_agrees(folder)
 
 
-def test_gpt_oss_experts_are_read_as_transformers_reads_them(tmp_path):
-    """The architecture is not served, so this reads one layer's experts, on the second of two ranks."""
+def test_gpt_oss_in_mxfp4_agrees_with_transformers_on_the_weights_that_it_unpacks(tmp_path, cpu_kernels):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    names = {"router": "router", "gate_up": ("gate_proj", "up_proj"), "down": "down_proj"}
-    layer = MixtureOfExperts(Scope("mlp", 1, 2), 64, 96, "silu", **names, num_experts=3, top_k=1, normalize=True)
-    specs = (replace(layer.gate_up.spec, interleaved=True), layer.down.spec)
-    tensors, expected = {}, {}
-    for name, shape in (("gate_up_proj", (3, 192, 2)), ("down_proj", (3, 64, 3))):
-        blocks, scales = torch.randint(256, (*shape, 16)).byte(), torch.randint(120, 130, shape).byte()
-        tensors |= {f"mlp.experts.{name}_blocks": blocks, f"mlp.experts.{name}_scales": scales}
-        expected[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
-    save_file(tensors, tmp_path / "model.safetensors")
-    files, config = SafetensorsFiles([tmp_path / "model.safetensors"], str), FORMATS["mxfp4"](JsonConfig({}, ""))
-    source = CheckpointWeights(files, WeightMap(specs, {}, "^$", specs), torch.float32, config)
-    gate, up = expected["gate_up_proj"][:, ::2], expected["gate_up_proj"][:, 1::2]
-    assert torch.equal(source.matrix(specs[0]).dequantize(), torch.cat([gate[:, 48:], up[:, 48:]], 1))
-    assert torch.equal(source.matrix(specs[1]).dequantize(), expected["down_proj"][..., 48:])
+    folder = tiny_checkpoint(tmp_path, "gpt_oss", intermediate_size=96)
+    model, tensors = oracle_model(folder), load_file(folder / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            count, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=generator).byte()
+            scales = torch.randint(122, 126, blocks.shape[:-1], generator=generator).byte()
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            parameter.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    stepper, tokens = Stepper(folder, cpu_kernels), some_tokens(30)
+    assert stepper.model.quantization == "mxfp4"
+    assert_close(stepper.logits([tokens])[0], oracle_logits(model, tokens), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "nemotron_h"])
+def test_matrices_that_are_reordered_or_cut_by_head_load_from_quantized_files(checkpoint, tmp_path, family):
+    floats = ["lm_head", "re:.*gate$", "re:.*experts.*"]
+    assert_agrees(compressed_checkpoint(tmp_path / "q", checkpoint(family), "FP8_DYNAMIC", ignore=floats))
 
 
 def test_an_adapter_on_quantized_experts_is_peft_on_the_dequantized_weights(compress, tmp_path, kernels):

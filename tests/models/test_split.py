@@ -24,6 +24,8 @@ CASES = [
     "gpt2 + lora",
     "gpt2 + lora + tables and biases",
     "mixtral + lora",
+    "deepseek_v32 + lora",
+    "qwen3_next + lora",
     "qwen3_moe + int8",
     "qwen3_moe + lora + int8",
     "llama + lora + int8",
@@ -98,7 +100,7 @@ def test_a_captured_step_replays_with_its_collectives_on_triton(ranks):
 
 
 def test_two_key_value_heads_are_split_over_two_ranks_and_replicated_over_four(ranks):
-    assert [rank["llama"]["kv heads"] for rank in ranks] == [1] * len(ranks)
+    assert [rank["llama"]["kv heads"] for rank in ranks] == [{1}] * len(ranks)
 
 
 def test_ranks_hear_the_driver_and_agree(ranks):

@@ -66,4 +66,7 @@ def assert_idle(engine):
     assert sorted([*pool._empty, *pool._evictable]) == list(range(pool.num_blocks))
     assert not any(pool._ref_counts) and not scheduler.tenants.children
     assert set(pool._evictable) == set(pool._hash_of) == set(pool._block_of.values())
+    if states := scheduler.cache.states:
+        assert states.pool.num_free == states.pool.num_blocks and not any(states.pool._ref_counts)
+        assert not states._running and set(states.pool._evictable) == set(states.pool._hash_of)
     assert sorted(scheduler._free_rows) == list(range(engine.runner.limits.max_seqs))

@@ -21,11 +21,22 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.support.weight_cases import LAYOUTS, random_weight
-from tokenwire_kernels.ops import AttentionParams, LoraStack, NormParams, PackedWeight, SamplingTensors, TokenBatch
+from tokenwire_kernels.ops import (
+    AttentionParams,
+    LatentCache,
+    LoraStack,
+    NormParams,
+    PackedWeight,
+    RecurrenceParams,
+    RoutingParams,
+    SamplingTensors,
+    TokenBatch,
+)
 from tokenwire_kernels.triton import TritonKernels
 
 PROCESSORS = {80: 108, 89: 58, 90: 132}  # A100, L4, H100
 META = torch.device("meta")
+PLAIN_ROUTING = RoutingParams(normalize=True)
 OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
 
 
@@ -100,7 +111,7 @@ class MetaModel:
             gated,
             self.new(*shape, dtype=torch.int8 if int8 else None),
             self.new(*shape[:-1], -(-depth // 64), dtype=torch.float32) if int8 else None,
-            self.new(columns, dtype=torch.float32) if bias else None,
+            self.new(*shape[:-1], dtype=torch.float32) if bias else None,
             LoraStack(self.new(updates, rank, depth), self.new(updates, columns, rank)) if rank else None,
             sum(experts),
         )
@@ -116,24 +127,55 @@ class MetaModel:
         x, adapters = self.new(tokens, depth), self.column(tokens)
         self.kernels.linear(out, x, matrix, activation=activation, adapters=adapters, soft_cap=cap)
 
-    def experts(self, tokens, count, top_k, size, inner, rank=0, **features):
+    def experts(self, tokens, count, top_k, size, inner, rank=0, routing=PLAIN_ROUTING, activation="silu", **features):
         x, routes = self.new(tokens, size), self.new(tokens, count, dtype=torch.float32)
         up, down = (
             self.matrix(count, 2 * inner, size, gated=True, rank=2 * rank, **features),
             self.matrix(count, size, inner, rank=rank, **features),
         )
         adapters = self.column(tokens)
-        self.kernels.experts(x, x, routes, up, down, top_k=top_k, normalize=True, activation="silu", adapters=adapters)
+        chosen, weights = self.new(tokens, top_k, dtype=torch.int32), self.new(tokens, top_k, dtype=torch.float32)
+        self.kernels.route(chosen, weights, routes, routing)
+        self.kernels.experts(x, x, chosen, weights, up, down, activation=activation, adapters=adapters)
+
+    def batch(self, lengths):
+        tokens, count, column = sum(lengths), len(lengths), self.column
+        per_token, per_sequence = (column(tokens) for _ in range(4)), (column(count + n) for n in (1, 0, 0))
+        table = self.new(256, 2048, dtype=torch.int32)
+        return TokenBatch(*per_token, *per_sequence, table, column(count), max(lengths), column(count), column(tokens))
+
+    def latent(self, lengths, heads=32, fp8=False):
+        """At DeepSeek V3.2's sizes."""
+        tokens, batch, kernels = sum(lengths), self.batch(lengths), self.kernels
+        cache, keys = (
+            LatentCache(self.new(1 << 22, width, dtype=torch.float8_e4m3fn if fp8 else None), 16)
+            for width in (576, 128)
+        )
+        latents, queries = self.new(tokens, 1, 2112)[..., 1536:], self.new(tokens, heads, 192)
+        plain, absorbed = self.new(tokens, heads, 128), self.new(tokens, heads, 512)
+        selected = self.new(tokens, 2048, dtype=torch.int32)
+        kernels.norm_groups(latents[..., :512], latents[..., :512], self.norm_of(512).weight, 1e-6)
+        kernels.rotate(queries[..., 128:], self.new(32768, 64, dtype=torch.float32), batch.positions, True)
+        kernels.multiply_add(plain, queries[..., :128])
+        kernels.linear_by_head(absorbed, plain, self.matrix(heads, 512, 128))
+        kernels.cache_latents(latents[:, 0], cache, batch)
+        kernels.select_tokens(selected, self.new(tokens, 64, 128), self.new(tokens, 64), keys, batch)
+        kernels.latent_attention(absorbed, absorbed, queries[..., 128:], cache, batch, 0.1, selected)
+
+    def recurrent(self, lengths, mamba=False):
+        tokens, batch, by_head = sum(lengths), self.batch(lengths), self.norm_of(32).weight
+        params = RecurrenceParams(32, 16, 128, 128, by_head, by_head, by_head if mamba else None)
+        projected, qkv, out = self.new(tokens, 12352), self.new(tokens, 8192), self.new(tokens, 4096)
+        history, matrices, taps = (self.new(*s, dtype=torch.float32) for s in ((9, 3, 8192), (9, 32, 16384), (4, 8192)))
+        self.kernels.causal_conv(qkv, projected[:, :8192], history, batch, taps, taps[0] if mamba else None)
+        self.kernels.recurrence(out, qkv, projected[:, 12288:], matrices, batch, params)
+        self.kernels.multiply_add(out, out, projected[:, 8192:12288], "silu")
 
     def attention(self, lengths, num_heads, num_kv_heads, head_dim, rotary=None, norms=False, fp8=False, **settings):
-        tokens, count, column = sum(lengths), len(lengths), self.column
+        tokens, batch = sum(lengths), self.batch(lengths)
         rope = self.new(32768, rotary or head_dim, dtype=torch.float32)
         norm = self.norm_of(head_dim) if norms else None
         heads = AttentionParams(num_heads, num_kv_heads, head_dim, 0.1, rope=rope, q_norm=norm, k_norm=norm, **settings)
-        per_token, per_sequence = (column(tokens) for _ in range(4)), (column(count + n) for n in (1, 0, 0))
-        batch = TokenBatch(
-            *per_token, *per_sequence, self.new(256, 2048, dtype=torch.int32), column(count), max(lengths)
-        )
         qkv = self.new(tokens, (num_heads + 2 * num_kv_heads) * head_dim)
         cache = self.kernels.new_cache(200_000, 16, heads, torch.float8_e4m3fn if fp8 else self.dtype)
         self.kernels.rope_and_cache(qkv, cache, batch, heads)
@@ -157,6 +199,11 @@ def cases(dtype):
         "128": ((32, 8, 128), {"norms": True}),
         "fp8": ((32, 8, 128), {"fp8": True, "k_scale": 0.5}),
         "256": ((16, 8, 256), {"soft_cap": 50.0, "window": 4096}),
+        "512": ((16, 2, 512), {"norms": True}),
+        "sinks": (
+            (64, 8, 64),
+            {"sinks": plain.norm_of(64).weight, "window": 128, "chunked": True, "rope_interleaved": True},
+        ),
     }
     for name, (shape, settings) in shapes.items():
         yield f"attention-{name}", lambda s=shape, k=settings: plain.attention(mixed, *s, **k)
@@ -169,6 +216,15 @@ def cases(dtype):
         yield layout, lambda name=layout: [plain.linear(tokens, 4096, 14336, layout=name) for tokens in (1, 64, 4096)]
     yield "mxfp4-experts", lambda: [plain.experts(tokens, 32, 4, 2880, 2880, layout="mxfp4") for tokens in (1, 4096)]
     yield "lora-experts", lambda: [plain.experts(tokens, 128, 8, 2048, 768, rank=16) for tokens in (1, 4096)]
+    grouped = RoutingParams("sigmoid", True, 2.5, 8, 4, plain.norm_of(256).weight, plain.norm_of(256).weight)
+    yield (
+        "routing",
+        lambda: plain.experts(1, 256, 8, 2880, 2880, routing=grouped, activation="clamped_swiglu", bias=True),
+    )
+    yield "latent", lambda: plain.latent([1, 1])
+    yield "fp8-latent", lambda: plain.latent([1, 1], fp8=True)
+    yield "delta-net", lambda: plain.recurrent(mixed)
+    yield "mamba", lambda: plain.recurrent(mixed, mamba=True)
     yield "lora", lambda: plain.linear(8, 28672, 4096, "silu", gated=True, rank=32)
     yield "bias", lambda: plain.linear(8, 3072, 768, "gelu_tanh", bias=True)
     yield "cap", lambda: plain.linear(8, 256000, 3584, cap=30.0)
@@ -192,6 +248,8 @@ def missed_by_warm_up(recorder, dtype):
             model.linear(tokens, 1024, 4096, layout="q4_0")
             model.linear(len(lengths), 50257, 768, cap=30.0)
             model.experts(tokens, 128, 8, 2048, 768, rank=8)
+            model.latent(lengths)
+            model.recurrent(lengths)
             model.sampling(len(lengths), 50257)
 
     for power in range(13):

@@ -5,7 +5,14 @@ import itertools
 
 import torch
 
-from tokenwire_kernels.ops import AttentionParams, NormParams, SamplingTensors, TokenBatch
+from tokenwire_kernels.ops import (
+    AttentionParams,
+    NormParams,
+    RecurrenceParams,
+    RoutingParams,
+    SamplingTensors,
+    TokenBatch,
+)
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -44,6 +51,23 @@ def make_heads(kernels, num_heads, num_kv_heads, head_dim, rotary=None, norms=Fa
     return AttentionParams(
         num_heads, num_kv_heads, head_dim, head_dim**-0.5, rope=rope, q_norm=q_norm, k_norm=k_norm, **settings
     )
+
+
+def make_recurrence(kernels, num_heads, *sizes, mamba=False, **settings):
+    a_log, dt_bias, skip = (noise(num_heads).to(kernels.device) for _ in range(3))
+    return RecurrenceParams(num_heads, *sizes, a_log - 2, dt_bias, skip if mamba else None, **settings)
+
+
+def route(kernels, logits, top_k, **settings):
+    chosen = torch.empty(len(logits), top_k, dtype=torch.int32, device=kernels.device)
+    weights = torch.empty_like(chosen, dtype=torch.float32)
+    kernels.route(chosen, weights, logits, RoutingParams(**settings))
+    return chosen, weights
+
+
+def mix(kernels, out, x, logits, up, down, *, top_k, normalize, **settings):
+    """A mixture of experts with softmax routing."""
+    kernels.experts(out, x, *route(kernels, logits, top_k, normalize=normalize), up, down, **settings)
 
 
 def make_draws(kernels, rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, keys=None):

@@ -125,6 +125,9 @@ class MostlyRight:
     def observe(self, sequence, drafted, accepted):
         pass
 
+    def forget(self, sequence):
+        pass
+
 
 class NgramAfterAQuote:
     """The real n-gram proposer, which sees the request under test as if its answer had been quoted before it.
@@ -148,6 +151,9 @@ class NgramAfterAQuote:
 
     def observe(self, sequence, drafted, accepted):
         self.ngram.observe(self.view(sequence), drafted, accepted)
+
+    def forget(self, sequence):
+        self.ngram.forget(sequence)
 
 
 PROPOSERS = {"mostly right": MostlyRight, "ngram": NgramAfterAQuote}

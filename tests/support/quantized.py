@@ -34,7 +34,7 @@ def compressed_checkpoint(folder, base, *schemes, ignore=("lm_head", r"re:.*\.ga
 
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    _save(folder, base, {name: each for name, each in tensors.items() if each.ndim == 1} | model.state_dict())
+    _save(folder, base, {name: each for name, each in tensors.items() if each.ndim != 2} | model.state_dict())
     compressor.update_config(folder)
     return folder
 

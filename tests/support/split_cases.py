@@ -27,7 +27,7 @@ def run_case(case, kernels, group):
         "alone": stepper.logits([TOKENS], [adapter], decoded=1, recorded=True)[0],
         "in a crowd": stepper.step([*crowd, (0, TOKENS)], None, [-1, -1, -1, adapter])[-len(TOKENS) :],
         "last row": stepper.step([(0, TOKENS)], [len(TOKENS) - 1], [adapter]),
-        "kv heads": stepper.model.find(PagedAttention)[0].state().num_kv_heads,
+        "kv heads": {layer.state().num_kv_heads for layer in stepper.model.find(PagedAttention)},
     }
 
 

@@ -97,7 +97,7 @@ class Stepper:
             self.model.store.write_adapter(slot, load_adapter(adapter))
         blocks = 4 * -(-length // BLOCK)
         self.table = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(4, -1)
-        self.caches = self.model.new_caches(blocks, BLOCK, dtype)
+        self.caches = self.model.new_caches(blocks, BLOCK, dtype, num_states=4)
 
     def batch(self, chunks, rows=None, adapters=None):
         """`chunks` holds each sequence's (first position, tokens). By default every row is an output."""
@@ -118,6 +118,8 @@ class Stepper:
             block_table=ints(self.table),
             output_rows=ints(list(range(len(owners)) if rows is None else rows)),
             max_query_len=max(lengths),
+            state_sources=ints([s if start else -1 for s, (start, _) in enumerate(chunks)]),
+            state_targets=ints([s if p + 1 == chunks[s][0] + lengths[s] else -1 for s, p in owners]),
         )
 
     def step(self, chunks, rows=None, adapters=None, *, recorded=False):

@@ -1,5 +1,6 @@
 """Tiny random checkpoints and adapters, made by transformers and peft, that can be served like real ones."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -27,6 +28,18 @@ _LLAMA = {
 }
 _QWEN = _LLAMA | {"use_sliding_window": True, "sliding_window": WINDOW}
 _GEMMA = _LLAMA | {"head_dim": 32, "sliding_window": WINDOW, "query_pre_attn_scalar": 24}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GROUPED = _EXPERTS | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
+_LATENT = _LLAMA | _GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 48}
+_LATENT |= {"kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_SPARSE = _LATENT | {"index_topk": WINDOW, "index_n_heads": 24, "index_head_dim": 32}
+_DELTA_NET = _LLAMA | {"head_dim": 32, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+_DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_DELTA_NET |= {"layer_types": ["linear_attention", "full_attention"]}
+_TEXT_TYPES = ("gemma3", "gemma4", "llama4", "qwen3_5")  # their text models have a type of their own
+# peft refuses Mamba's out_proj, and cannot wrap Llama 4's router.
+_LORA_TARGETS = {"nemotron_h": r".*\.(in|[qkvo]|up|down|fc._latent)_proj", "llama4_text": r".*_proj"}
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": WINDOW},
@@ -39,6 +52,37 @@ FAMILIES = {
     "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48},
     "qwen3_moe": _LLAMA
     | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
+    "ministral3": _LLAMA
+    | {"head_dim": 16, "rope_parameters": _YARN | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.4}},
+    "minimax_m2": _LLAMA | {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": _LLAMA | _GROUPED | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    "deepseek_v2": _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _LATENT | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
+    "deepseek_v32": _SPARSE,
+    "glm_moe_dsa": _SPARSE | {"indexer_types": ["full", "shared"]},
+    "qwen3_next": _DELTA_NET | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 48},
+    "qwen3_5": _DELTA_NET | {"layer_types": ["full_attention", "linear_attention"]},
+    "nemotron_h": {key: value for key, value in _LLAMA.items() if key != "num_hidden_layers"}
+    | _GROUPED
+    | {
+        "hybrid_override_pattern": "M*-ME",
+        "head_dim": 16,
+        "moe_latent_size": 48,
+        "moe_shared_expert_intermediate_size": 40,
+    }
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 4, "ssm_state_size": 16, "chunk_size": 8},
+    "gpt_oss": _LLAMA | {"head_dim": 16, "sliding_window": WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma4": _LLAMA
+    | {"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
+    | {
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "hidden_size_per_layer_input": 0,
+    },
+    "llama4": _LLAMA
+    | {"head_dim": 16, "no_rope_layer_interval": 2, "attention_chunk_size": WINDOW, "floor_scale": 8, "attn_scale": 0.5}
+    | {"num_local_experts": 4, "interleave_moe_layer_step": 2, "intermediate_size": 48, "intermediate_size_mlp": 112},
 }
 
 
@@ -46,8 +90,8 @@ def tiny_model(family="llama", seed=0, **config_overrides):
     """A transformers model in fp32. Pass `dtype="bfloat16"` for another type."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    kind = "gemma3_text" if family == "gemma3" else family
-    config = AutoConfig.for_model(kind, **_COMMON | FAMILIES[family] | config_overrides)
+    kind = f"{family}_text" if family in _TEXT_TYPES else family
+    config = AutoConfig.for_model(kind, **copy.deepcopy(_COMMON | FAMILIES[family] | config_overrides))
     return randomize(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed)
 
 
@@ -58,20 +102,25 @@ def randomize(model, seed=0):
     """
     generator = torch.Generator().manual_seed(seed)
     kind = model.config.model_type
+    adds_one = kind.startswith(("gemma2", "gemma3", "qwen3_next", "qwen3_5"))  # to a norm's stored weight
+    stores_in_out = ("c_attn", "c_proj", "c_fc", *(["experts"] if kind.startswith(("gpt_oss", "llama4")) else []))
+    buffers = [each for each in model.named_buffers() if each[0].endswith(("correction_bias", "layer_scalar"))]
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in [*model.named_parameters(), *buffers]:
             noise = torch.randn(parameter.shape, generator=generator)
             if name.endswith("bias"):
                 parameter.copy_(0.2 * noise)
-            elif name.endswith(("model.norm.weight", "ln_f.weight")):
+            elif name.endswith("A_log"):  # slow decays, so that a state remembers the whole prompt
+                parameter.copy_(noise - 2.5)
+            elif name.endswith(("model.norm.weight", "ln_f.weight", "norm_f.weight")):
                 # Mixed signs, or a tied head would favour the token just seen.
-                parameter.copy_(4 * noise - 1 if kind.startswith("gemma") else noise)
+                parameter.copy_((4 if kind.startswith("gemma") else 1) * noise - int(adds_one))
             elif parameter.ndim == 1:
-                parameter.copy_(0.2 * noise + (0 if kind.startswith("gemma") else 1))
-            elif any(table in name for table in ("embed_tokens", "wte", "wpe")):
+                parameter.copy_(0.2 * noise + (0 if adds_one and "linear_attn" not in name else 1))
+            elif any(table in name for table in ("embed_tokens", "embeddings", "wte", "wpe")):
                 parameter.copy_(noise * (0.05 if kind.startswith("gemma") else 0.2))
             else:
-                inputs = parameter.shape[0 if kind == "gpt2" else -1]
+                inputs = parameter.shape[-2 if any(part in name for part in stores_in_out) else -1]
                 parameter.copy_(1.5 * noise * inputs**-0.5)
     return model.eval()
 
@@ -110,7 +159,7 @@ def tiny_adapter(folder, base, seed=0, **lora_overrides):
         "r": 4,
         "lora_alpha": 8,
         "task_type": "CAUSAL_LM",
-        "target_modules": "all-linear",
+        "target_modules": _LORA_TARGETS.get(model.config.model_type, "all-linear"),
         "fan_in_fan_out": model.config.model_type == "gpt2",
     }
     model = get_peft_model(model, LoraConfig(**settings | lora_overrides))

@@ -1,7 +1,8 @@
 """The real engine around a toy model, and a sequential oracle that shares none of the engine's code.
 
 The toy stores token ids where a real model stores keys and values, and reads them back through the
-block table. Its logits hash the whole context, so one wrong slot changes every later logprob.
+block table. Its logits hash the whole context, so one wrong slot changes every later logprob. Its recurrent
+state is that context again, which must equal the one in the blocks.
 """
 
 import math
@@ -62,7 +63,9 @@ class ToyModel:
     vocab_size = VOCAB + 1
     attention_break_even = 1000
 
-    def __init__(self, num_blocks, block_size, max_tokens):
+    def __init__(self, num_blocks, block_size, max_tokens, recurrent):
+        self.state_bytes = int(recurrent)
+        self.states = {}
         self.hidden = torch.zeros(max_tokens, VOCAB + 1)
         self.cache = np.full((num_blocks, block_size, 2), 99)
         self.tokens_computed = 0
@@ -75,6 +78,8 @@ class ToyModel:
         adapters = self.store.adapter_in_slot[batch.adapters.numpy()]
         self.cache.reshape(-1, 2)[slots] = np.stack([batch.token_ids.numpy(), adapters], axis=1)
         self.tokens_computed += len(slots)
+        if self.state_bytes:
+            self.advance_states(batch, adapters)
         for index, row in enumerate(batch.output_rows.tolist()):
             sequence = np.searchsorted(starts, row, side="right") - 1
             assert positions[starts[sequence + 1] - 1] + 1 == batch.context_lens[sequence]
@@ -82,6 +87,21 @@ class ToyModel:
             context = self.cache[blocks].reshape(-1, 2)[: positions[row] + 1]
             [adapter] = set(context[:, 1])
             self.hidden[index] = torch.from_numpy(toy_logits(context[:, 0].tolist(), adapter))
+
+    def advance_states(self, batch, adapters):
+        starts, targets, tokens = batch.query_starts.tolist(), batch.state_targets.tolist(), batch.token_ids.tolist()
+        sources = batch.state_sources.tolist()
+        for sequence, source in enumerate(sources):
+            start, stop = starts[sequence : sequence + 2]
+            written = {slot for slot in targets[start:stop] if slot >= 0}
+            assert written.isdisjoint(
+                [*sources[:sequence], *sources[sequence + 1 :], *targets[:start], *targets[stop:]]
+            )
+            state = self.states[source] if source >= 0 else []
+            for row in range(start, stop):
+                state = self.states[targets[row]] = [*state, [tokens[row], adapters[row]]]
+            blocks = batch.block_table[batch.table_rows[sequence]].numpy()
+            assert state == self.cache[blocks].reshape(-1, 2)[: batch.context_lens[sequence]].tolist()
 
     def compute_logits(self, out, hidden, adapter_slots):
         out.copy_(hidden)
@@ -107,15 +127,26 @@ class NoThreeAlike(LogitsProcessor):
 
 
 def toy_engine(
-    *, blocks=64, block_size=4, max_tokens=64, max_seqs=8, drafts=0, overlap=False, mean=True, slots=2, **flags
+    *,
+    blocks=64,
+    block_size=4,
+    max_tokens=64,
+    max_seqs=8,
+    drafts=0,
+    overlap=False,
+    mean=True,
+    slots=2,
+    states=0,
+    **flags,
 ):
     options = EngineOptions(block_size=block_size, **flags)
     max_len = blocks * block_size
     limits = StepLimits(max_tokens, min(max_seqs, max_tokens), max_len, block_size, drafts)
-    model = ToyModel(blocks, block_size, max_tokens)
+    model = ToyModel(blocks, block_size, max_tokens, recurrent=states > 0)
     runner = ModelRunner(
         model, KERNELS, Overlapping() if overlap else Device(), TensorParallelGroup(), limits, eager=False
     )
+    runner.num_states = states
     input_processor = InputProcessor(
         vocab_size=VOCAB + 1,
         max_model_len=max_len,

@@ -32,6 +32,12 @@ class BlockPool:
         if self._block_of.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
 
+    def discard(self, block_hash: bytes) -> None:
+        """Empties the block with this hash, unless it is in use."""
+        if (block := self._block_of.get(block_hash)) is not None and self.is_free(block):
+            del self._evictable[block], self._hash_of[block], self._block_of[block_hash]
+            self._empty.append(block)
+
     def forget_hashes(self) -> None:
         self._empty += self._evictable
         self._evictable.clear()

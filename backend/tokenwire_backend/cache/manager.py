@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from tokenwire_backend.cache.block_pool import BlockPool
 from tokenwire_backend.cache.hashing import block_hash
+from tokenwire_backend.cache.states import StatePlan, StateSlots
 from tokenwire_backend.engine.sequence import Sequence
 
 
@@ -12,7 +13,12 @@ class CacheManager:
         self.pool = BlockPool(num_blocks)
         self.num_blocks = num_blocks
         self.block_size = block_size
+        self.states: StateSlots | None = None
         self._prefix_caching = prefix_caching
+
+    def track_states(self, num_slots: int) -> None:
+        """For a model that keeps recurrent state beside its blocks."""
+        self.states = StateSlots(num_slots, self.block_size, prefix_caching=self._prefix_caching)
 
     @property
     def usage(self) -> float:
@@ -27,11 +33,12 @@ class CacheManager:
             if block is None:
                 break
             hits.append(block)
-        return hits
+        sequence.num_shared = len(hits) * self.block_size
+        return hits[: self.states.blocks_to_last_saved(sequence, len(hits))] if self.states else hits
 
-    def is_next_block_of(self, running: Sequence, sequence: Sequence, hits: Collection[int]) -> bool:
+    def is_next_block_of(self, running: Sequence, sequence: Sequence) -> bool:
         """Whether the first block that `match` missed for `sequence` is one that `running` has yet to compute."""
-        index, size = len(hits), self.block_size
+        index, size = sequence.num_shared // self.block_size, self.block_size
         is_full = (index + 1) * size < min(len(sequence.tokens), len(running.tokens) + 1)
         if not (self._prefix_caching and is_full and running.num_committed <= index * size):
             return False
@@ -45,6 +52,11 @@ class CacheManager:
         missing = -(-num_tokens // self.block_size) - len(sequence.blocks) - len(hits)
         if missing + sum(map(self.pool.is_free, hits)) > self.pool.num_free:
             return False
+        if self.states and not sequence.blocks:
+            # It waits a step for a state that is about to be saved, and does not compute that prefix a second time.
+            start = len(hits) * self.block_size
+            if self.states.is_being_saved(sequence, start) or not self.states.admit(sequence, start):
+                return False
         if hits:
             self.pool.share(hits)
             sequence.blocks += hits
@@ -52,6 +64,16 @@ class CacheManager:
         for _ in range(missing):
             sequence.blocks.append(self.pool.allocate())
         sequence.num_reserved = len(sequence.blocks) * self.block_size
+        return True
+
+    def reserve_drafts(self, sequence: Sequence, count: int, plan: StatePlan | None) -> bool:
+        """Like `reserve`, for drafts after the computed tokens. It adds them to the step's `plan`."""
+        if (self.states and self.states.pool.num_free < count) or not self.reserve(
+            sequence, sequence.num_computed + count
+        ):
+            return False
+        if self.states and plan:
+            self.states.add_drafts(sequence, plan, count)
         return True
 
     def commit(self, sequence: Sequence) -> None:
@@ -70,10 +92,23 @@ class CacheManager:
     def rewind(self, sequence: Sequence, num_tokens: int) -> None:
         """Forgets the last computed tokens, which were rejected drafts. Later tokens overwrite their slots."""
         sequence.num_computed -= num_tokens
+        if self.states:
+            self.states.drop_drafts(sequence, num_tokens)
 
     def release(self, sequence: Sequence) -> None:
         """Frees the sequence's blocks, last block first: more requests share the start of a prefix than its end."""
         self.commit(sequence)
         self.pool.free(reversed(sequence.blocks))
+        if self.states:
+            self.states.release(sequence)
         sequence.blocks = []
         sequence.num_reserved = sequence.num_computed = sequence.num_committed = 0
+
+    def end_step(self) -> None:
+        if self.states:
+            self.states.end_step()
+
+    def forget_prefixes(self) -> None:
+        self.pool.forget_hashes()
+        if self.states:
+            self.states.pool.forget_hashes()

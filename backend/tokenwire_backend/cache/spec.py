@@ -12,3 +12,33 @@ class KVCacheSpec:
 
     def bytes_per_token(self, itemsize: int) -> int:
         return 2 * self.num_kv_heads * self.head_dim * itemsize
+
+
+@dataclass(frozen=True)
+class LatentCacheSpec:
+    """Paged state: one vector for each token. Every rank has all of it."""
+
+    width: int
+
+    def bytes_per_token(self, itemsize: int) -> int:
+        return self.width * itemsize
+
+
+@dataclass(frozen=True)
+class RecurrentStateSpec:
+    """State of a fixed size for each sequence, in fp32."""
+
+    num_bytes: int
+
+    def bytes_per_token(self, itemsize: int) -> int:
+        return 0
+
+
+StateSpec = KVCacheSpec | LatentCacheSpec | RecurrentStateSpec
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    num_blocks: int
+    block_size: int
+    num_states: int = 0  # slots of recurrent state

@@ -59,6 +59,8 @@ class Engine:
     ) -> None:
         if overlap and speculator:
             raise ValueError("a proposer needs each sequence's last token, so speculation cannot overlap steps")
+        if runner.num_states:
+            scheduler.cache.track_states(runner.num_states)
         self.input_processor = input_processor
         self.scheduler = scheduler
         self.runner = runner
@@ -89,7 +91,7 @@ class Engine:
             self._remove(sequence)
 
     def forget_prefixes(self) -> None:
-        self.scheduler.cache.pool.forget_hashes()
+        self.scheduler.cache.forget_prefixes()
 
     def on_weights_replaced(self) -> None:
         """Drops all that was computed from the old weights. No sequence may be left."""
@@ -118,6 +120,7 @@ class Engine:
             self._commit()
         if self.speculator:
             self.speculator.end_step()
+        self.scheduler.cache.end_step()
         self.stats.steps += 1
         return self._collect_outputs()
 

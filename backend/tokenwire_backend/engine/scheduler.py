@@ -20,6 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenwire_backend.cache.manager import CacheManager
+from tokenwire_backend.cache.states import StatePlan
 from tokenwire_backend.engine.adapter_slots import AdapterSlots
 from tokenwire_backend.engine.sequence import Sequence
 from tokenwire_backend.engine.stats import EngineStats
@@ -44,6 +45,7 @@ class ScheduledChunk:
     samples: bool  # the chunk reaches the sequence's last token, so a token is sampled there and after each draft
     drafts: tuple[int, ...] = ()  # speculative tokens, which fill the chunk's last positions
     hidden_positions: range = range(0)  # prompt positions whose hidden states are needed
+    states: StatePlan | None = None  # for a model with recurrent state
 
 
 class Scheduler:
@@ -115,7 +117,7 @@ class Scheduler:
         limits = [min(budget, chunk.sequence.max_len - chunk.stop - 1) for chunk in chunks]
         for chunk, proposal in zip(chunks, propose([chunk.sequence for chunk in chunks], limits), strict=True):
             drafts = tuple(proposal[:budget])
-            if drafts and self.cache.reserve(chunk.sequence, chunk.stop + len(drafts)):
+            if drafts and self.cache.reserve_drafts(chunk.sequence, len(drafts), chunk.states):
                 chunk.drafts = drafts
                 chunk.stop = chunk.sequence.num_computed = chunk.stop + len(drafts)
                 budget -= len(drafts)
@@ -150,7 +152,7 @@ class Scheduler:
     def _admit_beside(self, others: list[Sequence], budget: StepBudget) -> Sequence | None:
         for sequence in self.waiting.front(_MAX_SHARING_PROMPTS):
             hits = self._match(sequence)
-            if any(self.cache.is_next_block_of(other, sequence, hits) for other in others):
+            if any(self.cache.is_next_block_of(other, sequence) for other in others):
                 continue  # it waits for that prefix, and does not compute it a second time
             position = len(hits) * self.cache.block_size
             left = len(sequence.tokens) - position
@@ -216,6 +218,8 @@ class Scheduler:
         if needed := sequence.hidden_positions:
             chunk.hidden_positions = range(needed.start, min(stop, needed.stop))
             sequence.hidden_positions = needed[len(chunk.hidden_positions) :]
+        if self.cache.states:
+            chunk.states = self.cache.states.advance(sequence, start, stop)
         sequence.account.charge(stop - start)
         self.cache.commit(sequence)
         return chunk

@@ -43,10 +43,11 @@ class Sequence:
         self.started = False
         self.is_heavy = False  # its prompt is more than a step's work; see `StepBudget`
 
-        # The cache. The three counts are in tokens.
+        # The cache. The counts are in tokens.
         self.num_reserved = 0  # what `blocks` has room for
         self.num_computed = 0
         self.num_committed = 0  # what has been offered to the prefix cache
+        self.num_shared = 0  # what its last match found cached; recurrent state may be saved for less
         self.blocks: list[int] = []
         # The hashes of full blocks, filled in on demand. A request's choices share one list for their prompt.
         self.prompt_hashes: list[bytes] = []

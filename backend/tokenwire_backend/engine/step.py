@@ -24,6 +24,9 @@ class StepInput:
     # Tokens that the device is still sampling: their indices in `token_ids`, and their rows in the last step's samples.
     in_flight_at: list[int] = field(default_factory=list)
     in_flight_from: list[int] = field(default_factory=list)
+    # Slots of recurrent state: the one that each sequence starts from, and (index into `token_ids`, slot to write).
+    state_sources: list[int] = field(default_factory=list)
+    state_targets: list[tuple[int, int]] = field(default_factory=list)
 
     def output_adapters(self) -> list[int]:
         """The adapter slot of each output row, or nothing if the step uses no adapter."""
@@ -50,6 +53,10 @@ def build_step(plan: list[ScheduledChunk]) -> StepInput:
         if positions := chunk.hidden_positions:
             shift = len(token_ids) - chunk.start
             prompt_rows += range(positions.start + shift, positions.stop + shift)
+        if chunk.states:
+            step.state_sources.append(chunk.states.source)
+            shift = len(token_ids) - chunk.start - 1
+            step.state_targets += [(length + shift, slot) for length, slot in chunk.states.targets.items()]
         if sequence.in_flight_row is None:
             token_ids += sequence.tokens[chunk.start : chunk.stop]
         else:

@@ -1,12 +1,13 @@
 """Causal self-attention over the paged KV cache. Heads are split between ranks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from tokenwire.errors import SetupError
-from tokenwire_backend.cache.spec import KVCacheSpec
+from tokenwire_backend.cache.spec import CacheSize, KVCacheSpec
 from tokenwire_backend.layers.base import Layer, Scope
 from tokenwire_backend.layers.context import StepContext
 from tokenwire_backend.layers.linear import (
@@ -15,11 +16,14 @@ from tokenwire_backend.layers.linear import (
     Sharded,
     column_parallel,
     row_parallel,
+    stored_rows,
 )
 from tokenwire_backend.layers.norm import Norm
 from tokenwire_backend.layers.rope import RotaryEmbedding
+from tokenwire_backend.layers.vector import Vector
 from tokenwire_backend.weights.loader import WeightLoader
-from tokenwire_kernels.ops import AttentionParams
+from tokenwire_backend.weights.specs import MatrixSpec, VectorSpec
+from tokenwire_kernels.ops import AttentionParams, Kernels, KVCache
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,9 @@ class PagedAttention(Layer):
         soft_cap: float,
         q_norm: Norm | None,
         k_norm: Norm | None,
+        rope_interleaved: bool = False,
+        chunked: bool = False,
+        sinks: Vector | None = None,
     ) -> None:
         self.name = scope.name
         self.heads = heads  # this rank's
@@ -72,9 +79,15 @@ class PagedAttention(Layer):
         self.soft_cap = soft_cap
         self.q_norm = q_norm
         self.k_norm = k_norm
+        self.rope_interleaved = rope_interleaved
+        self.chunked = chunked
+        self.sinks = sinks
 
     def state(self) -> KVCacheSpec:
         return KVCacheSpec(self.heads.num_kv_heads, self.heads.head_dim)
+
+    def new_cache(self, kernels: Kernels, size: CacheSize, dtype: torch.dtype) -> KVCache:
+        return kernels.new_cache(size.num_blocks, size.block_size, self.params, dtype)
 
     def load(self, loader: WeightLoader) -> None:
         k_scale, v_scale = loader.source.cache_scales(self.name)
@@ -90,14 +103,19 @@ class PagedAttention(Layer):
             k_norm=self.k_norm.params if self.k_norm else None,
             k_scale=k_scale,
             v_scale=v_scale,
+            rope_interleaved=self.rope_interleaved,
+            chunked=self.chunked,
+            sinks=self.sinks.values if self.sinks else None,
         )
 
-    def forward(self, step: StepContext, qkv: Tensor) -> Tensor:
+    def forward(self, step: StepContext, qkv: Tensor, gate: Tensor | None = None) -> Tensor:
         cache = step.caches[self]
         step.kernels.rope_and_cache(qkv, cache, step.batch, self.params)
         step.state_written(self)
         out = step.scratch("attention", self.heads.num_heads * self.heads.head_dim)
         step.kernels.attention(out, qkv, cache, step.batch, self.params)
+        if gate is not None:
+            step.kernels.multiply_add(out, out, gate, "sigmoid")
         step.tokens_mixed(self)
         return step.live_rows("attention", out)
 
@@ -122,13 +140,35 @@ class GroupedQueryAttention(Layer):
         qkv_bias: bool = False,
         out_bias: bool = False,
         transposed: bool = False,
+        rope_interleaved: bool = False,
+        chunked: bool = False,
+        sinks: str | None = None,
+        gated: bool = False,
+        prepare: Layer | None = None,
     ) -> None:
-        """`qkv` names the three projections, or one module that stores them all. A `window` of 0 is no limit."""
+        """`qkv` names the three projections, or one module that stores them all. A `window` of 0 is no limit.
+
+        If the result is `gated`, the query projection has each head's gate after its query. `prepare` gets the queries,
+        keys and values, each [T, heads, head_dim], and changes them in place ahead of the QK norm and RoPE.
+        """
         queries, keys = heads.shard(scope)
         own = AttentionHeads(len(queries.own) // heads.head_dim, len(keys.own) // heads.head_dim, heads.head_dim)
-        self.qkv_proj = ColumnParallelLinear(
-            column_parallel(scope, qkv, hidden_size, [queries, keys, keys], bias=qkv_bias, transposed=transposed)
-        )
+        spec = column_parallel(scope, qkv, hidden_size, [queries, keys, keys], bias=qkv_bias, transposed=transposed)
+        self.gate_proj = None
+        if gated:
+            shape, size = (2 * queries.size, hidden_size), heads.head_dim
+            query_rows, gate_rows = (
+                tuple(stored_rows(scope / qkv[0], shape, 2 * start + offset, size) for start in queries.own[::size])
+                for offset in (0, size)
+            )
+            spec = replace(spec, slices=query_rows + spec.slices[1:])
+            self.gate_proj = ColumnParallelLinear(MatrixSpec(gate_rows, bias=qkv_bias), output="gate")
+        self.qkv_proj = ColumnParallelLinear(spec)
+        self.prepare = prepare
+        own_sinks = None
+        if sinks:
+            own_heads = (scope.shard(heads.num_heads),)
+            own_sinks = Vector(VectorSpec((scope / sinks).name, heads.num_heads, identity=0.0, parts=own_heads))
         self.attention = PagedAttention(
             scope,
             own,
@@ -138,6 +178,9 @@ class GroupedQueryAttention(Layer):
             soft_cap=soft_cap,
             q_norm=q_norm,
             k_norm=k_norm,
+            rope_interleaved=rope_interleaved,
+            chunked=chunked,
+            sinks=own_sinks,
         )
         self.out_proj = RowParallelLinear(
             row_parallel(scope / out, queries, hidden_size, bias=out_bias, transposed=transposed)
@@ -145,4 +188,9 @@ class GroupedQueryAttention(Layer):
 
     def forward(self, step: StepContext, x: Tensor) -> Tensor:
         qkv = self.qkv_proj(step, x)  # [T, (heads + 2 * kv_heads) * head_dim]
-        return self.out_proj(step, self.attention(step, qkv))  # [T, H]
+        if self.prepare:
+            heads = self.attention.heads
+            by_head = qkv.view(len(qkv), -1, heads.head_dim)
+            self.prepare(step, *by_head.split_with_sizes([heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], 1))
+        gate = self.gate_proj(step, x) if self.gate_proj else None
+        return self.out_proj(step, self.attention(step, qkv, gate))  # [T, H]

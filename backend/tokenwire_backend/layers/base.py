@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
-from tokenwire_backend.cache.spec import KVCacheSpec
+from tokenwire_backend.cache.spec import CacheSize, StateSpec
 from tokenwire_backend.weights.loader import WeightLoader
 from tokenwire_backend.weights.specs import WeightSpec, shard
+from tokenwire_kernels.ops import Kernels
 
 L = TypeVar("L", bound="Layer")
 
@@ -42,9 +44,13 @@ class Layer:
         """What this layer itself, apart from its sublayers, needs from the checkpoint."""
         return ()
 
-    def state(self) -> KVCacheSpec | None:
+    def state(self) -> StateSpec | None:
         """What this layer itself keeps for a sequence between steps."""
         return None
+
+    def new_cache(self, kernels: Kernels, size: CacheSize, dtype: torch.dtype) -> object:
+        """Allocates what `state` declares. A step has it in `caches`."""
+        raise NotImplementedError
 
     def load(self, loader: WeightLoader) -> None:
         """Takes this layer's own weights. Its sublayers already have theirs."""

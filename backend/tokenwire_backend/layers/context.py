@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from tokenwire_backend.layers.base import Layer
 from tokenwire_backend.parallel import TensorParallelGroup
-from tokenwire_kernels.ops import Kernels, KVCache, TokenBatch
+from tokenwire_kernels.ops import Kernels, TokenBatch
 
 W = TypeVar("W")
 
@@ -45,7 +45,7 @@ class StepContext:
         self,
         workspace: Workspace,
         batch: TokenBatch,
-        caches: Mapping[Layer, KVCache],
+        caches: Mapping[Layer, Any],
         *,
         last_stateful_layer: Layer,
         may_drop_rows: bool,

@@ -1,53 +1,115 @@
-"""A mixture of experts: a router picks a few gated MLPs for each token. Every rank has a slice of every expert."""
+"""A mixture of experts: a router picks a few MLPs for each token. Every rank has a slice of every expert."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from tokenwire_backend.layers.base import Layer, Scope
 from tokenwire_backend.layers.context import StepContext
-from tokenwire_backend.layers.linear import Linear, Router, Sharded, column_parallel, row_parallel
-from tokenwire_kernels.ops import Activation
+from tokenwire_backend.layers.linear import (
+    ColumnParallelLinear,
+    Linear,
+    Sharded,
+    column_parallel,
+    replicated,
+    row_parallel,
+)
+from tokenwire_backend.layers.mlp import MLP
+from tokenwire_backend.layers.vector import Vector
+from tokenwire_backend.weights.loader import WeightLoader
+from tokenwire_backend.weights.specs import VectorSpec
+from tokenwire_kernels.ops import Activation, RoutingParams
 
 
-class MixtureOfExperts(Layer):
+class Router(Layer):
+    """Scores each token's experts in fp32. It is whole on every rank, and never quantized at load."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        params: RoutingParams,
+        *,
+        bias: bool = False,
+        score_bias: Scope | None = None,
+        expert_scales: Scope | None = None,
+    ) -> None:
+        """`bias` is that of the matrix. The two scopes name the tensors that complete `params`."""
+        self.num_experts = num_experts
+        self.top_k = top_k
+        self.params = params
+        self.gate = Linear(replace(replicated(scope, num_experts, hidden_size), bias=bias))
+        self._score_bias = score_bias and Vector(VectorSpec(score_bias.name, num_experts, identity=0.0))
+        self._expert_scales = expert_scales and Vector(VectorSpec(expert_scales.name, num_experts, identity=1.0))
+
+    def load(self, loader: WeightLoader) -> None:
+        bias, scales = (each.values if each else None for each in (self._score_bias, self._expert_scales))
+        self.params = replace(self.params, bias=bias, expert_scales=scales)
+
+    def route(self, step: StepContext, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights, both [T, top_k]."""
+        logits = self.gate.project(step, step.scratch("router logits", self.num_experts, torch.float32), x)
+        chosen = step.scratch("chosen experts", self.top_k, torch.int32)
+        weights = step.scratch("expert weights", self.top_k, torch.float32)
+        step.kernels.route(chosen, weights, logits, self.params)
+        return chosen, weights
+
+
+class Experts(Layer):
     def __init__(
         self,
         scope: Scope,
         hidden_size: int,
         intermediate_size: int,
         activation: Activation,
+        count: int,
         *,
-        router: str,
-        gate_up: tuple[str, str],
-        down: str,
-        num_experts: int,
-        top_k: int,
-        normalize: bool,
+        up: Sequence[str] = ("gate_proj", "up_proj"),
+        down: str = "down_proj",
+        bias: bool = False,
+        transposed: bool = False,
+        interleaved: bool = False,
     ) -> None:
-        """With `normalize`, the weights of a token's `top_k` experts are scaled to sum to 1."""
+        """`up` names the gate, if there is one, and the up projection. The last two flags are `MatrixSpec`'s."""
         self.intermediate_size = intermediate_size
-        self.num_experts = num_experts
-        self.top_k = top_k
-        self._normalize = normalize
-        self._activation = activation
-        expert, inner = scope / "experts" / "{}", Sharded(intermediate_size, scope.shard(intermediate_size))
-        self.router = Router(scope / router, hidden_size, num_experts)
-        gate_up_spec = column_parallel(expert, gate_up, hidden_size, [inner, inner])
-        self.gate_up = Linear(replace(gate_up_spec, gated=True, experts=num_experts))
-        self.down = Linear(replace(row_parallel(expert / down, inner, hidden_size), experts=num_experts))
+        self.activation = activation
+        expert, inner = scope / "{}", Sharded(intermediate_size, scope.shard(intermediate_size))
+        up_spec = column_parallel(expert, up, hidden_size, [inner] * len(up), bias=bias, transposed=transposed)
+        down_spec = row_parallel(expert / down, inner, hidden_size, bias=bias, transposed=transposed)
+        self.up = Linear(replace(up_spec, gated=len(up) > 1, experts=count, interleaved=interleaved))
+        self.down = Linear(replace(down_spec, experts=count))
+
+    def forward(self, step: StepContext, x: Tensor, chosen: Tensor, weights: Tensor | None) -> Tensor:
+        """This rank's term of the result."""
+        out, stacks = step.scratch("routed", x.shape[1]), (self.up.weight, self.down.weight)
+        step.kernels.experts(out, x, chosen, weights, *stacks, activation=self.activation, adapters=step.adapters)
+        return out
+
+
+class MixtureOfExperts(Layer):
+    """Every token also goes through the `shared` expert, if there is one, which a sigmoid may gate."""
+
+    def __init__(
+        self, router: Router, experts: Experts, shared: MLP | None = None, shared_gate: Scope | None = None
+    ) -> None:
+        self.router = router
+        self.experts = experts
+        self.shared = shared
+        self.shared_gate = None
+        if shared and shared_gate:
+            self.shared_gate = ColumnParallelLinear(replicated(shared_gate, 1, shared.up.spec.shape[1]), output="gate")
 
     def forward(self, step: StepContext, x: Tensor) -> Tensor:
-        out = step.scratch("update", x.shape[1])
-        step.kernels.experts(
-            out,
-            x,
-            self.router(step, x),  # [T, experts]
-            self.gate_up.weight,
-            self.down.weight,
-            top_k=self.top_k,
-            normalize=self._normalize,
-            activation=self._activation,
-            adapters=step.adapters,
-        )
+        out = self.routed(step, x)
+        if self.shared:
+            gate = self.shared_gate(step, x) if self.shared_gate else None
+            step.kernels.multiply_add(out, self.shared.partial_sum(step, x), gate, "sigmoid", addend=out)
         return step.all_reduce(out)
+
+    def routed(self, step: StepContext, x: Tensor) -> Tensor:
+        """This rank's term of the chosen experts' sum."""
+        return self.experts(step, x, *self.router.route(step, x))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tokenwire_backend.layers.base import Layer, Scope
@@ -23,6 +22,10 @@ class Sharded(NamedTuple):
 
     size: int
     own: range
+
+    @classmethod
+    def whole(cls, size: int) -> "Sharded":
+        return cls(size, range(size))
 
 
 class Linear(Layer):
@@ -47,28 +50,38 @@ class Linear(Layer):
 
 
 class ColumnParallelLinear(Linear):
-    def __init__(self, spec: MatrixSpec, activation: Activation | None = None) -> None:
+    def __init__(self, spec: MatrixSpec, activation: Activation | None = None, output: str = "projection") -> None:
+        """`output` names the scratch for the result. Results that are needed at the same time need different names."""
         super().__init__(spec)
+        self._output = output
         self._activation = activation
         self._out_features = spec.shape[-2] // 2 if spec.gated else spec.shape[-2]
 
     def forward(self, step: StepContext, x: Tensor) -> Tensor:
-        return self.project(step, step.scratch("column-parallel output", self._out_features), x, self._activation)
+        return self.project(step, step.scratch(self._output, self._out_features), x, self._activation)
 
 
 class RowParallelLinear(Linear):
     def forward(self, step: StepContext, x: Tensor) -> Tensor:
-        return step.all_reduce(self.project(step, step.scratch("update", self.weight.out_features), x))
+        return step.all_reduce(self.partial_sum(step, x))
+
+    def partial_sum(self, step: StepContext, x: Tensor) -> Tensor:
+        """This rank's term of the result."""
+        return self.project(step, step.scratch("update", self.weight.out_features), x)
 
 
-class Router(Linear):
-    """Scores each token's experts in fp32. It is whole on every rank, and never quantized."""
+class PerHeadLinear(Linear):
+    """A matrix for each head: from [T, heads, in] to [T, heads, out]."""
 
-    def __init__(self, scope: Scope, hidden_size: int, num_experts: int) -> None:
-        super().__init__(replicated(scope, num_experts, hidden_size))
+    def __init__(self, spec: MatrixSpec, output: str) -> None:
+        super().__init__(spec)
+        self._output = output
 
     def forward(self, step: StepContext, x: Tensor) -> Tensor:
-        return self.project(step, step.scratch("router logits", self.weight.out_features, torch.float32), x)
+        heads, size, _ = self.spec.shape
+        out = step.scratch(self._output, heads * size).view(-1, heads, size)
+        step.kernels.linear_by_head(out, x, self.weight, step.adapters)
+        return out
 
 
 def column_parallel(
@@ -105,6 +118,11 @@ def row_parallel(
 ) -> MatrixSpec:
     own = WeightSlice(scope.name, (out_features, in_features.size), range(out_features), in_features.own)
     return MatrixSpec((own,), transposed, bias, adds_bias=scope.rank == 0)
+
+
+def stored_rows(scope: Scope, shape: tuple[int, int], start: int, count: int) -> WeightSlice:
+    """Some rows of a module, for a matrix whose rows come in another order than the checkpoint's."""
+    return WeightSlice(scope.name, shape, range(start, start + count), range(shape[1]))
 
 
 def replicated(scope: Scope, rows: int, columns: int) -> MatrixSpec:

@@ -40,3 +40,6 @@ class MLP(Layer):
 
     def forward(self, step: StepContext, x: Tensor) -> Tensor:
         return self.down(step, self.up(step, x))
+
+    def partial_sum(self, step: StepContext, x: Tensor) -> Tensor:
+        return self.down.partial_sum(step, self.up(step, x))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from tokenwire_backend.layers.base import Layer, Scope
@@ -31,10 +32,21 @@ class Norm(Layer):
         return x
 
 
+class WeightlessRMSNorm(Norm):
+    def __init__(self, size: int, eps: float) -> None:
+        self._size = size
+        self._eps = eps
+
+    def load(self, loader: WeightLoader) -> None:
+        self.params = NormParams(torch.ones(self._size, device=loader.store.kernels.device), self._eps)
+
+
 class RMSNorm(Norm):
-    def __init__(self, scope: Scope, size: int, eps: float, *, offset: float = 0.0) -> None:
-        """`offset` is added to the stored weight."""
-        self._weight = VectorSpec(f"{scope.name}.weight", size, identity=1 - offset, offset=offset)
+    def __init__(
+        self, scope: Scope, size: int, eps: float, *, offset: float = 0.0, factor: float = 1.0, name: str = "weight"
+    ) -> None:
+        """`offset` is added to the stored weight, which is then multiplied by `factor`."""
+        self._weight = VectorSpec((scope / name).name, size, identity=1 - offset, offset=offset, factor=factor)
         self._eps = eps
 
     def weights(self) -> Sequence[VectorSpec]:
@@ -43,11 +55,16 @@ class RMSNorm(Norm):
     def load(self, loader: WeightLoader) -> None:
         self.params = NormParams(loader.vector(self._weight), self._eps)
 
+    def by_group(self, step: StepContext, out: Tensor, x: Tensor) -> None:
+        """Normalizes each group of the view `x` [T, G, size]."""
+        step.kernels.norm_groups(out, x, self.params.weight, self._eps)
+
 
 class LayerNorm(Norm):
-    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+    def __init__(self, scope: Scope, size: int, eps: float, *, adaptable: bool = True) -> None:
+        """An adapter's own bias is applied only by `forward`, so a norm that works in place is not `adaptable`."""
         self._weight = VectorSpec(f"{scope.name}.weight", size, identity=1.0)
-        self._bias = VectorSpec(f"{scope.name}.bias", size, identity=0.0)
+        self._bias = VectorSpec(f"{scope.name}.bias", size, identity=0.0, adaptable=adaptable)
         self._eps = eps
 
     def weights(self) -> Sequence[VectorSpec]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_backend.layers.base import Layer
+from tokenwire_backend.layers.context import StepContext
 from tokenwire_backend.weights.loader import WeightLoader
 
 _ROWS_AT_ONCE = 4096
@@ -44,3 +45,22 @@ class RotaryEmbedding(Layer):
             angles = torch.outer(torch.arange(start, start + len(rows)).float(), frequencies.float()).double()
             rows.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * gain)
         self.table = table.to(loader.store.kernels.device)
+
+
+class QueryTemperature(Layer):
+    """Sharpens attention far into a context: scales queries by 1 + strength * log(1 + (position + shift) // period)."""
+
+    def __init__(self, strength: float, period: int, shift: int = 0) -> None:
+        self._strength = strength
+        self._period = period
+        self._shift = shift
+
+    def load(self, loader: WeightLoader) -> None:
+        periods = (torch.arange(loader.max_model_len) + self._shift) // self._period
+        self._table = (1 + self._strength * periods.double().log1p()).float()[:, None].to(loader.store.kernels.device)
+
+    def forward(self, step: StepContext, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        gains = step.scratch("query gains", 1, torch.float32)
+        step.kernels.gather(gains, self._table, step.batch.positions)
+        step.kernels.multiply_add(queries, queries, gains[:, None])
+        return queries

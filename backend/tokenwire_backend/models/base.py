@@ -3,20 +3,27 @@
 import contextlib
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from tokenwire_backend.cache.spec import CacheSize, RecurrentStateSpec
 from tokenwire_backend.engine.request import Task
-from tokenwire_backend.layers import Layer, LMHead, MixtureOfExperts, PagedAttention, RotaryEmbedding, Scope
+from tokenwire_backend.layers import Layer, LMHead, PagedAttention, PagedLatentAttention, RotaryEmbedding, Router, Scope
 from tokenwire_backend.layers.context import NoOutputRows, StepContext, Workspace
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.weights.assembly import loaded_bytes
 from tokenwire_backend.weights.loader import WeightLoader
 from tokenwire_backend.weights.specs import WeightMap
 from tokenwire_backend.weights.store import WeightStore
-from tokenwire_kernels.ops import KVCache, TokenBatch
+from tokenwire_kernels.ops import TokenBatch
+
+# A multimodal checkpoint's other towers, and the heads that some models carry for drafting.
+_BESIDE_THE_TEXT_MODEL = (
+    r"^(vision_tower|vision_model|visual|audio_tower|embed_vision|embed_audio)\."
+    r"|^(multi_modal_projector|mm_projector|connector|mtp|mtp_layers)\."
+)
 
 
 class CausalLM(Layer):
@@ -24,7 +31,7 @@ class CausalLM(Layer):
 
     renames: ClassVar[Mapping[str, str]] = {}
     """From a regular expression in a checkpoint's tensor name to what the model calls that part."""
-    unused_tensors: ClassVar[str] = r"rotary_emb\."
+    unused_tensors: str = r"rotary_emb\."
     """A regular expression for tensors that a checkpoint may hold, though the model does not use them."""
 
     lm_head: LMHead
@@ -41,7 +48,8 @@ class CausalLM(Layer):
     @property
     def weight_map(self) -> WeightMap:
         specs = tuple(spec for layer in self.walk() for spec in layer.weights())
-        return WeightMap(specs, self.renames, self.unused_tensors, (self.lm_head.embedding.spec, self.lm_head.spec))
+        unused = f"{self.unused_tensors}|{_BESIDE_THE_TEXT_MODEL}"
+        return WeightMap(specs, self.renames, unused, (self.lm_head.embedding.spec, self.lm_head.spec))
 
     def weight_bytes(self, dtype: torch.dtype, quantization: str | None = None) -> int:
         """What this rank's weights will take, without adapters, by the config. `quantization` is the flag's value."""
@@ -52,12 +60,22 @@ class CausalLM(Layer):
         return sum(state.bytes_per_token(dtype.itemsize) for layer in self.walk() if (state := layer.state()))
 
     @property
+    def state_bytes(self) -> int:
+        """The size of one sequence's recurrent state on this rank, or 0."""
+        return sum(state.num_bytes for layer in self.walk() if isinstance(state := layer.state(), RecurrentStateSpec))
+
+    @property
     def attention_break_even(self) -> float:
         """The position at which a token's attention takes as many multiplications as its matrices do."""
         matrices = (spec for spec in self.weight_map.matrices() if spec.adaptable)
-        top_k = max((layer.top_k for layer in self.find(MixtureOfExperts)), default=1)
-        per_token = sum(math.prod(spec.shape[-2:]) * (top_k if spec.experts else 1) for spec in matrices)
-        return per_token / sum(2 * layer.heads.num_heads * layer.heads.head_dim for layer in self.find(PagedAttention))
+        top_k = max((layer.top_k for layer in self.find(Router)), default=1)
+        per_token = sum(
+            top_k * math.prod(spec.shape[1:]) if spec.experts and not spec.head_stride else math.prod(spec.shape)
+            for spec in matrices
+        )
+        per_position = sum(2 * layer.heads.num_heads * layer.heads.head_dim for layer in self.find(PagedAttention))
+        per_position += sum(each.num_heads * (each.width + each.latent_dim) for each in self.find(PagedLatentAttention))
+        return per_token / per_position
 
     @property
     def default_positions(self) -> int:
@@ -74,17 +92,17 @@ class CausalLM(Layer):
         for layer in layers:
             layer.load(loader)
         self.store, self._workspace = loader.store, workspace
-        self._attention_layers = self.find(PagedAttention)
+        self._stateful_layers = [layer for layer in layers if layer.state()]
         self.hidden = workspace.buffer("output", self.config.hidden_size)
         # A kernel finds a row's adapter by the row's index, so no row is dropped ahead of a layer that needs that.
-        after_attention = layers[layers.index(self._attention_layers[-1]) :]
-        self._may_drop_rows = not any(layer.is_adapted for layer in after_attention)
+        last_layers = layers[layers.index(self._stateful_layers[-1]) :]
+        self._may_drop_rows = not any(layer.is_adapted for layer in last_layers)
 
-    def new_caches(self, num_blocks: int, block_size: int, dtype: torch.dtype) -> list[KVCache]:
-        kernels = self._workspace.kernels
-        return [kernels.new_cache(num_blocks, block_size, layer.params, dtype) for layer in self._attention_layers]
+    def new_caches(self, num_blocks: int, block_size: int, dtype: torch.dtype, num_states: int = 0) -> list[Any]:
+        size = CacheSize(num_blocks, block_size, num_states)
+        return [layer.new_cache(self._workspace.kernels, size, dtype) for layer in self._stateful_layers]
 
-    def run(self, batch: TokenBatch, caches: Sequence[KVCache], slots_with_copies: Collection[int] = ()) -> None:
+    def run(self, batch: TokenBatch, caches: Sequence[Any], slots_with_copies: Collection[int] = ()) -> None:
         """Caches every token of the batch, and leaves the final states of its output rows in `hidden`.
 
         `slots_with_copies` are those of the batch's adapters that have their own table or bias.
@@ -92,8 +110,8 @@ class CausalLM(Layer):
         step = StepContext(
             self._workspace,
             batch,
-            dict(zip(self._attention_layers, caches, strict=True)),
-            last_stateful_layer=self._attention_layers[-1],
+            dict(zip(self._stateful_layers, caches, strict=True)),
+            last_stateful_layer=self._stateful_layers[-1],
             may_drop_rows=self._may_drop_rows,
             slots_with_copies=slots_with_copies,
         )

@@ -88,8 +88,6 @@ class Gemma2(CausalLM):
 
 
 class Gemma3(Gemma2):
-    unused_tensors = rf"{Gemma2.unused_tensors}|^(vision_tower|multi_modal_projector)\."
-
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
         super().__init__(config, scope)
         self.max_positions = config.max_position_embeddings  # its configs already count the RoPE scaling in this

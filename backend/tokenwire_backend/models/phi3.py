@@ -32,4 +32,4 @@ class Phi3(Llama):
     def build_rope(self) -> RotaryEmbedding:
         # The first checkpoints call LongRoPE "su" or "yarn".
         rope_types = ROPE_TYPES | {"su": "longrope", "yarn": "longrope"}
-        return read_rope(self.config, rope_types=rope_types, allow_partial=True)
+        return read_rope(self.config, rope_types=rope_types, default_fraction=1.0)

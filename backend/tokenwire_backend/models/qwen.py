@@ -1,7 +1,20 @@
-"""Qwen2 and 2.5: Llama with a bias on queries, keys and values. Qwen3: with a QK norm instead, dense or MoE."""
+"""Qwen2 and 2.5: Llama with a bias on queries, keys and values. Qwen3: with a QK norm instead, dense or MoE.
 
-from tokenwire_backend.layers import GroupedQueryAttention, Layer, MixtureOfExperts, Scope
+The text models of Qwen-VL are these too, and so is MiMo.
+"""
+
+from tokenwire_backend.layers import (
+    Experts,
+    GroupedQueryAttention,
+    Layer,
+    MixtureOfExperts,
+    RotaryEmbedding,
+    Router,
+    Scope,
+)
 from tokenwire_backend.models.llama import Llama
+from tokenwire_backend.models.rope import read_text_mrope
+from tokenwire_kernels.ops import RoutingParams
 
 
 class Qwen2(Llama):
@@ -49,22 +62,45 @@ class Qwen3Moe(Qwen3):
     def build_mlp(self, layer_scope: Scope, index: int) -> Layer:
         config = self.config
         num_experts, top_k = config.num_experts()
+        scope, routing = layer_scope / "mlp", RoutingParams(normalize=self.normalizes_weights())
+        inner, activation = config.count("moe_intermediate_size"), config.activation("hidden_act")
         experts = MixtureOfExperts(
-            layer_scope / "mlp",
-            config.hidden_size,
-            config.count("moe_intermediate_size"),
-            config.activation("hidden_act"),
-            router="gate",
-            gate_up=("gate_proj", "up_proj"),
-            down="down_proj",
-            num_experts=num_experts,
-            top_k=top_k,
-            normalize=config.flag("norm_topk_prob"),
+            Router(scope / "gate", config.hidden_size, num_experts, top_k, routing),
+            Experts(scope / "experts", config.hidden_size, inner, activation, num_experts),
         )
         every = config.count("decoder_sparse_step")
         is_dense = index in config.items("mlp_only_layers") or (index + 1) % every > 0
         return super().build_mlp(layer_scope, index) if is_dense else experts
 
+    def normalizes_weights(self) -> bool:
+        return self.config.flag("norm_topk_prob")
+
     def slides_by_default(self, index: int) -> bool:
         self.config.skip("max_window_layers")  # published configs have it, but this model has never read it
+        return True
+
+
+class MiMo(Qwen2):
+    def build_attention(self, scope: Scope, index: int) -> Layer:
+        self.config.require("attention_bias", True)
+        self.config.skip("num_nextn_predict_layers")
+        return super().build_attention(scope, index)
+
+
+class Qwen2VL(Qwen2):
+    def build_rope(self) -> RotaryEmbedding:
+        return read_text_mrope(self.config)
+
+
+class Qwen3VL(Qwen3):
+    def build_rope(self) -> RotaryEmbedding:
+        return read_text_mrope(self.config)
+
+    def window(self, index: int) -> int:
+        return 0
+
+
+class Qwen3VLMoe(Qwen3VL, Qwen3Moe):
+    def normalizes_weights(self) -> bool:
+        self.config.require("norm_topk_prob", True)
         return True

@@ -11,13 +11,21 @@ from tokenwire.errors import SetupError
 from tokenwire_backend.layers import Scope
 from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.models.deepseek import DeepseekV2, DeepseekV3, DeepseekV32
 from tokenwire_backend.models.gemma import Gemma2, Gemma3
+from tokenwire_backend.models.gemma4 import Gemma4
+from tokenwire_backend.models.glm import Glm4Moe, GlmMoeDsa
 from tokenwire_backend.models.gpt2 import GPT2
+from tokenwire_backend.models.gpt_oss import GptOss
 from tokenwire_backend.models.llama import Llama
-from tokenwire_backend.models.mistral import Mistral, Mixtral
+from tokenwire_backend.models.llama4 import Llama4
+from tokenwire_backend.models.minimax import MiniMaxM2
+from tokenwire_backend.models.mistral import Ministral3, Mistral, Mixtral
+from tokenwire_backend.models.nemotron_h import NemotronH
 from tokenwire_backend.models.overrides import override_config
 from tokenwire_backend.models.phi3 import Phi3
-from tokenwire_backend.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from tokenwire_backend.models.qwen import MiMo, Qwen2, Qwen2VL, Qwen3, Qwen3Moe, Qwen3VL, Qwen3VLMoe
+from tokenwire_backend.models.qwen_next import Qwen3_5, Qwen3_5Moe, Qwen3Next
 from tokenwire_backend.weights.json_config import JsonConfig
 
 ARCHITECTURES: dict[str, type[CausalLM]] = {
@@ -32,7 +40,36 @@ ARCHITECTURES: dict[str, type[CausalLM]] = {
     "gemma3_text": Gemma3,
     "phi3": Phi3,
     "gpt2": GPT2,
+    "idefics3": Llama,
+    "mistral3": Ministral3,
+    "ministral3": Ministral3,
+    "mimo": MiMo,
+    "qwen2_vl": Qwen2VL,
+    "qwen2_5_vl": Qwen2VL,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VLMoe,
+    "qwen3_next": Qwen3Next,
+    "qwen3_5": Qwen3_5,
+    "qwen3_5_text": Qwen3_5,
+    "qwen3_5_moe": Qwen3_5Moe,
+    "qwen3_5_moe_text": Qwen3_5Moe,
+    "deepseek_v2": DeepseekV2,
+    "deepseek_v3": DeepseekV3,
+    "deepseek_v32": DeepseekV32,
+    "kimi_k2": DeepseekV3,
+    "kimi_k25": DeepseekV3,
+    "glm4_moe": Glm4Moe,
+    "glm4_moe_lite": DeepseekV3,
+    "glm_moe_dsa": GlmMoeDsa,
+    "minimax_m2": MiniMaxM2,
+    "nemotron_h": NemotronH,
+    "gpt_oss": GptOss,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4,
+    "llama4": Llama4,
+    "llama4_text": Llama4,
 }
+_CLASS_STEMS = {"kimi_k2": "deepseekv3"}  # where a model's class is not named for its type
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
@@ -62,9 +99,10 @@ def build_model(config: ModelConfig, rank: int = 0, num_ranks: int = 1) -> Causa
 
 def _check_architecture(config: JsonConfig) -> None:
     model_type, class_names = str(config.get("model_type", "")), [str(name) for name in config.items("architectures")]
-    stem = model_type.removesuffix("_text").replace("_", "")
+    stem = _CLASS_STEMS.get(model_type, model_type.removesuffix("_text").replace("_", ""))
     decoder = re.compile(rf"{re.escape(stem)}(ForCausalLM|LMHeadModel|(Text)?Model|ForConditionalGeneration)", re.I)
-    if model_type not in ARCHITECTURES or (class_names and not any(map(decoder.fullmatch, class_names))):
+    is_decoder = any(decoder.fullmatch(name.replace("_", "")) for name in class_names)
+    if model_type not in ARCHITECTURES or (class_names and not is_decoder):
         raise SetupError(
             f"{config.source} describes {', '.join(class_names) or 'a model'} (model_type {model_type!r}), which is "
             f"not supported. The supported decoders have the model types {', '.join(ARCHITECTURES)}"

@@ -21,20 +21,38 @@ _OPTIONAL = {
 }
 
 
+def rope_section(config: ModelConfig) -> JsonConfig:
+    """The scaling in force. People also add the older key by hand to a newer config."""
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
 def read_rope(
-    config: ModelConfig, *, rope_types: Mapping[str, str] = ROPE_TYPES, allow_partial: bool = False
+    config: ModelConfig,
+    *,
+    rope_types: Mapping[str, str] = ROPE_TYPES,
+    head_dim: int = 0,
+    default_fraction: float | None = None,
+    skipped: Sequence[str] = (),
 ) -> RotaryEmbedding:
-    """The one RoPE that all of a model's layers share. With `allow_partial`, it may rotate only part of each head."""
-    parameters = config.section("rope_parameters")
-    theta = parameters.number("rope_theta", config.number("rope_theta", config.default_theta))
-    if config.get("rope_scaling"):  # the older key, which people also add by hand to a newer config
-        parameters = config.section("rope_scaling")
-    fraction = 1.0
+    """The one RoPE that all of a model's layers share. With a `default_fraction`, it may rotate only part of each head.
+
+    `skipped` are keys of the scaling that the caller has dealt with.
+    """
+    default_theta = config.number("rope_theta", config.default_theta)
+    theta, parameters = config.section("rope_parameters").number("rope_theta", default_theta), rope_section(config)
+    parameters.skip(*skipped)
+    fraction = default_fraction or 1.0
     for section in (config, parameters):
         fraction = section.number("partial_rotary_factor", fraction)
-        if fraction > 1 or (fraction < 1 and not allow_partial):
+        if fraction > 1 or (fraction < 1 and not default_fraction):
             section.refuse("partial_rotary_factor", "this architecture cannot rotate that fraction of a head")
-    return build_rope(config, parameters, theta, int(config.heads.head_dim * fraction), rope_types)
+    return build_rope(config, parameters, theta, int((head_dim or config.heads.head_dim) * fraction), rope_types)
+
+
+def read_text_mrope(config: ModelConfig, default_fraction: float | None = None) -> RotaryEmbedding:
+    """Qwen's multimodal RoPE turns some dims by an image's row and column. In text, those all equal the position."""
+    rope_types, skipped = ROPE_TYPES | {"mrope": "default"}, ("mrope_section", "mrope_interleaved")
+    return read_rope(config, rope_types=rope_types, default_fraction=default_fraction, skipped=skipped)
 
 
 def build_rope(
@@ -55,6 +73,10 @@ def build_rope(
     settings |= {key: value for key in _OPTIONAL.get(kind, []) if (value := parameters.optional(key))}
     if kind == "yarn":
         settings["truncate"] = parameters.flag("truncate", True)
+    if kind == "proportional":  # the other dims get a frequency of 0
+        settings |= {key: parameters.number(key, 1.0) for key in ("partial_rotary_factor", "factor")}
+        if settings["partial_rotary_factor"] > 1:
+            parameters.refuse("partial_rotary_factor", "it must be at most 1")
     if kind == "longrope":
         settings |= {key: parameters.numbers(key, -(-dims // 2)) for key in ("short_factor", "long_factor")}
     if settings["rope_theta"] <= 1:

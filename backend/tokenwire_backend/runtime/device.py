@@ -32,6 +32,8 @@ class Device:
         self.torch = torch.device("cpu")
         self.name = "cpu"
 
+    untouched_bytes = 0  # allocated beside the weights and the cache's blocks, but not yet counted as in use
+
     def bind(self) -> None:
         """Makes this the calling thread's device."""
 

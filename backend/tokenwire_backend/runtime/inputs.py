@@ -11,8 +11,8 @@ from tokenwire_backend.engine.step import StepInput
 from tokenwire_backend.runtime.device import Device
 from tokenwire_kernels.ops import TokenBatch
 
-_TOKEN_FIELDS = ("token_ids", "positions", "slots", "adapters")
-_SEQUENCE_FIELDS = ("query_starts", "context_lens", "table_rows")
+_TOKEN_FIELDS = ("token_ids", "positions", "slots", "adapters", "state_targets")
+_SEQUENCE_FIELDS = ("query_starts", "context_lens", "table_rows", "state_sources")
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,9 @@ class StepShape(NamedTuple):
 
 
 class InputBuffers:
-    def __init__(self, device: Device, limits: StepLimits) -> None:
+    def __init__(self, device: Device, limits: StepLimits, *, recurrent: bool = False) -> None:
         self._device = device
+        self._recurrent = recurrent
         self._block_size = limits.block_size
         sizes = dict.fromkeys((*_TOKEN_FIELDS, "output_rows"), limits.max_tokens)
         sizes |= dict.fromkeys(_SEQUENCE_FIELDS, limits.max_seqs + 1)
@@ -67,6 +68,7 @@ class InputBuffers:
             query_starts=fields["query_starts"][: shape.sequences + 1],
             context_lens=fields["context_lens"][: shape.sequences],
             table_rows=fields["table_rows"][: shape.sequences],
+            state_sources=fields["state_sources"][: shape.sequences],
             block_table=self._table,
             output_rows=fields["output_rows"][: shape.output_rows],
             max_query_len=shape.max_query_len,
@@ -100,6 +102,8 @@ class InputBuffers:
             field[: len(values)] = values
             if len(values) < size:
                 field[len(values) : size] = padding
+        if self._recurrent:
+            self._load_state_slots(step, shape)
         self._device.copy_into(self._buffer, self._staging)
 
     def fill_in_flight(self, step: StepInput, samples: Tensor) -> None:
@@ -107,3 +111,10 @@ class InputBuffers:
         at, source = self._device.upload(np.array([step.in_flight_at, step.in_flight_from], dtype=np.int64))
         # A failed row's token is -1, which must not index the embedding. Its sequence ends at the next commit.
         self.token_ids.index_copy_(0, at, samples.index_select(0, source).clamp_(min=0))
+
+    def _load_state_slots(self, step: StepInput, shape: StepShape) -> None:
+        sources, targets = self._host["state_sources"], self._host["state_targets"]
+        sources[: shape.sequences] = targets[: shape.tokens] = -1
+        sources[: len(step.state_sources)] = step.state_sources
+        for index, slot in step.state_targets:
+            targets[index] = slot

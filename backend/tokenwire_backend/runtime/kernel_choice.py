@@ -6,11 +6,19 @@ import os
 import torch
 
 from tokenwire.errors import SetupError
-from tokenwire_backend.layers import MLP, MixtureOfExperts, PagedAttention
+from tokenwire_backend.layers import (
+    MLP,
+    Experts,
+    PagedAttention,
+    PagedLatentAttention,
+    Recurrence,
+    Router,
+    SparseIndexer,
+)
 from tokenwire_backend.models import CausalLM
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.runtime.device import Device
-from tokenwire_kernels.ops import Kernels, PackedWeight
+from tokenwire_kernels.ops import Kernels, PackedWeight, RoutingParams
 from tokenwire_kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
@@ -24,7 +32,7 @@ class KernelChoice:
         self.capturable = False  # whether every op can be captured in a CUDA graph
         self.description = "the slow reference kernels"
         self._hardware = device.name  # as far as it changes the arithmetic
-        self.kernels = self._choose(model.config.heads.head_dim, threads)
+        self.kernels = self._choose(_head_sizes(model), threads)
         if options.deterministic and not self.kernels.batch_invariant:
             raise SetupError("--deterministic needs the cpu or triton kernels: the reference depends on the batch")
 
@@ -40,11 +48,12 @@ class KernelChoice:
         """Compares each Triton op with the reference on this device, at the model's shapes."""
         if self.kernels.name != "triton" or not self._device.asynchronous:
             return  # on Triton's interpreter the check would take minutes
-        from tokenwire_kernels.selfcheck import check_ops
+        from tokenwire_kernels.selfcheck import LatentShape, check_ops
         from tokenwire_kernels.triton import TritonKernels
 
         assert isinstance(self.kernels, TritonKernels)
-        mlps, mixtures = model.find(MLP), model.find(MixtureOfExperts)
+        mlps, mixtures, routers = model.find(MLP), model.find(Experts), model.find(Router)
+        latents = model.find(PagedLatentAttention)
         failures = check_ops(
             self.kernels,
             dtype=dtype,
@@ -53,8 +62,12 @@ class KernelChoice:
             intermediate_size=(mlps or mixtures)[0].intermediate_size,
             vocab_size=model.vocab_size,
             block_size=self._options.block_size,
-            experts=mixtures[0].num_experts if mixtures else 0,
-            experts_per_token=mixtures[0].top_k if mixtures else 0,
+            experts=routers[0].num_experts if routers else 0,
+            experts_per_token=routers[0].top_k if routers else 0,
+            routing=routers[0].params if routers else RoutingParams(),
+            latents=[LatentShape(each.num_heads, each.latent_dim, each.width) for each in latents],
+            indexers=[LatentShape(each.num_heads, each.width, each.width) for each in model.find(SparseIndexer)],
+            recurrences=[layer.params for layer in model.find(Recurrence)],
             int8=model.quantization == "int8",
             lora_rank=lora_rank,
             matrices=[
@@ -76,7 +89,7 @@ class KernelChoice:
         log.warning("FALLING BACK: %s, so %s", problem, instead)
         self.fallbacks.append(part)
 
-    def _choose(self, head_dim: int, threads: int) -> Kernels:
+    def _choose(self, head_sizes: list[int], threads: int) -> Kernels:
         name, device = self._options.kernels, self._device
         if name == "auto":
             name = "cpu" if device.kind == "cpu" else "triton"
@@ -85,8 +98,8 @@ class KernelChoice:
         if name == "triton" and device.kind == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             raise SetupError("--kernels triton needs a GPU or, to try them slowly on a CPU, TRITON_INTERPRET=1")
         try:
-            if name != "reference" and head_dim % 16:
-                raise _Unusable(f"the {name} kernels need a head size that is a multiple of 16, not {head_dim}")
+            if name != "reference" and (odd := [size for size in head_sizes if size % 16]):
+                raise _Unusable(f"the {name} kernels need a head size that is a multiple of 16, not {odd[0]}")
             if name == "cpu":
                 return self._cpu(threads)
             if name == "triton":
@@ -117,6 +130,15 @@ class KernelChoice:
             ) from None
         self.description = "the triton kernels" + " (deterministic)" * self._options.deterministic
         return kernels
+
+
+def _head_sizes(model: CausalLM) -> list[int]:
+    return [
+        *(layer.heads.head_dim for layer in model.find(PagedAttention)),
+        *(size for layer in model.find(PagedLatentAttention) for size in (layer.latent_dim, layer.width)),
+        *(layer.width for layer in model.find(SparseIndexer)),
+        *(layer.heads.value_dim for layer in model.find(Recurrence)),
+    ]
 
 
 class _Unusable(Exception):

@@ -19,8 +19,9 @@ from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.runtime.device import Device
 from tokenwire_backend.runtime.graphs import GraphSet, Replay
 from tokenwire_backend.runtime.inputs import InputBuffers, StepLimits, StepShape
+from tokenwire_backend.runtime.sizing import count_state_slots
 from tokenwire_backend.weights.loaded_adapter import LoadedAdapter
-from tokenwire_kernels.ops import Kernels, KVCache
+from tokenwire_kernels.ops import Kernels
 
 _MAX_RECORDINGS = 128
 
@@ -43,7 +44,11 @@ class ModelRunner:
         self.device = device
         self.group = group
         self.limits = limits
-        self.caches: list[KVCache] = []
+        self.caches: list[Any] = []
+        self.num_states = 0  # slots of recurrent state
+        if model.state_bytes:
+            self.num_states = group.all_reduce_min(count_state_slots(device, limits, model.state_bytes, group.size))
+        device.untouched_bytes = 0 if device.asynchronous else self.num_states * model.state_bytes
         self.graphs = GraphSet()
         self.replays = 0
         self.max_logit_rows = max(limits.max_samples, 16)
@@ -51,7 +56,7 @@ class ModelRunner:
         self._eager = eager
         self._slots_with_copies: frozenset[int] = frozenset()
         self._output_adapters: list[int] = []  # of the last step
-        self._inputs = InputBuffers(device, limits)
+        self._inputs = InputBuffers(device, limits, recurrent=self.num_states > 0)
         self._logits = torch.empty((self.max_logit_rows, model.vocab_size), device=device.torch)
         self._recording = functools.lru_cache(_MAX_RECORDINGS)(self._record)
 
@@ -64,7 +69,7 @@ class ModelRunner:
         self.graphs.clear()
         self._recording.cache_clear()
         self.caches = []  # frees the old cache before the new one is made
-        self.caches = self.model.new_caches(num_blocks, self.limits.block_size, dtype)
+        self.caches = self.model.new_caches(num_blocks, self.limits.block_size, dtype, self.num_states)
 
     def capture_graphs(self) -> None:
         self.graphs.capture(self.limits, self._capture)

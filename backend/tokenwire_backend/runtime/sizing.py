@@ -5,11 +5,14 @@ from collections.abc import Callable
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.runtime.device import Device, MemoryInfo
+from tokenwire_backend.runtime.inputs import StepLimits
 
 # A CPU shares its memory with the rest of the machine, so by default its cache holds only this many tokens,
 # or one full context if that is more.
 CPU_CACHE_TOKENS = 16384
 _GRAPH_ALLOWANCE = 512 << 20  # graphs are captured after the cache exists, so their memory can't be profiled
+_STATE_SHARE = 1 / 4  # the most that recurrent state takes of the memory that is free beside the weights
+_MIN_SAVED_STATES = 64
 
 
 def format_bytes(count: float) -> str:
@@ -22,6 +25,16 @@ def require_host_memory(num_bytes: int, purpose: str) -> None:
         raise SetupError(
             f"{purpose} would take {format_bytes(num_bytes)} of host memory, and {format_bytes(free)} is free"
         )
+
+
+def count_state_slots(device: Device, limits: StepLimits, state_bytes: int, num_ranks: int) -> int:
+    """Slots of recurrent state: enough for every sequence and its drafts, and for saved states, if those fit.
+
+    With fewer, fewer sequences run at once. Two are the least that can go on from a saved state.
+    """
+    wanted = limits.max_seqs * (1 + limits.max_drafts) + max(_MIN_SAVED_STATES, 2 * limits.max_seqs)
+    free = device.memory().free // (num_ranks if device.kind == "cpu" else 1)
+    return max(2, min(wanted, int(free * _STATE_SHARE) // state_bytes))
 
 
 class MemoryBudget:
@@ -48,7 +61,7 @@ class MemoryBudget:
             used = self._start.free - self._device.memory().free + scratch
             used += 0 if options.enforce_eager else _GRAPH_ALLOWANCE
         else:
-            used = self._weight_bytes
+            used = self._weight_bytes + self._device.untouched_bytes
         room = self._limit - used
         fitting = room // block_bytes
 

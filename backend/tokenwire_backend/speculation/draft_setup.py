@@ -34,6 +34,8 @@ def read_draft_config(options: EngineOptions) -> ModelConfig | None:
     try:
         config = read_config(locate(options.speculative_model, options.speculative_model_revision))
         check_quantization_flag(options.speculative_model_quantization, config.quantization)
+        if build_model(config).state_bytes:
+            raise SetupError("it has recurrent state. Choose one with attention alone, or n-gram lookup")
     except SetupError as error:
         raise SetupError(f"the draft model cannot be served: {error}") from None
     return config

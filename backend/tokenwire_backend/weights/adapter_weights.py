@@ -40,15 +40,17 @@ class LoraCapacity:
 
 def slot_updates(adapter: LoadedAdapter, spec: MatrixSpec, rank: int) -> LoraStack:
     """One slot's entries of a matrix's stack: one, or one for each expert. A fused matrix's B is block-diagonal."""
-    stack, heights = _zero_stack(spec, 1, rank, torch.float32), [len(part.rows) for part in spec.slices]
+    stack = _zero_stack(spec, 1, rank, torch.float32)
+    heights = [len(part.columns if spec.flipped else part.rows) for part in spec.slices]
     for expert, (a, b) in enumerate(zip(stack.a, stack.b, strict=True)):
         updates = _updates_to(spec, adapter, expert)
         ranks = _ranks(updates)
         starts = dict(zip(ranks, accumulate(ranks.values(), initial=0), strict=False))
-        for part, update, rows in zip(spec.slices, updates, torch.split(b, heights), strict=True):
+        for part, update, rows in zip(spec.slices_of(expert), updates, torch.split(b, heights), strict=True):
             if update:
                 run = slice(starts[update.source], starts[update.source] + update.rank)
-                a[run], rows[:, run] = update.factors(adapter.factors.__getitem__, part)
+                own_a, own_b = update.factors(adapter.factors.__getitem__, part)
+                a[run], rows[:, run] = (own_b.T, own_a.T) if spec.flipped else (own_a, own_b)
     return stack
 
 

@@ -17,7 +17,7 @@ from tokenwire.errors import SetupError
 from tokenwire_backend.weights.adapter_targets import TARGET_KEYS, is_target_parameter, is_targeted
 from tokenwire_backend.weights.json_config import JsonConfig
 from tokenwire_backend.weights.safetensors_files import FLOATS, SafetensorsFiles, weight_files
-from tokenwire_backend.weights.specs import VectorSpec, WeightMap, WeightSlice, unwrapped_name
+from tokenwire_backend.weights.specs import MatrixSpec, VectorSpec, WeightMap, WeightSlice, unwrapped_name
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class LoraUpdate:
     expert: int = 0
     experts: int = 1
     first_row: int = 0  # of B, which has the gate's rows and then the up projection's
+    row_step: int = 1  # 2 where those rows alternate
 
     def factors(self, read: Callable[[str], Tensor], wanted: WeightSlice) -> tuple[Tensor, Tensor]:
         """A [rank, columns] and the scaled B [rows, rank] for a slice of the module's weight."""
@@ -54,7 +55,7 @@ class LoraUpdate:
             a, b = read(f"{self.source}.lora_embedding_B").T, read(f"{self.source}.lora_embedding_A").T
         else:
             a = read(f"{self.source}.lora_A.weight")[self.expert * self.rank : (self.expert + 1) * self.rank]
-            b = read(f"{self.source}.lora_B.weight")[self.first_row :, self.expert :: self.experts]
+            b = read(f"{self.source}.lora_B.weight")[self.first_row :: self.row_step, self.expert :: self.experts]
         rows, columns = wanted.rows, wanted.columns
         return a[:, columns.start : columns.stop], b[rows.start : rows.stop].float() * self.scale
 
@@ -148,7 +149,7 @@ def _sort_tensors(
         stack = factor and _STACK.fullmatch(factor[1])
         if stored.dtype not in FLOATS:
             raise SetupError(f"{stored.name} has the type {stored.dtype}: save the adapter unquantized")
-        if factor and (_expert_slices(weights, stack[1]) if stack else factor[1] in modules):
+        if factor and (_expert_stacks(weights, stack[1]) if stack else factor[1] in modules):
             sources[factor[1]] = unwrapped_name(stored.name).removeprefix("base_model.model.").rsplit(".lora_", 1)[0]
         elif replaced not in replaceable:
             raise SetupError(
@@ -194,29 +195,29 @@ def _read_stack(
     config: JsonConfig, files: SafetensorsFiles, source: str, path: str, weights: WeightMap
 ) -> dict[str, LoraUpdate]:
     """The updates in one stacked parameter, by the modules that its experts would have if they were stored apart."""
-    (experts, gate), (_, up), (_, down) = _expert_slices(weights, source.removesuffix(".base_layer"))
-    inner, hidden = gate.shape
+    up, down = _expert_stacks(weights, source.removesuffix(".base_layer"))
+    experts, (inner, hidden) = up.experts, up.slices[0].shape
     # The tensors' names do not say which parameter they are for, but the two never have the same shape.
     a, b = (files.tensors.get(f"{source}.lora_{factor}.weight") for factor in "AB")
-    if a and b and (*b.shape[:1], *a.shape[1:]) == down.shape:
-        parameter, shape, parts = "down_proj", down.shape, [down]
+    if a and b and (*b.shape[:1], *a.shape[1:]) == (hidden, inner):
+        spec, shape = down, (hidden, inner)
     else:
-        parameter, shape, parts = "gate_up_proj", (2 * inner, hidden), [gate, up]
-    target = f"{path.removesuffix('.base_layer')}.{parameter}"
+        spec, shape = up, (len(up.slices) * inner, hidden)
+    target = f"{path.removesuffix('.base_layer')}.{spec.stack_parameter}"
     update = _read_update(config, files, source, target, shape, experts)
     if config.items("target_parameters") and not is_target_parameter(config, target):
         return {}
+    gap, row_step = (1, len(spec.slices)) if spec.interleaved else (inner, 1)
     return {
-        part.module.format(expert): replace(update, expert=expert, first_row=index * inner)
+        part.module.format(expert): replace(update, expert=expert, first_row=index * gap, row_step=row_step)
         for expert in range(experts)
-        for index, part in enumerate(parts)
+        for index, part in enumerate(spec.slices)
     }
 
 
-def _expert_slices(weights: WeightMap, stack: str) -> list[tuple[int, WeightSlice]]:
-    """The gate, up and down projections of a module such as `layers.0.mlp.experts`, each with the number of experts."""
-    stacks = (spec for spec in weights.matrices() if spec.experts)
-    return [(spec.experts, part) for spec in stacks for part in spec.slices if part.module.startswith(f"{stack}.")]
+def _expert_stacks(weights: WeightMap, module: str) -> list[MatrixSpec]:
+    """The up and the down projections of a module such as `layers.0.mlp.experts`."""
+    return [spec for spec in weights.matrices() if spec.experts and spec.slices[0].module.startswith(f"{module}.")]
 
 
 def _adaptable_modules(weights: WeightMap) -> dict[str, tuple[int, int]]:
@@ -235,8 +236,8 @@ def _replaceable_tensors(weights: WeightMap) -> dict[str, tuple[int, ...]]:
     }
     for spec in weights.specs:
         if isinstance(spec, VectorSpec):
-            shapes |= {spec.name: (spec.size,)} if spec.name.endswith(".bias") else {}
-        elif spec.bias:
+            shapes |= {spec.name: (spec.size,)} if spec.name.endswith(".bias") and spec.adaptable else {}
+        elif spec.bias and not spec.experts:
             shapes |= {f"{part.module}.bias": part.shape[:1] for part in spec.slices}
     return shapes
 

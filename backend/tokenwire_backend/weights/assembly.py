@@ -57,7 +57,7 @@ def loaded_bytes(
     dtype: torch.dtype,
     quantization: Quantization | None,
 ) -> int:
-    vectors = sum(4 * spec.size for spec in weights.specs if isinstance(spec, VectorSpec))
+    vectors = sum(4 * spec.num_values for spec in weights.specs if isinstance(spec, VectorSpec))
     return vectors + sum(matrix_bytes(spec, layouts(spec), dtype, quantization) for spec in weights.matrices())
 
 

@@ -1,6 +1,7 @@
 """Reads a model's weights from safetensors files. Every name, shape and type is checked before the first read."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -45,12 +46,15 @@ class CheckpointWeights:
         self._dtype = dtype
         self._quantization = quantization
         # transformers 5 stores all of a layer's experts in two tensors. Earlier versions store each expert apart.
-        self._stacked_experts = any(".experts.gate_up_proj" in name for name in files.tensors)
+        self._stacked_experts = any(re.search(r"\.experts\.(gate_)?up_proj", name) for name in files.tensors)
+        self._stacks_transposed = self._find_orientation(weights)
         self._layouts: dict[str, Layout] = {}  # of the modules that are quantized
         self._check(weights)
         self._staging = StagingBuffer(weights, dtype)
 
     def layouts(self, spec: MatrixSpec) -> list[Layout | None]:
+        if spec.flipped:
+            return [None]
         by_part = [
             {self._layouts.get(self._locate(spec, part, expert)[0].name) for expert in range(spec.experts or 1)}
             for part in range(len(spec.slices))
@@ -59,6 +63,9 @@ class CheckpointWeights:
 
     def matrix(self, spec: MatrixSpec) -> Weight | FusedWeight:
         with self._files.reading() as read:
+            if spec.flipped:
+                heads = (self._read_slice(read, spec, 0, head).dequantize().T for head in range(spec.experts))
+                return Weight(torch.stack([head.to(self._dtype) for head in heads]))
             if any(module.name in self._layouts for module in self._modules(spec)):
                 return assemble_quantized(spec, lambda *index: self._read_slice(read, spec, *index), self._dtype)
             return assemble_floats(
@@ -67,7 +74,13 @@ class CheckpointWeights:
 
     def bias(self, spec: MatrixSpec) -> Tensor:
         with self._files.reading() as read:
-            return torch.cat([read(f"{each.module}.bias", (_as_slice(each.rows),)).float() for each in spec.slices])
+
+            def read_bias(part: int, expert: int) -> Tensor:
+                module, rows = self._locate(spec, part, expert)
+                return read(module.tensor_name("bias"), (expert, rows) if module.stack else (rows,)).float()
+
+            indices = ((part, expert) for expert in range(spec.experts or 1) for part in range(len(spec.slices)))
+            return torch.cat([read_bias(*index) for index in indices]).view(spec.shape[:-1])
 
     def vector(self, spec: VectorSpec) -> Tensor:
         with self._files.reading() as read:
@@ -89,7 +102,7 @@ class CheckpointWeights:
         within = (expert,) if module.stack else ()
         if (layout := self._layouts.get(module.name)) is None:
             whole = read(module.tensor_name("weight"), within)
-            return Weight((whole.T if spec.transposed else whole)[rows, columns])
+            return Weight((whole.T if self._is_transposed(spec) else whole)[rows, columns])
         tensors = {
             suffix: read(name, within).reshape(expected.shape)
             for suffix, expected in layout.tensors(*module.shape).items()
@@ -100,15 +113,35 @@ class CheckpointWeights:
     def _locate(self, spec: MatrixSpec, part: int, expert: int) -> tuple[_StoredModule, slice]:
         """The module that holds a slice, and the slice's rows in it."""
         wanted = spec.slices[part]
-        if not (spec.experts and self._stacked_experts):
-            return _StoredModule(wanted.module.format(expert), wanted.shape), _as_slice(wanted.rows)
+        if not self._is_stacked(spec):
+            rows = _as_slice(wanted.rows, offset=expert * spec.head_stride)
+            return _StoredModule(wanted.module.format(expert), wanted.shape), rows
         (height, width), count = wanted.shape, len(spec.slices)
-        name = wanted.module.partition(".{}.")[0] + (".gate_up_proj" if spec.gated else ".down_proj")
+        name = f"{wanted.module.partition('.{}.')[0]}.{spec.stack_parameter}"
         if spec.interleaved:
             rows = slice(count * wanted.rows.start + part, count * wanted.rows.stop, count)
         else:
             rows = _as_slice(wanted.rows, offset=part * height)
         return _StoredModule(name, (count * height, width), spec.experts), rows
+
+    def _is_stacked(self, spec: MatrixSpec) -> bool:
+        return bool(spec.experts and not spec.head_stride and self._stacked_experts)
+
+    def _is_transposed(self, spec: MatrixSpec) -> bool:
+        if not spec.experts:
+            return spec.transposed
+        return self._is_stacked(spec) and (
+            spec.transposed if self._stacks_transposed is None else self._stacks_transposed
+        )
+
+    def _find_orientation(self, weights: WeightMap) -> bool | None:
+        """Whether stacks of floats are [experts, in, out], if their shapes tell. Qwen3-VL's are stored either way."""
+        for spec in filter(self._is_stacked, weights.matrices()):
+            module = self._locate(spec, 0, 0)[0]
+            stored = self._files.tensors.get(module.tensor_name("weight"))
+            if stored and stored.dtype in FLOATS and module.shape[0] != module.shape[1]:
+                return stored.shape[1:] == module.shape[::-1]
+        return None
 
     def _modules(self, spec: MatrixSpec) -> list[_StoredModule]:
         indices = ((part, expert) for part in range(len(spec.slices)) for expert in range(spec.experts or 1))
@@ -116,18 +149,19 @@ class CheckpointWeights:
 
     def _check(self, weights: WeightMap) -> None:
         vectors = (spec for spec in weights.specs if isinstance(spec, VectorSpec))
-        shapes: dict[str, tuple[int, ...]] = {spec.name: (spec.size,) for spec in vectors}
+        shapes: dict[str, tuple[int, ...]] = {spec.name: spec.stored_shape for spec in vectors}
         checked: set[str] = set()
         for spec in weights.matrices():
             for module in self._modules(spec):
+                lead = (module.stack,) if module.stack else ()
+                if spec.bias:
+                    shapes[module.tensor_name("bias")] = (*lead, module.shape[0])
                 if layout := self._find_layout(module, spec):
                     self._layouts[module.name] = layout
                     checked.update(module.tensor_types(layout), self._zero_bias(module, spec))
                 else:
-                    shape = module.shape[::-1] if spec.transposed else module.shape
-                    shapes[module.tensor_name("weight")] = (module.stack, *shape) if module.stack else shape
-            if spec.bias:
-                shapes |= {f"{each.module}.bias": each.shape[:1] for each in spec.slices}
+                    shape = module.shape[::-1] if self._is_transposed(spec) else module.shape
+                    shapes[module.tensor_name("weight")] = (*lead, *shape)
         self._files.check(shapes, rf"{weights.unused}|{self._quantization.unused}|\.(k|v|kv)_scale$", checked)
 
     def _find_layout(self, module: _StoredModule, spec: MatrixSpec) -> Layout | None:

@@ -39,10 +39,10 @@ class DummyWeights:
         return Weight(matrix)
 
     def bias(self, spec: MatrixSpec) -> Tensor:
-        return torch.zeros(spec.shape[-2])
+        return torch.zeros(spec.shape[:-1])
 
     def vector(self, spec: VectorSpec) -> Tensor:
-        return torch.full((spec.size,), spec.identity)
+        return torch.full(spec.stored_shape, spec.identity)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         return 1.0, 1.0

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
+
+import torch
+from torch import Tensor
 
 from tokenwire_kernels.weight import Quantization
 
@@ -12,7 +15,7 @@ MatrixKind = Literal["linear", "embedding", "head", "replicated"]
 
 # torch.compile, DDP, FSDP and activation checkpointing each add a level to the names of the modules that they wrap.
 _TRAINING_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|module)\.")
-_WRAPPER_PREFIX = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
+_WRAPPER_PREFIX = re.compile(r"^((base_model|model|transformer|language_model|text_model|backbone)\.)+")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class MatrixSpec:
     """A matrix made of its slices, one below the other, and then `padding` rows of zeros."""
 
     slices: tuple[WeightSlice, ...]
-    transposed: bool = False  # the checkpoint stores [in, out]
+    transposed: bool = False  # the checkpoint stores [in, out]; of experts, only where one tensor holds a whole stack
     bias: bool = False  # the checkpoint has one
     adds_bias: bool = True  # where ranks' results are summed, only one of them may add it
     gated: bool = False  # the first half of the rows is the gate, and the second the up projection
@@ -39,11 +42,27 @@ class MatrixSpec:
     padding: int = 0
     experts: int = 0  # above 0 for a stack of this many matrices
     interleaved: bool = False  # where one tensor holds a whole stack, its gate and up rows alternate, as in gpt-oss
+    head_stride: int = 0  # above 0 for a stack of one module's heads: each has the slice this many rows further on
+    flipped: bool = False  # the layer multiplies by each slice's transpose, which is held in floats
 
     @property
     def shape(self) -> tuple[int, ...]:
         rows, columns = sum(len(each.rows) for each in self.slices) + self.padding, len(self.slices[0].columns)
-        return (self.experts, rows, columns) if self.experts else (rows, columns)
+        shape = (columns, rows) if self.flipped else (rows, columns)
+        return (self.experts, *shape) if self.experts else shape
+
+    @property
+    def stack_parameter(self) -> str:
+        """The name of the tensor that holds a whole stack of experts, where a checkpoint has one."""
+        return "gate_up_proj" if self.gated else "up_proj" if self.slices[0].module.endswith("up_proj") else "down_proj"
+
+    def slices_of(self, index: int) -> list[WeightSlice]:
+        """The slices of one matrix of a stack."""
+        shift = index * self.head_stride
+        return [
+            replace(each, module=each.module.format(index), rows=range(each.rows.start + shift, each.rows.stop + shift))
+            for each in self.slices
+        ]
 
     def quantized_at_load(self, quantization: Quantization | None) -> Quantization | None:
         """fp8 has only three bits of precision, so it leaves the vocabulary's tables alone, as in vLLM."""
@@ -52,12 +71,29 @@ class MatrixSpec:
 
 @dataclass(frozen=True)
 class VectorSpec:
-    """A norm's weight or bias. It is whole on every rank, and is kept in fp32."""
+    """A small parameter, such as a norm's weight. It is kept in fp32."""
 
     name: str
     size: int
     identity: float  # the stored value with which it changes nothing
     offset: float = 0.0  # is added to the stored values
+    factor: float = 1.0  # and they are then multiplied by this
+    parts: tuple[range, ...] = ()  # the entries that this rank keeps, in order; by default all
+    taps: int = 0  # above 0 for a convolution's [size, 1, taps], which is kept as [taps, entries]
+    adaptable: bool = True  # if it is a bias, an adapter may bring its own
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (self.size, 1, self.taps) if self.taps else (self.size,)
+
+    @property
+    def num_values(self) -> int:
+        return (sum(map(len, self.parts)) or self.size) * (self.taps or 1)
+
+    def prepare(self, stored: Tensor) -> Tensor:
+        """What a layer keeps of the checkpoint's tensor."""
+        own = torch.cat([stored[part.start : part.stop] for part in self.parts]) if self.parts else stored
+        return ((own[:, 0].T if self.taps else own) + self.offset) * self.factor
 
 
 WeightSpec = MatrixSpec | VectorSpec

@@ -71,14 +71,15 @@ class WeightStore:
             self._matrices[spec], self.layouts[spec] = self._pack(spec, matrix, stack), matrix.layout
             if stack:
                 self._stack_ranks[spec] = stack.a.shape[1]
-        if matrix.bias is not None:
+        if matrix.bias is not None and not spec.experts:
             self._host_biases[spec] = matrix.bias
         return self._matrices[spec]
 
     def write_vector(self, spec: VectorSpec, stored: Tensor) -> Tensor:
+        values = spec.prepare(stored)
         if spec not in self._vectors:
-            self._vectors[spec] = torch.empty(spec.size, device=self.kernels.device)
-        return self._vectors[spec].copy_(stored + spec.offset)
+            self._vectors[spec] = torch.empty(values.shape, device=self.kernels.device)
+        return self._vectors[spec].copy_(values)
 
     def write_adapter(self, slot: int, adapter: LoadedAdapter) -> None:
         """Leaves nothing of the slot's last adapter."""

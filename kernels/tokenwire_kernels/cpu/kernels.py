@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, float32, int32
 
+from tokenwire_kernels.cpu import mixers
 from tokenwire_kernels.cpu._native import isas, start
 from tokenwire_kernels.cpu.guard import RecordingGuard, unguarded
 from tokenwire_kernels.cpu.memory import Arena, untouched
@@ -17,7 +18,6 @@ from tokenwire_kernels.cpu.packer import FLOATS, PanelPacker
 from tokenwire_kernels.cpu.program import (
     ACTIVATIONS,
     NO_MATRIX_WITH_LORA,
-    NO_ROWS,
     CpuKVCache,
     OpKind,
     Program,
@@ -30,11 +30,15 @@ from tokenwire_kernels.ops import (
     AttentionParams,
     Kernels,
     KVCache,
+    LatentCache,
     LoraStack,
     NormParams,
     PackedWeight,
+    RecurrenceParams,
+    RoutingParams,
     SamplingTensors,
     TokenBatch,
+    as_groups,
 )
 from tokenwire_kernels.packing import lora_dtype, parts_to_pack
 from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
@@ -87,7 +91,7 @@ class CpuKernels(Kernels):
     def with_bias(self, matrix: PackedWeight, bias: Tensor) -> PackedWeight:
         if not matrix.parts:
             return replace(matrix, bias=bias.to(float32, copy=True))
-        biases = bias.split_with_sizes([part.out_features for part in matrix.parts])
+        biases = bias.split_with_sizes([part.out_features for part in matrix.parts], -1)
         return replace(matrix, parts=tuple(map(self.with_bias, matrix.parts, biases)))
 
     def new_cache(self, num_blocks: int, block_size: int, params: AttentionParams, dtype: torch.dtype) -> KVCache:
@@ -98,6 +102,9 @@ class CpuKernels(Kernels):
         # Huge pages would not speed attention up, and every layer would page-fault 2 MiB in the same step.
         keys, values = (untouched(shape, dtype, huge=False) for _ in range(2))
         return CpuKVCache(keys, values, block_size, num_blocks * block_size)
+
+    def untouched(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return untouched(shape, dtype, huge=False)
 
     @unguarded
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
@@ -123,6 +130,39 @@ class CpuKernels(Kernels):
         self._submit(p)
 
     @unguarded
+    def norm_groups(self, out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> None:
+        p, shape = self._program(), out.shape
+        require(weight is None or (weight.shape[-1], weight.stride(-1)) == (shape[2], 1), "the weight must fit a group")
+        structs = p.view("out", out, shape) + p.view("x", x, shape) + p.view("weight", weight, shape, broadcast=True)
+        p.add(OpKind.NORM_GROUPS, structs, "d", eps)
+        self._submit(p)
+
+    @unguarded
+    def multiply_add(
+        self,
+        out: Tensor,
+        x: Tensor,
+        gate: Tensor | None = None,
+        activation: Activation | None = None,
+        addend: Tensor | None = None,
+    ) -> None:
+        p, shape = self._program(), as_groups(out).shape
+        views = {"out": out, "x": x, "gate": None if gate is None else gate.expand(out.shape), "addend": addend}
+        structs = (
+            p.view(name, None if each is None else as_groups(each), shape, broadcast=name == "gate")
+            for name, each in views.items()
+        )
+        p.add(OpKind.MULTIPLY_ADD, b"".join(structs), "q", ACTIVATIONS[activation])
+        self._submit(p)
+
+    @unguarded
+    def rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> None:
+        p = self._program()
+        structs = p.view("x", x, x.shape) + p.rope_table(rope, x.shape[2])
+        p.add(OpKind.ROTATE, structs, "2q", p.address("positions", positions, int32, len(x)), interleaved)
+        self._submit(p)
+
+    @unguarded
     def linear(
         self,
         out: Tensor,
@@ -141,7 +181,7 @@ class CpuKernels(Kernels):
         source = p.address("x", x, float32, count, matrix.in_features)
         require(source != out.data_ptr() or not count, "linear cannot write over its input")
 
-        def add(out: Tensor, part: PackedWeight, activation: Activation | None, cap: float, times_out: bool) -> None:
+        def add(out: Tensor, part: PackedWeight, activation: str | None, cap: float, times_out: bool) -> None:
             structs = p.rows("out", out, sliced=True) + p.matrix_with_lora(part)
             chosen = p.address("adapters", adapters if part.lora else None, int32, count)
             p.add(OpKind.LINEAR, structs, "4qd", source, chosen, ACTIVATIONS[activation], times_out, cap)
@@ -150,7 +190,7 @@ class CpuKernels(Kernels):
             add(out, matrix, activation, soft_cap, False)
         elif matrix.gated:
             add(out, matrix.parts[0], activation, 0.0, False)
-            add(out, matrix.parts[1], None, soft_cap, True)
+            add(out, matrix.parts[1], "clamped_up" if activation == "clamped_swiglu" else None, soft_cap, True)
         else:
             slices = out.split_with_sizes([part.out_features for part in matrix.parts], 1)
             for columns, part in zip(slices, matrix.parts, strict=True):
@@ -158,33 +198,60 @@ class CpuKernels(Kernels):
         self._submit(p)
 
     @unguarded
+    def linear_by_head(self, out: Tensor, x: Tensor, stack: PackedWeight, adapters: Tensor | None = None) -> None:
+        require(stack.experts and not (stack.gated or stack.parts), "linear_by_head takes one plain stack")
+        p, shape = self._program(), (len(out), stack.experts)
+        p.address("out", out, float32, *shape, stack.out_features)
+        structs = p.rows("out", out.view(-1, stack.out_features)) + p.matrix_with_lora(stack)
+        chosen = p.address("adapters", adapters if stack.lora else None, int32, len(out))
+        p.add(OpKind.LINEAR_BY_HEAD, structs, "2q", p.address("x", x, float32, *shape, stack.in_features), chosen)
+        self._submit(p)
+
+    @unguarded
+    def route(self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams) -> None:
+        p, (count, experts), top_k, groups = self._program(), logits.shape, chosen.shape[1], params.groups
+        require(0 < top_k <= experts, "top_k must be from 1 to the number of experts")
+        fits = 0 < params.top_groups <= groups and experts % groups == 0 and (groups == 1 or experts > groups)
+        require(fits, "the groups must be equal, of two experts or more, and at least top_groups")
+        p.add(
+            OpKind.ROUTE,
+            p.rows("logits", logits),
+            "9qd",
+            p.address("chosen", chosen, int32, count, top_k),
+            p.address("weights", weights, float32, count, top_k),
+            p.address("bias", params.bias, float32, experts),
+            p.address("expert_scales", params.expert_scales, float32, experts),
+            *(top_k, params.scoring == "sigmoid", params.normalize, groups, params.top_groups, params.scale),
+        )
+        self._submit(p)
+
+    @unguarded
     def experts(
         self,
         out: Tensor,
         x: Tensor,
-        router_logits: Tensor,
-        gate_up: PackedWeight,
+        chosen: Tensor,
+        weights: Tensor | None,
+        up: PackedWeight,
         down: PackedWeight,
         *,
-        top_k: int,
-        normalize: bool,
         activation: Activation,
         adapters: Tensor | None = None,
     ) -> None:
-        require(0 < top_k <= gate_up.experts == down.experts, "both stacks need the same experts, and at least top_k")
-        fits = gate_up.gated and not down.gated and gate_up.out_features == 2 * down.in_features
-        require(fits, "gate_up must be gated, and down must take what it gives")
-        p, stacks = self._program(), gate_up.parts or (gate_up,)
-        gate_and_up = b"".join(map(p.matrix_with_lora, stacks)) + (b"" if gate_up.parts else NO_MATRIX_WITH_LORA)
+        require(0 < up.experts == down.experts, "both stacks need the same experts")
+        fits = not down.gated and up.out_features == (1 + up.gated) * down.in_features
+        require(fits, "down must take what up gives")
+        p, stacks, (count, top_k) = self._program(), up.parts or (up,), (len(out), chosen.shape[1])
+        gate_and_up = b"".join(map(p.matrix_with_lora, stacks)) + (b"" if up.parts else NO_MATRIX_WITH_LORA)
         p.add(
             OpKind.EXPERTS,
             p.rows("out", out, down.out_features) + gate_and_up + p.matrix_with_lora(down),
             "6q",
-            p.address("x", x, float32, out.shape[0], gate_up.in_features),
-            p.address("router_logits", router_logits, float32, out.shape[0], gate_up.experts),
-            p.address("adapters", adapters if stacks[0].lora or down.lora else None, int32, out.shape[0]),
+            p.address("x", x, float32, count, up.in_features),
+            p.address("weights", weights, float32, count, top_k),
+            p.address("chosen", chosen, int32, count, top_k),
+            p.address("adapters", adapters if stacks[0].lora or down.lora else None, int32, count),
             top_k,
-            normalize,
             ACTIVATIONS[activation],
         )
         self._submit(p)
@@ -192,16 +259,14 @@ class CpuKernels(Kernels):
     @unguarded
     def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         p = self._program()
-        size, table = params.head_dim, NO_ROWS
-        if params.rope is not None:
-            table, rotary = p.rows("the RoPE table", params.rope), params.rope.shape[1]
-            require(rotary <= size and rotary % 2 == 0, "RoPE must rotate an even number of a head's dimensions")
+        size, table = params.head_dim, p.rope_table(params.rope, params.head_dim)
         p.add(
             OpKind.ROPE,
             p.attention_layer(qkv, cache, params) + p.norm(params.q_norm, size) + p.norm(params.k_norm, size) + table,
-            "2q",
+            "3q",
             p.address("positions", batch.positions, int32, qkv.shape[0]),
             p.address("slots", batch.slots, int32, qkv.shape[0]),
+            params.rope_interleaved,
         )
         self._submit(p)
 
@@ -212,7 +277,7 @@ class CpuKernels(Kernels):
         p.add(
             OpKind.ATTENTION,
             p.attention_layer(qkv, cache, params),
-            "9q2d",
+            "9q2d2q",
             p.address("out", out, float32, qkv.shape[0], params.num_heads * params.head_dim),
             p.address("query_starts", batch.query_starts, int32, sequences + 1),
             p.address("context_lens", batch.context_lens, int32, sequences),
@@ -224,8 +289,40 @@ class CpuKernels(Kernels):
             params.window,
             params.scale,
             params.soft_cap,
+            p.address("sinks", params.sinks, float32, params.num_heads),
+            params.chunked,
         )
         self._submit(p)
+
+    def cache_latents(self, x: Tensor, cache: LatentCache, batch: TokenBatch) -> None:
+        self._run(mixers.cache_latents, x, cache, batch)
+
+    def select_tokens(
+        self, selected: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: TokenBatch
+    ) -> None:
+        self._run(mixers.select_tokens, selected, queries, weights, cache, batch)
+
+    def latent_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rope_queries: Tensor,
+        cache: LatentCache,
+        batch: TokenBatch,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> None:
+        self._run(mixers.latent_attention, out, queries, rope_queries, cache, batch, scale, selected)
+
+    def causal_conv(
+        self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, weight: Tensor, bias: Tensor | None
+    ) -> None:
+        self._run(mixers.causal_conv, out, x, states, batch, weight, bias)
+
+    def recurrence(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, batch: TokenBatch, params: RecurrenceParams
+    ) -> None:
+        self._run(mixers.recurrence, out, qkv, gates, states, batch, params)
 
     @unguarded
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
@@ -294,6 +391,11 @@ class CpuKernels(Kernels):
             action()
         else:
             self._recording.program.add_action(action)
+
+    @unguarded
+    def _run(self, write_op: Callable[..., None], *arguments: object) -> None:
+        write_op(p := self._program(), *arguments)
+        self._submit(p)
 
     def _program(self) -> Program:
         return self._recording.program or Program(self._context)

@@ -32,8 +32,9 @@ class PanelPacker:
     ) -> PanelWeight:
         """`lora` already has the type to store it in."""
         shape, sizes = parts[0].shape, [part.shape[-2] for part in parts]
-        require(len(shape) == 2 or bias is None, "a stack of experts takes no bias")
-        require(bias is None or bias.shape == (sum(sizes),), f"the bias must be a vector of {sum(sizes)}")
+        require(
+            bias is None or bias.shape == (*shape[:-2], sum(sizes)), f"the bias must be {[*shape[:-2], sum(sizes)]}"
+        )
         if lora is not None:
             require(len(shape) == 2 or len(lora.a) % shape[0] == 0, "each adapter needs LoRA weights for every expert")
             found, whole = f"{list(lora.a.shape)} and {list(lora.b.shape)}", [sum(sizes), shape[-1]]
@@ -45,7 +46,7 @@ class PanelPacker:
         packed = []
         for index, part in enumerate(parts):
             rows = slice(sum(sizes[:index]), sum(sizes[: index + 1]))
-            own_bias = None if bias is None else bias[rows].detach().to(torch.float32, copy=True).contiguous()
+            own_bias = None if bias is None else bias[..., rows].detach().to(torch.float32, copy=True).contiguous()
             matrix = replace(self._matrix(part, interleaved, int8), bias=own_bias)
             if a is not None and lora is not None:
                 b = self._matrix(Weight(lora.b[:, rows]), interleaved)

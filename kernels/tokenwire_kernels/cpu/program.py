@@ -5,7 +5,7 @@ tensor and keeps it alive.
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, partial
@@ -28,12 +28,13 @@ TYPES = {
     torch.float8_e8m0fnu: 10,
 }
 CODES = {"int8": 3, "fp8": 4, "fp4": 5, "uint4": 6, "uint5": 7, "uint6": 8}  # in the same enum
-ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu2": 3, "sigmoid": 4, "clamped_swiglu": 5, "clamped_up": 6}
 NO_ROWS = bytes(32)
 _NO_SCALING = bytes(128)
 _NO_MATRIX = bytes(64) + _NO_SCALING
 NO_MATRIX_WITH_LORA = 3 * _NO_MATRIX
 _NO_NORM = bytes(32)
+_NO_VIEW = bytes(56)
 
 
 class OpKind(IntEnum):
@@ -49,6 +50,16 @@ class OpKind(IntEnum):
     MASK = 9
     LOG_SOFTMAX = 10
     SAMPLE = 11
+    NORM_GROUPS = 12
+    MULTIPLY_ADD = 13
+    ROTATE = 14
+    LINEAR_BY_HEAD = 15
+    ROUTE = 16
+    CACHE_LATENTS = 17
+    SELECT_TOKENS = 18
+    LATENT_ATTENTION = 19
+    CAUSAL_CONV = 20
+    RECURRENCE = 21
 
 
 def require(condition: object, problem: str) -> None:
@@ -116,11 +127,12 @@ class PanelWeight(PackedWeight):
         bits = 8 if scaling is None else CODE_TYPES[scaling.format].bits
         weight_shape, scale_shape = packed_shapes(count, self.out_features, self.in_features, self.gated, bits)
         require((self.scale is not None) == (dtype is torch.int8), "int8 weights, and only they, have scales")
+        bias_shape = (count, self.out_features) if self.experts else (self.out_features,)
         return struct.pack(
             "8q",
             _checked("a packed weight", self.weight, dtype, weight_shape),
             0 if self.scale is None else _checked("scale", self.scale, torch.float32, scale_shape),
-            0 if self.bias is None else _checked("bias", self.bias, torch.float32, (self.out_features,)),
+            0 if self.bias is None else _checked("bias", self.bias, torch.float32, bias_shape),
             TYPES[dtype] if scaling is None else CODES[scaling.format],
             self.out_features,
             self.in_features,
@@ -186,6 +198,18 @@ class Program:
             address, stride = self.address(name, tensor, torch.float32, count, size), size
         return struct.pack("4q", address, count, size, stride)
 
+    def view(self, name: str, tensor: Tensor | None, shape: Sequence[int], *, broadcast: bool = False) -> bytes:
+        """[count, groups, size] of fp32 with any strides. With `broadcast`, a group may be one number."""
+        if tensor is None:
+            return _NO_VIEW
+        tensor = tensor.expand(shape) if broadcast else tensor
+        if tensor.dtype is not torch.float32 or tensor.shape != tuple(shape) or not tensor.is_cpu or 0 in shape[1:]:
+            found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            raise ValueError(f"{name} must be torch.float32 {list(shape)} on the CPU, not {found}")
+        row_stride, group_stride, step = tensor.stride()
+        require(step == 1 or shape[2] == 1 or (broadcast and step == 0), f"{name} must have contiguous groups")
+        return struct.pack("7q", self.hold(tensor), *shape, row_stride, group_stride, min(step, 1))
+
     def matrix(self, matrix: PackedWeight) -> bytes:
         if not isinstance(matrix, PanelWeight):
             raise ValueError("this matrix was not packed by the CPU kernels")
@@ -197,6 +221,13 @@ class Program:
         base = self.matrix(matrix)
         assert isinstance(matrix, PanelWeight)
         return base + (b"".join(map(self.matrix, matrix.lora_stacks)) if matrix.lora_stacks else 2 * _NO_MATRIX)
+
+    def rope_table(self, table: Tensor | None, head_dim: int) -> bytes:
+        if table is None:
+            return NO_ROWS
+        rows, rotary = self.rows("the RoPE table", table), table.shape[1]
+        require(rotary <= head_dim and rotary % 2 == 0, "RoPE must rotate an even number of a head's dimensions")
+        return rows
 
     def norm(self, norm: NormParams | None, size: int) -> bytes:
         if norm is None:
@@ -231,3 +262,4 @@ def check_attention_params(params: AttentionParams) -> None:
     if not 0 < params.num_kv_heads <= params.num_heads or params.num_heads % params.num_kv_heads:
         raise ValueError(f"{params.num_heads} query params cannot share {params.num_kv_heads} KV params evenly")
     require(params.window >= 0, "a window cannot be negative")
+    require(params.window or not params.chunked, "chunked attention needs a window")

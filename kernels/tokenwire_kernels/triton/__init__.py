@@ -16,18 +16,39 @@ from tokenwire_kernels.ops import (
     Activation,
     AttentionParams,
     KVCache,
+    LatentCache,
     NormParams,
     PackedWeight,
+    RecurrenceParams,
+    RoutingParams,
     SamplingTensors,
     TokenBatch,
 )
 from tokenwire_kernels.reference import ReferenceKernels
-from tokenwire_kernels.triton import attention, epilogue, experts, lora, matmul, quantized, rope, sample
+from tokenwire_kernels.triton import (
+    attention,
+    epilogue,
+    experts,
+    indexer,
+    latent,
+    lora,
+    matmul,
+    quantized,
+    recurrent,
+    rope,
+    routing,
+    sample,
+    views,
+)
 from tokenwire_kernels.triton import logits as logits_ops
 from tokenwire_kernels.triton.language import INTERPRETED
 from tokenwire_kernels.triton.rows import gather_rows, normalize
 
-_READ_ON_THE_HOST = {"experts", "rope_and_cache", "attention"}  # the reference's versions read tensor values
+# The reference's versions of these read tensor values.
+_READ_ON_THE_HOST = {
+    *("experts", "rope_and_cache", "attention"),
+    *("cache_latents", "select_tokens", "latent_attention", "causal_conv", "recurrence"),
+}
 
 
 class TritonKernels(ReferenceKernels):
@@ -72,6 +93,25 @@ class TritonKernels(ReferenceKernels):
         if len(out):
             normalize(out, x, norm, residual)
 
+    def norm_groups(self, out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> None:
+        if len(out):
+            views.norm_groups(out, x, weight, eps)
+
+    def multiply_add(
+        self,
+        out: Tensor,
+        x: Tensor,
+        gate: Tensor | None = None,
+        activation: Activation | None = None,
+        addend: Tensor | None = None,
+    ) -> None:
+        if len(out):
+            views.multiply_add(out, x, gate, activation, addend)
+
+    def rotate(self, x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> None:
+        if len(x):
+            views.rotate(x, rope, positions, interleaved)
+
     def linear(
         self,
         out: Tensor,
@@ -99,23 +139,28 @@ class TritonKernels(ReferenceKernels):
         if matrix.gated or matrix.bias is not None or update or activation or soft_cap:
             epilogue.apply_epilogue(out, y, bias=matrix.bias, lora=update, activation=activation, soft_cap=soft_cap)
 
+    def linear_by_head(self, out: Tensor, x: Tensor, stack: PackedWeight, adapters: Tensor | None = None) -> None:
+        if len(out):
+            experts.linear_by_head(out, x, stack, adapters, self._num_sms)
+
+    def route(self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams) -> None:
+        if len(logits):
+            routing.route(chosen, weights, logits, params)
+
     def experts(
         self,
         out: Tensor,
         x: Tensor,
-        router_logits: Tensor,
-        gate_up: PackedWeight,
+        chosen: Tensor,
+        weights: Tensor | None,
+        up: PackedWeight,
         down: PackedWeight,
         *,
-        top_k: int,
-        normalize: bool,
         activation: Activation,
         adapters: Tensor | None = None,
     ) -> None:
         if len(out):
-            experts.fused_experts(
-                out, x, router_logits, gate_up, down, top_k, normalize, activation, adapters, self._num_sms
-            )
+            experts.fused_experts(out, x, chosen, weights, up, down, activation, adapters, self._num_sms)
 
     def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         if len(qkv):
@@ -124,6 +169,41 @@ class TritonKernels(ReferenceKernels):
     def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         if len(batch.context_lens) and batch.max_query_len:
             attention.attention(out, qkv, cache, batch, params, self._num_sms, self._deterministic)
+
+    def cache_latents(self, x: Tensor, cache: LatentCache, batch: TokenBatch) -> None:
+        if len(x):
+            latent.cache_latents(x, cache, batch)
+
+    def select_tokens(
+        self, selected: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: TokenBatch
+    ) -> None:
+        if len(selected):
+            indexer.select_tokens(selected, queries, weights, cache, batch, self._num_sms)
+
+    def latent_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rope_queries: Tensor,
+        cache: LatentCache,
+        batch: TokenBatch,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> None:
+        if len(out):
+            latent.latent_attention(out, queries, rope_queries, cache, batch, scale, selected, self._num_sms)
+
+    def causal_conv(
+        self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, weight: Tensor, bias: Tensor | None
+    ) -> None:
+        if len(out):
+            recurrent.causal_conv(out, x, states, batch, weight, bias)
+
+    def recurrence(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, batch: TokenBatch, params: RecurrenceParams
+    ) -> None:
+        if len(out):
+            recurrent.recurrence(out, qkv, gates, states, batch, params)
 
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         if len(rows):

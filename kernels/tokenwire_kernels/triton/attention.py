@@ -42,7 +42,9 @@ def _tiles(
 ) -> tuple[_AttentionTile, _AttentionTile]:
     """The tiles of short and of long sequences, sized to fit registers and the 99 KiB of shared memory of an L4."""
     chunk = max(16, min(64, 16384 // (lanes * element_size)))
-    if element_size == 4 and lanes > 32:  # without tensor cores, a dot's operands fill the registers
+    if lanes > 256 or (
+        element_size == 4 and lanes > 32
+    ):  # large heads, or dots without tensor cores, fill the registers
         short = long = both = _AttentionTile(16, chunk, warps=8)
     else:
         short = _AttentionTile(16 if group <= 16 else 32, chunk)
@@ -87,12 +89,12 @@ def attention(
 
     def launch(tile: _AttentionTile, grid: tuple[int, int], is_long: bool, splits: int) -> None:
         _attend[grid](
-            out, scratch, qkv, as_bytes(cache.keys), as_bytes(cache.values),
+            out, scratch, qkv, as_bytes(cache.keys), as_bytes(cache.values), params.sinks,
             batch.query_starts, batch.context_lens, batch.table_rows, batch.block_table, width,
             sequences, short_len, int(is_long), splits, run_bits, min(params.window or _NO_WINDOW, _NO_WINDOW),
             scale / cap if cap else scale * _LOG2_E, cap * _LOG2_E, float(v_scale),
             params.num_heads, params.num_kv_heads, params.head_dim, cache.block_size, cap > 0, deterministic,
-            tile.rows, tile.chunk, lanes,
+            params.chunked, tile.rows, tile.chunk, lanes,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not deterministic,
         )  # fmt: skip
 
@@ -103,8 +105,9 @@ def attention(
     if parallel_splits > 1:
         rows = max(1, 512 // lanes)
         _merge[sequences * short_len, cdiv(params.num_heads, rows)](
-            out, scratch, batch.query_starts, batch.context_lens, short_len, parallel_splits, short.chunk << run_bits,
-            float(v_scale), params.num_heads, params.head_dim, rows, lanes, enable_fp_fusion=not deterministic,
+            out, scratch, params.sinks, batch.query_starts, batch.context_lens, short_len, parallel_splits,
+            short.chunk << run_bits, float(v_scale), params.num_heads, params.head_dim, rows, lanes,
+            enable_fp_fusion=not deterministic,
         )  # fmt: skip
 
 
@@ -118,6 +121,7 @@ def _attend(
     qkv: Pointer,
     keys: Pointer,
     values: Pointer,
+    sinks: Pointer,
     starts: Pointer,
     lengths: Pointer,
     table_rows: Pointer,
@@ -138,6 +142,7 @@ def _attend(
     BLOCK: tl.constexpr,
     CAPPED: tl.constexpr,
     MERGE_IN_ORDER: tl.constexpr,
+    CHUNKED: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
     LANES: tl.constexpr,
@@ -156,7 +161,8 @@ def _attend(
     cached = tl.load(lengths + sequence) - count
     blocks = table + tl.load(table_rows + sequence).to(tl.int64) * table_width
     # These rows see the positions from `low` up to `end`.
-    low = tl.maximum(cached + tile * ROWS // GROUP + 1 - window, 0)
+    first = cached + tile * ROWS // GROUP
+    low = first // window * window if CHUNKED else tl.maximum(first + 1 - window, 0)
     end = cached + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, count)
     used = tl.minimum(splits, ((end - 1) // CHUNK >> run_bits) + 1)
     if ((count > short_len) != (is_long != 0)) | (tile * ROWS >= count * GROUP) | (split >= used):
@@ -170,18 +176,19 @@ def _attend(
     q = tl.load(qkv + (at * (HEADS + 2 * KV_HEADS) + head)[:, None] * D + d, mask, 0.0)
     keys += kv_head * BLOCK * D
     values += kv_head * BLOCK * D
+    reach = ((cached + token) % window + 1)[:, None] if CHUNKED else window
 
     if MERGE_IN_ORDER:
-        max_score, exp_sum, acc = _empty_state(ROWS, LANES)
+        max_score, exp_sum, acc = empty_state(ROWS, LANES)
         for i in range(split, tl.where(parallel_splits > 1, split + 1, used)):
             new_max, new_sum, new_acc = _attend_split(
-                q, cached + token, keys, values, blocks, low, end, i, splits, run_bits, window, scale, cap,
+                q, cached + token, keys, values, blocks, low, end, i, splits, run_bits, reach, scale, cap,
                 KV_HEADS, D, BLOCK, CAPPED, CHUNK,
             )  # fmt: skip
-            max_score, exp_sum, acc = _merge_states(max_score, exp_sum, acc, new_max, new_sum, new_acc)
+            max_score, exp_sum, acc = merge_states(max_score, exp_sum, acc, new_max, new_sum, new_acc)
     else:
         max_score, exp_sum, acc = _attend_split(
-            q, cached + token, keys, values, blocks, low, end, split, splits, run_bits, window, scale, cap,
+            q, cached + token, keys, values, blocks, low, end, split, splits, run_bits, reach, scale, cap,
             KV_HEADS, D, BLOCK, CAPPED, CHUNK,
         )  # fmt: skip
 
@@ -191,7 +198,15 @@ def _attend(
         tl.store(part + D, max_score, token < count)
         tl.store(part + D + 1, exp_sum, token < count)
     else:
+        exp_sum = _add_sink(exp_sum, max_score, sinks, head, token < count)
         tl.store(out + (at * HEADS + head)[:, None] * D + d, acc * tl.div_rn(v_scale, exp_sum)[:, None], mask)
+
+
+@inline
+def _add_sink(exp_sum: Value, max_score: Value, sinks: Pointer, head: Value, mask: Value) -> Value:
+    if sinks is not None:
+        exp_sum += tl.exp2(tl.fma(tl.load(sinks + head, mask, 0.0), 1.4426950408889634, -max_score))  # log2(e)
+    return exp_sum
 
 
 @inline
@@ -208,7 +223,7 @@ def _find_sequence(
 
 
 @inline
-def _empty_state(ROWS: tl.constexpr, LANES: tl.constexpr) -> tuple[Value, Value, Value]:
+def empty_state(ROWS: tl.constexpr, LANES: tl.constexpr) -> tuple[Value, Value, Value]:
     """The online softmax's state: the largest score, the sum of 2 ** (score - largest), and the weighted values."""
     return (
         tl.full((ROWS,), _EMPTY_MAX, tl.float32),
@@ -256,7 +271,7 @@ def _attend_split(
     CAPPED: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tuple[Value, Value, Value]:
-    max_score, exp_sum, acc = _empty_state(q.shape[0], q.shape[1])
+    max_score, exp_sum, acc = empty_state(q.shape[0], q.shape[1])
     d = tl.arange(0, q.shape[1])[None, :]
     first = _chunks_before(low // CHUNK, split, splits, run_bits)
     base = _chunk_start(first, split, splits, run_bits, CHUNK)
@@ -291,10 +306,10 @@ def _attend_split(
 
 
 @inline
-def _merge_states(
+def merge_states(
     max_score: Value, exp_sum: Value, acc: Value, new_max: Value, new_sum: Value, new_acc: Value
 ) -> tuple[Value, Value, Value]:
-    """Merges two softmax states. Merging with `_empty_state` changes no bit."""
+    """Merges two softmax states. Merging with `empty_state` changes no bit."""
     merged_max = tl.maximum(max_score, new_max)
     old, new = tl.exp2(max_score - merged_max), tl.exp2(new_max - merged_max)
     return merged_max, tl.fma(exp_sum, old, new_sum * new), tl.fma(acc, old[:, None], new_acc * new[:, None])
@@ -304,6 +319,7 @@ def _merge_states(
 def _merge(
     out: Pointer,
     scratch: Pointer,
+    sinks: Pointer,
     starts: Pointer,
     lengths: Pointer,
     short_len: Value,
@@ -325,12 +341,13 @@ def _merge(
     d = tl.arange(0, LANES)[None, :]
     head_mask = head < HEADS
     mask = head_mask[:, None] & (d < D)
-    max_score, exp_sum, acc = _empty_state(ROWS, LANES)
+    max_score, exp_sum, acc = empty_state(ROWS, LANES)
     for split in tl.range(0, tl.minimum(parallel_splits, position // run_length + 1), num_stages=6):
         part = scratch + ((tl.program_id(0) * HEADS + head) * parallel_splits + split) * (D + _TAIL)
         new_max, new_sum = tl.load(part + D, head_mask, 0.0), tl.load(part + D + 1, head_mask, 0.0)
-        max_score, exp_sum, acc = _merge_states(
+        max_score, exp_sum, acc = merge_states(
             max_score, exp_sum, acc, new_max, new_sum, tl.load(part[:, None] + d, mask, 0.0)
         )
     at = (start + token).to(tl.int64) * HEADS + head
+    exp_sum = _add_sink(exp_sum, max_score, sinks, head, head_mask)
     tl.store(out + at[:, None] * D + d, acc * tl.div_rn(v_scale, exp_sum)[:, None], mask)

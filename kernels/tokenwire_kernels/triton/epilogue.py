@@ -3,8 +3,10 @@
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_kernels.ops import Activation
+from tokenwire_kernels.ops import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from tokenwire_kernels.triton.language import Pointer, Value, cdiv, dot, flat_tile, inline, kernel, tanh
+
+_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 def apply_epilogue(
@@ -48,15 +50,31 @@ def _epilogue(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row_mask, column_mask = row < count, column < WIDTH
     x = _affine(y, bias, shrunk, b, adapters, row, row_mask, column, column_mask, Y_WIDTH, RANK)
+    x = activate(x, ACTIVATION)
+    if Y_WIDTH != WIDTH:
+        up = _affine(y, bias, shrunk, b, adapters, row, row_mask, column + WIDTH, column_mask, Y_WIDTH, RANK)
+        if ACTIVATION == "clamped_swiglu":
+            up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1
+        x *= up
+    if CAPPED:
+        x = cap * tanh(x / cap)
+    tl.store(out + row * WIDTH + column, x, row_mask & column_mask)
+
+
+@inline
+def activate(x: Value, ACTIVATION: tl.constexpr) -> Value:
     if ACTIVATION == "silu":
         x = x / (1 + tl.exp(-x))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi)
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
-    if Y_WIDTH != WIDTH:
-        x *= _affine(y, bias, shrunk, b, adapters, row, row_mask, column + WIDTH, column_mask, Y_WIDTH, RANK)
-    if CAPPED:
-        x = cap * tanh(x / cap)
-    tl.store(out + row * WIDTH + column, x, row_mask & column_mask)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif ACTIVATION == "clamped_swiglu":
+        x = tl.where(x > _LIMIT, _LIMIT, x)
+        x = x / (1 + tl.exp(x * -_ALPHA))
+    return x
 
 
 @inline

@@ -18,7 +18,7 @@ def rope_and_cache(qkv: Tensor, cache: KVCache, batch: TokenBatch, params: Atten
         batch.positions, batch.slots, params.rope, tokens, query_tiles,
         *_unpack(params.q_norm), *_unpack(params.k_norm),
         params.num_heads, params.num_kv_heads, params.head_dim, 0 if params.rope is None else params.rope.shape[1] // 2,
-        cache.block_size, rows, lanes,
+        params.rope_interleaved, cache.block_size, rows, lanes,
     )  # fmt: skip
 
 
@@ -50,6 +50,7 @@ def _rope_and_cache(
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
     HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
@@ -62,7 +63,9 @@ def _rope_and_cache(
         token = row // HEADS
         row_mask = token < tokens
         source = qkv + token.to(tl.int64) * WIDTH + row % HEADS * D
-        x = _apply_rope(source, positions + token, row_mask, d, rope, q_weight, q_bias, q_eps, Q_CENTER, D, HALF)
+        x = apply_rope(
+            source, positions + token, row_mask, d, rope, q_weight, q_bias, q_eps, Q_CENTER, D, HALF, INTERLEAVED
+        )
         tl.debug_barrier()  # another thread may not yet have read the value that this one overwrites
         tl.store(source + d, x, row_mask & (d < D))
     else:
@@ -72,21 +75,23 @@ def _rope_and_cache(
         row_mask = slot >= 0
         source = qkv + token.to(tl.int64) * WIDTH + (HEADS + head) * D
         value = tl.load(source + KV_HEADS * D + d, row_mask & (d < D))
-        x = _apply_rope(source, positions + token, row_mask, d, rope, k_weight, k_bias, k_eps, K_CENTER, D, HALF)
+        x = apply_rope(
+            source, positions + token, row_mask, d, rope, k_weight, k_bias, k_eps, K_CENTER, D, HALF, INTERLEAVED
+        )
         at = (((slot // BLOCK).to(tl.int64) * KV_HEADS + head) * BLOCK + slot % BLOCK) * D + d
-        tl.store(keys + at, _to_cache(x, keys, k_scale), row_mask & (d < D))
-        tl.store(values + at, _to_cache(value, values, v_scale), row_mask & (d < D))
+        tl.store(keys + at, to_cache(x, keys, k_scale), row_mask & (d < D))
+        tl.store(values + at, to_cache(value, values, v_scale), row_mask & (d < D))
 
 
 @inline
-def _to_cache(x: Value, cache: Pointer, scale: Value) -> Value:
+def to_cache(x: Value, cache: Pointer, scale: Value) -> Value:
     if cache.dtype.element_ty == tl.uint8:
         x = to_fp8(tl.div_rn(x.to(tl.float32), scale))
     return x
 
 
 @inline
-def _apply_rope(
+def apply_rope(
     source: Pointer,
     position: Pointer,
     row_mask: Value,
@@ -98,9 +103,14 @@ def _apply_rope(
     CENTER: tl.constexpr,
     D: tl.constexpr,
     HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> Value:
     mask, rotary_mask = row_mask & (d < D), row_mask & (d < 2 * HALF)
-    partner = tl.where(d < HALF, d + HALF, d - HALF)
+    if INTERLEAVED:
+        is_first, partner, pair = d % 2 == 0, d ^ 1, d // 2
+    else:
+        is_first = d < HALF
+        partner, pair = tl.where(is_first, d + HALF, d - HALF), tl.where(is_first, d, d - HALF)
     x = tl.load(source + d, mask, 0.0).to(tl.float32)
     y = tl.load(source + partner, rotary_mask, 0.0).to(tl.float32)
     if weight is not None:
@@ -114,7 +124,7 @@ def _apply_rope(
             x += tl.load(bias + d, d < D, 0.0)
             y += tl.load(bias + partner, d < 2 * HALF, 0.0)
     if HALF > 0:
-        angle = rope + tl.load(position, row_mask, 0).to(tl.int64) * (2 * HALF) + tl.where(d < HALF, d, d - HALF)
+        angle = rope + tl.load(position, row_mask, 0).to(tl.int64) * (2 * HALF) + pair
         cos, sin = tl.load(angle, rotary_mask, 1.0), tl.load(angle + HALF, rotary_mask, 0.0)
-        x = tl.fma(x, cos, tl.where(d < HALF, -y, y) * sin)
+        x = tl.fma(x, cos, tl.where(is_first, -y, y) * sin)
     return x

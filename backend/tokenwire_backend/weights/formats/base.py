@@ -82,7 +82,9 @@ class QuantizationConfig:
         return None
 
     def expected_layouts(self, spec: MatrixSpec) -> list[Layout | None]:
-        return [self.layout(each.module.format(0), spec.kind) for each in spec.slices]
+        modules = [each.module.format(0) for each in spec.slices]
+        by_module = {name: None if spec.flipped else self.layout(name, spec.kind) for name in set(modules)}
+        return [by_module[name] for name in modules]
 
     def applied_at_load(self, flag: str | None) -> Quantization | None:
         """What --quantization does to the weights. For a quantized checkpoint it only names the method."""

@@ -117,9 +117,12 @@ static void attend_segment(const struct attention_plan *plan, const struct segme
     }
 }
 
-INLINE float *out_of(const struct attention_plan *plan, const struct task *task, int64_t index) {
-    const struct attention_layer *layer = &plan->op->layer;
-    return plan->op->out + head_offset(plan, task, task->first_row + index, layer->heads * layer->head_dim);
+INLINE void write_row(const struct attention_plan *plan, const struct task *task, int64_t index,
+                      const struct softmax_state *state) {
+    const struct attention_op *op = plan->op;
+    const uint32_t row = task->first_row + index;
+    float *out = op->out + head_offset(plan, task, row, op->layer.heads * op->layer.head_dim);
+    write_result(&op->layer, out, state, op->sinks ? op->sinks + task->head * plan->group + row % plan->group : NULL);
 }
 
 static void attention_piece(const void *job, int64_t number, struct workspace *workspace) {
@@ -145,7 +148,7 @@ static void attention_piece(const void *job, int64_t number, struct workspace *w
         attend_segment(plan, &segment, &chunk, &d);
         segment = next;
     }
-    for (int64_t r = 0; r < merged_rows; r++) write_result(layer, out_of(plan, task, r), state_at(layer, d.merged, r));
+    for (int64_t r = 0; r < merged_rows; r++) write_row(plan, task, r, state_at(layer, d.merged, r));
 }
 
 static void merge_task(const void *job, int64_t number, struct workspace *workspace) {
@@ -156,7 +159,7 @@ static void merge_task(const void *job, int64_t number, struct workspace *worksp
         clear_state(workspace->scratch, layer->head_dim);
         for (int64_t at = r; at < work_of(task); at += task->rows)
             merge_states(workspace->scratch, state_at(layer, plan->states, task->states + at), layer->head_dim);
-        write_result(layer, out_of(plan, task, r), workspace->scratch);
+        write_row(plan, task, r, workspace->scratch);
     }
 }
 

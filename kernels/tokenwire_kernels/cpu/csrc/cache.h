@@ -73,8 +73,13 @@ INLINE void copy_token(enum type type, const struct attention_layer *layer, int6
     }
 }
 
-static void apply_rope(float *x, const float *angles, int64_t half) {
-    for (int64_t i = 0; i < half; i += LANES) {
+static void apply_rope(float *x, const float *angles, int64_t half, bool interleaved) {
+    for (int64_t i = 0; interleaved && i < half; i++) {
+        const float cos = angles[i], sin = angles[half + i], first = x[2 * i], second = x[2 * i + 1];
+        x[2 * i] = first * cos - second * sin;
+        x[2 * i + 1] = second * cos + first * sin;
+    }
+    for (int64_t i = 0; !interleaved && i < half; i += LANES) {
         vec cos = load_at(angles, i, half, 0), sin = load_at(angles + half, i, half, 0);
         vec first = load_at(x, i, half, 0), second = load_at(x + half, i, half, 0);
         store_at(x, i, half, first * cos - second * sin);
@@ -96,7 +101,8 @@ static void rope_token(const void *job, int64_t token, struct workspace *workspa
         const struct norm *norm = head < layer->heads ? &op->q_norm : &op->k_norm;
         float *x = row + head * size;
         if (norm->weight) normalize(x, x, size, norm);
-        if (op->table.data) apply_rope(x, op->table.data + op->positions[token] * op->table.stride, op->table.size / 2);
+        if (op->table.data)
+            apply_rope(x, op->table.data + op->positions[token] * op->table.stride, op->table.size / 2, op->interleaved);
     }
     for (int64_t head = 0; slot >= 0 && head < layer->kv_heads; head++) {
         const float *key = row + (layer->heads + head) * size;

@@ -38,9 +38,13 @@ static void merge_states(struct softmax_state *into, const struct softmax_state 
         store(into->values + i, fmadd(load(into->values + i), old, load(next->values + i) * new));
 }
 
-static void write_result(const struct attention_layer *layer, float *out, const struct softmax_state *state) {
+/* A `sink` is one more score, whose value is zero. */
+static void write_result(const struct attention_layer *layer, float *out, const struct softmax_state *state,
+                         const float *sink) {
     const int64_t size = layer->head_dim;
-    const float factor = (float)cache_factor(layer, layer->v_scale) / reduce_sum(state->weights);
+    float total = reduce_sum(state->weights);
+    if (sink) total += exp_of(min_vec(splat(88), splat(*sink - state->max_score)))[0];
+    const float factor = (float)cache_factor(layer, layer->v_scale) / total;
     for (int64_t i = 0; i < size; i += LANES) store(out + i, load(state->values + i) * factor + 0.0f); /* no -0 */
 }
 

@@ -47,9 +47,29 @@ INLINE vec tanh_of(vec x) {
 
 INLINE vec soft_capped(vec x, float cap) { return cap * tanh_of(x / cap); }
 
-INLINE vec activate(vec x, enum activation activation) {
-    if (activation == IDENTITY) return x;
-    /* Both are x * sigmoid(u), since (1 + tanh y) / 2 = sigmoid(2 y). */
-    vec u = activation == SILU ? x : x * fmadd(x * x, splat(0.0713548163f), splat(1.59576912f));
-    return x / (1 + exp_of(min_vec(splat(88), -u)));
+/* x * sigmoid(u) */
+INLINE vec times_sigmoid(vec x, vec u) { return x / (1 + exp_of(min_vec(splat(88), -u))); }
+
+/* log(1 + exp(x)). The quotient makes up for what 1 + e loses of a small e. */
+INLINE vec softplus_of(vec x) {
+    vec e = exp_of(-absolute(x)), sum = 1 + e;
+    return max_vec(splat(0), x) + blend(sum == 1, e, log_of(sum) * (e / (sum - 1)));
 }
+
+static const float SWIGLU_ALPHA = 1.702f, SWIGLU_LIMIT = 7; /* as in ops.py */
+
+INLINE vec activate(vec x, enum activation activation) {
+    switch (activation) {
+    case SILU: return times_sigmoid(x, x);
+    case GELU_TANH: /* (1 + tanh y) / 2 = sigmoid(2 y) */
+        return times_sigmoid(x, x * fmadd(x * x, splat(0.0713548163f), splat(1.59576912f)));
+    case RELU_SQUARED: x = max_vec(splat(0), x); return x * x;
+    case SIGMOID: return times_sigmoid(splat(1), x);
+    case CLAMPED_GATE: x = min_vec(splat(SWIGLU_LIMIT), x); return times_sigmoid(x, SWIGLU_ALPHA * x);
+    case CLAMPED_UP: return max_vec(splat(-SWIGLU_LIMIT), min_vec(splat(SWIGLU_LIMIT), x)) + 1;
+    default: return x;
+    }
+}
+
+/* What is applied to the other half of a gated matrix. */
+INLINE enum activation up_activation(enum activation gate) { return gate == CLAMPED_GATE ? CLAMPED_UP : IDENTITY; }

@@ -8,12 +8,18 @@
 #include "pack.h"
 #include "matmul.h"
 #include "linear.h"
+#include "experts.h"
 
 #include "norm.h"
 #include "cache.h"
 #include "chunk.h"
 #include "tasks.h"
 #include "attention.h"
+
+#include "views.h"
+#include "latent.h"
+#include "indexer.h"
+#include "recurrent.h"
 
 #include "logits.h"
 #include "sample.h"
@@ -41,6 +47,16 @@ static failure run_op(struct pool *pool, struct header header, const char *field
         OP(MASK, mask)
         OP(LOG_SOFTMAX, log_softmax)
         OP(SAMPLE, sample)
+        OP(NORM_GROUPS, norm_groups)
+        OP(MULTIPLY_ADD, multiply_add)
+        OP(ROTATE, rotate)
+        OP(LINEAR_BY_HEAD, linear_by_head)
+        OP(ROUTE, route)
+        OP(CACHE_LATENTS, cache_latents)
+        OP(SELECT_TOKENS, select_tokens)
+        OP(LATENT_ATTENTION, latent_attention)
+        OP(CAUSAL_CONV, causal_conv)
+        OP(RECURRENCE, recurrence)
     }
     return MALFORMED;
 }

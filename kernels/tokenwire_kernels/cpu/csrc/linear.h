@@ -1,6 +1,6 @@
-/* The ops made of matrix products: `linear` and `experts`, with their LoRA updates. */
+/* `linear` with its LoRA updates, and the grouping of rows by matrix that experts.h uses too. */
 
-enum { ORDER_BUFFER, BANDS_BUFFER, CHOICES_BUFFER, TOPK_WEIGHTS_BUFFER, INNER_BUFFER, RESULTS_BUFFER };
+enum { ORDER_BUFFER, BANDS_BUFFER, CHOICES_BUFFER, INNER_BUFFER, RESULTS_BUFFER };
 enum { LORA_ORDER_BUFFER = RESULTS_BUFFER + 1, LORA_BANDS_BUFFER, LORA_CHOICES_BUFFER, SHRUNK_BUFFER };
 
 /* Choices of a matrix from a stack, sorted by matrix so that each is read once. */
@@ -79,98 +79,4 @@ static failure linear(struct pool *pool, const struct linear_op *op) {
     job.bands = bands;
     job.band_count = cut_bands(bands, 0, rows, 0);
     return matmul(pool, job);
-}
-
-struct moe {
-    const struct experts_op *op;
-    int32_t *choices;    /* [rows][top_k] */
-    float *topk_weights; /* [rows][top_k] */
-    const int32_t *entries;
-    const float *results;
-};
-
-static void route_row(const void *job, int64_t row, struct workspace *workspace) {
-    const struct moe *moe = job;
-    const int64_t count = moe->op->gate_up.base.count, top_k = moe->op->top_k;
-    const float *logits = moe->op->router + row * count;
-    int32_t *choices = moe->choices + row * top_k;
-    float *topk_weights = moe->topk_weights + row * top_k, *weights = workspace->scratch;
-    bool *taken = memset(weights + count, 0, count);
-    for (int64_t rank = 0; rank < top_k; rank++) { /* safe with NaN, which a padding row may hold */
-        int64_t best = -1;
-        for (int64_t expert = 0; expert < count; expert++)
-            if (!taken[expert] && (best < 0 || logits[expert] > logits[best])) best = expert;
-        taken[best] = true;
-        choices[rank] = best;
-    }
-    for (int64_t i = 0; i < count; i += LANES)
-        store_at(weights, i, count, exp_of(load_at(logits, i, count, -INFINITY) - logits[choices[0]]));
-    float sum = 0;
-    for (int64_t expert = 0; expert < count; expert++)
-        if (taken[expert] || !moe->op->normalize) sum += weights[expert];
-    for (int64_t rank = 0; rank < top_k; rank++) topk_weights[rank] = weights[choices[rank]] / sum;
-}
-
-static void combine_row(const void *job, int64_t row, struct workspace *workspace) {
-    (void)workspace;
-    const struct moe *moe = job;
-    const int64_t size = moe->op->out.size, top_k = moe->op->top_k;
-    for (int64_t i = 0; i < size; i += LANES) {
-        vec sum = {0};
-        for (int64_t choice = row * top_k; choice < (row + 1) * top_k; choice++) {
-            vec result = load_at(moe->results + moe->entries[choice] * size, i, size, 0);
-            sum = fmadd(splat(moe->topk_weights[choice]), result, sum);
-        }
-        store_at(moe->op->out.data + row * size, i, size, sum);
-    }
-}
-
-/* One of the mixture's products. Its rows are the choices, in the order of `g`. */
-static failure expert_matmul(struct pool *pool, const struct moe *moe, const struct grouping *g,
-                             const struct matrix_with_lora *m, int buffer, struct matmul job, float **out) {
-    const struct experts_op *op = moe->op;
-    struct lora lora;
-    failure failed;
-    job.matrix = &m->base;
-    if (op->adapters && m->a.count) {
-        int32_t *updates = pool_buffer(pool, LORA_CHOICES_BUFFER, job.out.count * sizeof *updates);
-        if (!updates) return OUT_OF_MEMORY;
-        for (int64_t i = 0; i < job.out.count; i++) {
-            int64_t update = op->adapters[i / op->top_k] * m->base.count + moe->choices[i];
-            if (update >= m->a.count) return "experts: a row's adapter does not exist";
-            updates[g->entries[i]] = max_int(update, -1);
-        }
-        if ((failed = lora_shrink(pool, m, updates, &lora, &job))) return failed;
-    }
-    failed = grouped_matmul(pool, g, buffer, &job);
-    *out = job.out.data;
-    return failed;
-}
-
-static failure experts(struct pool *pool, const struct experts_op *op) {
-    const int64_t rows = op->out.count, count = rows * op->top_k, stack = op->gate_up.base.count;
-    struct moe moe = {op, .choices = pool_buffer(pool, CHOICES_BUFFER, count * sizeof(int32_t)),
-                      .topk_weights = pool_buffer(pool, TOPK_WEIGHTS_BUFFER, count * sizeof(float))};
-    if (!moe.choices || !moe.topk_weights) return OUT_OF_MEMORY;
-    struct grouping g;
-    failure failed = parallel_for(pool, route_row, &moe, rows, stack * (sizeof(float) + sizeof(bool)));
-    if (failed || (failed = sort_by_matrix(pool, ORDER_BUFFER, &g, moe.choices, count, op->top_k, stack)))
-        return failed;
-
-    float *inner, *results;
-    struct matmul up = {.x = op->x,
-                        .sources = g.sources,
-                        .out = {.count = count, .size = op->down.base.depth},
-                        .activation = op->activation};
-    if ((failed = expert_matmul(pool, &moe, &g, &op->gate_up, INNER_BUFFER, up, &inner))) return failed;
-    if (op->up.base.count) {
-        up.activation = IDENTITY;
-        up.times_out = true;
-        if ((failed = expert_matmul(pool, &moe, &g, &op->up, INNER_BUFFER, up, &inner))) return failed;
-    }
-    struct matmul down = {.x = inner, .out = {.count = count, .size = op->out.size}};
-    if ((failed = expert_matmul(pool, &moe, &g, &op->down, RESULTS_BUFFER, down, &results))) return failed;
-    moe.entries = g.entries;
-    moe.results = results;
-    return parallel_for(pool, combine_row, &moe, rows, 0);
 }

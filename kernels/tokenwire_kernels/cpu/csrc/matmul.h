@@ -103,15 +103,15 @@ static void apply_epilogue(const struct matmul *job, const struct band *band, in
     const struct matrix *m = job->matrix;
     const int64_t size = job->out.size, stride = job->out.stride, width = m->gated ? PANEL : STRIP;
     const enum activation activation = job->activation;
-    const float cap = job->soft_cap;
+    const float cap = job->soft_cap, *biases = m->bias ? m->bias + band->matrix * m->columns : NULL;
     const bool gated = m->gated, times_out = job->times_out;
     for (int64_t i = 0, at = strip * width; i < width && at < size; i += LANES, at += LANES) {
-        vec bias = m->bias ? load_at(m->bias, at, size, 0) : splat(0);
-        vec up_bias = m->bias && gated ? load_at(m->bias + size, at, size, 0) : splat(0);
+        vec bias = biases ? load_at(biases, at, size, 0) : splat(0);
+        vec up_bias = biases && gated ? load_at(biases + size, at, size, 0) : splat(0);
         float *out = job->out.data + band->first * stride;
         for (int64_t r = 0, rows = band->rows; r < rows; r++, out += stride) {
             vec value = activate(load(y + r * STRIP + i) + bias, activation);
-            if (gated) value *= load(y + r * STRIP + PANEL + i) + up_bias;
+            if (gated) value *= activate(load(y + r * STRIP + PANEL + i) + up_bias, up_activation(activation));
             if (times_out) value *= load_at(out, at, size, 0);
             store_at(out, at, size, cap ? soft_capped(value, cap) : value);
         }

@@ -24,8 +24,15 @@ enum {
 
 /* FLOAT8 is E4M3 and FLOAT4 is E2M1. Only scale tables have the last two types. */
 enum type { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, FLOAT4, UINT4, UINT5, UINT6, UINT8, E8M0 };
-enum activation { IDENTITY, SILU, GELU_TANH };
-enum kind { PACK, EMBED, GATHER, NORM, LINEAR, EXPERTS, ROPE, ATTENTION, ADJUST, MASK, LOG_SOFTMAX, SAMPLE };
+/* The last two are the halves of gpt-oss's clamped SwiGLU. */
+enum activation { IDENTITY, SILU, GELU_TANH, RELU_SQUARED, SIGMOID, CLAMPED_GATE, CLAMPED_UP };
+// clang-format off
+enum kind {
+    PACK, EMBED, GATHER, NORM, LINEAR, EXPERTS, ROPE, ATTENTION, ADJUST, MASK, LOG_SOFTMAX, SAMPLE,
+    NORM_GROUPS, MULTIPLY_ADD, ROTATE, LINEAR_BY_HEAD, ROUTE,
+    CACHE_LATENTS, SELECT_TOKENS, LATENT_ATTENTION, CAUSAL_CONV, RECURRENCE,
+};
+// clang-format on
 
 struct header {
     int64_t kind, size;
@@ -48,7 +55,7 @@ struct scaling {
 struct matrix {
     char *data;
     float *scale; /* of int8 that `pack` made from floats */
-    const float *bias;
+    const float *bias; /* [count][columns] */
     int64_t type, columns, depth, gated, count; /* `count` matrices of [columns, depth], or 0 for none */
     struct scaling scaling;
 };
@@ -68,6 +75,12 @@ struct norm {
 struct rows {
     float *data;
     int64_t count, size, stride;
+};
+
+/* A view of fp32, [count][groups][size], with its strides in floats. `step` is 1, or 0 if a group is one number. */
+struct view {
+    float *data; /* NULL for none */
+    int64_t count, groups, size, row_stride, group_stride, step;
 };
 
 struct pack_op {
@@ -95,6 +108,23 @@ struct norm_op {
     float *residual;
 };
 
+struct norm_groups_op {
+    struct view out, x, weight;
+    double eps;
+};
+
+struct multiply_add_op {
+    struct view out, x, gate, addend;
+    int64_t activation;
+};
+
+struct rotate_op {
+    struct view x;
+    struct rows table;
+    const int32_t *positions;
+    int64_t interleaved;
+};
+
 struct linear_op {
     struct rows out;
     struct matrix_with_lora matrix;
@@ -105,12 +135,28 @@ struct linear_op {
     double soft_cap;
 };
 
+struct linear_by_head_op {
+    struct rows out; /* a row for each token and head */
+    struct matrix_with_lora stack;
+    const float *x;
+    const int32_t *adapters;
+};
+
+struct route_op {
+    struct rows logits;
+    int32_t *chosen;
+    float *weights;
+    const float *bias, *expert_scales;
+    int64_t top_k, sigmoid, normalize, groups, top_groups;
+    double scale;
+};
+
 struct experts_op {
     struct rows out;
     struct matrix_with_lora gate_up, up, down; /* if there is an `up`, `gate_up` is only the gate */
-    const float *x, *router;
-    const int32_t *adapters;
-    int64_t top_k, normalize, activation;
+    const float *x, *weights;                  /* with no weights, each is 1 */
+    const int32_t *chosen, *adapters;
+    int64_t top_k, activation;
 };
 
 /* What `rope_and_cache` and `attention` have in common. */
@@ -127,6 +173,7 @@ struct rope_op {
     struct norm q_norm, k_norm;
     struct rows table;
     const int32_t *positions, *slots;
+    int64_t interleaved;
 };
 
 struct attention_op {
@@ -135,6 +182,60 @@ struct attention_op {
     const int32_t *query_starts, *context_lens, *table_rows, *block_table;
     int64_t sequences, table_height, table_width, window;
     double scale, soft_cap;
+    const float *sinks;
+    int64_t chunked;
+};
+
+struct latent_cache {
+    char *rows;
+    int64_t type, slots, width, block_size;
+};
+
+struct paged_batch {
+    const int32_t *query_starts, *context_lens, *table_rows, *block_table;
+    int64_t sequences, table_height, table_width;
+};
+
+struct cache_latents_op {
+    struct latent_cache cache;
+    struct view x;
+    const int32_t *slots;
+};
+
+struct select_tokens_op {
+    struct latent_cache cache;
+    struct paged_batch batch;
+    struct view queries, weights;
+    int32_t *selected;
+    int64_t top_k;
+};
+
+struct latent_attention_op {
+    struct latent_cache cache;
+    struct paged_batch batch;
+    struct view out, queries, rope_queries;
+    const int32_t *selected; /* NULL if a token sees every position up to its own */
+    int64_t top_k;
+    double scale;
+};
+
+struct recurrent_batch {
+    float *states;
+    const int32_t *query_starts, *sources, *targets;
+    int64_t slots, sequences;
+};
+
+struct causal_conv_op {
+    struct recurrent_batch batch;
+    struct view out, x;
+    const float *weight, *bias;
+};
+
+struct recurrence_op {
+    struct recurrent_batch batch;
+    struct view out, queries, keys, values, gates;
+    const float *a_log, *dt_bias, *skip; /* with no `skip`, it is Gated DeltaNet */
+    double dt_min, dt_max;
 };
 
 struct adjust_op {

@@ -66,7 +66,8 @@ static failure list_tokens(const struct attention_op *op, int64_t s, struct toke
     const int32_t *row = op->block_table + op->table_rows[s] * op->table_width;
     for (int64_t token = start; token < end; token++) {
         int64_t seen = length - (end - 1 - token);
-        tokens[token] = (struct token){row, s, {op->window ? max_int(0, seen - op->window) : 0, seen}};
+        int64_t reach = op->chunked ? (seen - 1) % op->window + 1 : op->window ? op->window : seen;
+        tokens[token] = (struct token){row, s, {max_int(0, seen - reach), seen}};
     }
     for (int64_t i = tokens[start].visible.first / block_size; i * block_size < length; i++)
         if (!in_range(row[i], blocks)) return "attention: a block is outside the cache";

@@ -1,13 +1,7 @@
-"""Compares each op with the reference, on the device that will serve and at the model's shapes.
-
-The kernels must use the reference's layouts. Each op is then given the same inputs as the reference
-and no other op's output, so a failure names the op at fault. Matrices keep the model's input size but
-have fewer outputs, to stay quick and small. Where kernels claim to be batch-invariant, that is checked too.
-"""
+"""A check of each op that most models use, and what all checks share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -22,6 +16,7 @@ from tokenwire_kernels.ops import (
     LoraStack,
     NormParams,
     PackedWeight,
+    RoutingParams,
     SamplingTensors,
     TokenBatch,
 )
@@ -31,62 +26,6 @@ from tokenwire_kernels.weight import Weight
 # As a share of the largest value in a row. fp32's is tight enough to notice tf32.
 _TOLERANCE = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _FP8_TOLERANCE = 0.13  # a key that differs in its last bit may round to the next fp8 number
-
-
-def check_ops(
-    kernels: Kernels,
-    *,
-    dtype: torch.dtype,
-    heads: Sequence[AttentionParams],
-    hidden_size: int,
-    intermediate_size: int,
-    vocab_size: int,
-    block_size: int,
-    experts: int = 0,
-    experts_per_token: int = 0,
-    int8: bool = False,
-    lora_rank: int = 0,
-    matrices: Sequence[PackedWeight] = (),
-    cache_dtype: torch.dtype | None = None,
-) -> dict[str, str]:
-    """Maps each failed op's name to the reason. An op that raises has failed, unless memory ran out.
-
-    `matrices` are the model's: the ops that take weights are checked in each quantized layout among them.
-    """
-    checks = _OpChecks(kernels, dtype, cache_dtype or dtype, hidden_size, block_size, int8)
-    kinds = {(h.num_heads, h.num_kv_heads, h.head_dim, h.window, h.soft_cap, h.rope is None): h for h in heads}
-    plan: list[tuple[str, Callable[[], object]]] = [
-        ("embed", checks.embed),
-        ("gather", checks.gather),
-        ("norm", checks.norm),
-        ("linear", lambda: checks.linear(intermediate_size, lora_rank)),
-        *(("rope_and_cache", partial(checks.rope_and_cache, kind)) for kind in kinds.values()),
-        *(("attention", partial(checks.attention, kind)) for kind in kinds.values()),
-        ("adjust", lambda: checks.adjust(vocab_size)),
-        ("mask", lambda: checks.mask(vocab_size)),
-        ("log_softmax", lambda: checks.log_softmax(vocab_size)),
-        ("sample", lambda: checks.sample(vocab_size)),
-    ]
-    if experts:
-        plan.append(("experts", lambda: checks.experts(experts, experts_per_token, lora_rank)))
-    quantized = [part.quantized for matrix in matrices for part in matrix.parts or [matrix] if part.quantized]
-    for like in {(each.layout, each.group_index is None, len(each.shape)): each for each in quantized}.values():
-        again = replace(checks, int8=False, like=like)
-        if len(like.shape) == 3:
-            plan.append(("experts", partial(again.experts, like.shape[0], experts_per_token, 0)))
-        else:
-            plan += [("embed", again.embed), ("linear", partial(again.gated_linear, intermediate_size, 0))]
-    failures = {}
-    for op, check in plan:
-        try:
-            check()
-        except torch.OutOfMemoryError:
-            raise
-        except _OpMismatch as mismatch:
-            failures[op] = str(mismatch)
-        except Exception as error:
-            failures[op] = f"it raised {type(error).__name__}: {' '.join(str(error).split())[-500:]}"
-    return failures
 
 
 def _random_like(like: Weight, shape: tuple[int, ...], generator: torch.Generator) -> Weight:
@@ -107,12 +46,12 @@ def _random_like(like: Weight, shape: tuple[int, ...], generator: torch.Generato
     return replace(like, codes=codes.view(dtype), **made)
 
 
-class _OpMismatch(Exception):
+class OpMismatch(Exception):
     pass
 
 
 @dataclass
-class _OpChecks:
+class OpChecks:
     kernels: Kernels
     dtype: torch.dtype
     cache_dtype: torch.dtype
@@ -166,14 +105,25 @@ class _OpChecks:
             "logits", lambda k, out: k.linear(out, x, head, soft_cap=5.0), self._nans(3, head.out_features).float()
         )
 
+    def route(self, count: int, top_k: int, params: RoutingParams) -> None:
+        logits = self._logits(9, count) / 3
+
+        def choose(kernels: Kernels, chosen: Tensor, weights: Tensor) -> None:
+            indices = torch.empty_like(chosen, dtype=torch.int32)
+            kernels.route(indices, weights, logits, params)
+            chosen.copy_(indices)
+
+        self._compare("9 tokens", choose, *self._nans(2, 9, top_k).float(), exact=True)
+
     def experts(self, count: int, top_k: int, rank: int) -> None:
-        gate_up = self._matrix(count, 128, self.size, gated=True, rank=rank)
+        up = self._matrix(count, 128, self.size, gated=True, bias=True, rank=rank)
         down, adapters = self._matrix(count, self.size, 64, rank=rank), self._ints([0, -1, 1] * self.most_rows)
-        x, logits = self._random(self.most_rows, self.size), self._random(self.most_rows, count).float()
+        x, best = self._random(self.most_rows, self.size), self._logits(self.most_rows, count).softmax(-1).topk(top_k)
 
         def mix(kernels: Kernels, out: Tensor) -> None:
-            inputs = x[: len(out)], logits[: len(out)], gate_up, down
-            kernels.experts(out, *inputs, top_k=top_k, normalize=True, activation="silu", adapters=adapters[: len(out)])
+            rows = slice(len(out))
+            inputs = x[rows], best.indices[rows].int(), best.values[rows], up, down
+            kernels.experts(out, *inputs, activation="silu", adapters=adapters[rows])
 
         self._at_each_size("a mixture", mix, self.size)
 
@@ -231,7 +181,7 @@ class _OpChecks:
         logits[-1, -1] = torch.nan
         actual, expected = (each.sample(logits, sampling).tolist() for each in (self.kernels, self.reference))
         if actual != expected:
-            raise _OpMismatch(f"it drew the tokens {actual}, and the reference {expected}")
+            raise OpMismatch(f"it drew the tokens {actual}, and the reference {expected}")
 
     def _compare(self, what: str, op: Callable[..., object], *written: Tensor, exact: bool = False) -> Tensor:
         """Calls `op` with each kernel set and its own copies of the tensors that it writes. Returns the first.
@@ -248,7 +198,7 @@ class _OpChecks:
             )
             tolerance = _FP8_TOLERANCE if actual.itemsize == 1 else _TOLERANCE[actual.dtype if exact else self.dtype]
             if not (error := errors.max().item()) <= tolerance:
-                raise _OpMismatch(f"on {what} it is off by {error:.2g} of a row's largest value")
+                raise OpMismatch(f"on {what} it is off by {error:.2g} of a row's largest value")
         return ours[0]
 
     def _at_each_size(self, what: str, op: Callable[[Kernels, Tensor], None], width: int) -> None:
@@ -259,7 +209,7 @@ class _OpChecks:
 
     def _require_same_bits(self, what: str, actual: Tensor, expected: Tensor) -> None:
         if self.kernels.batch_invariant and not torch.equal(actual, expected):
-            raise _OpMismatch(f"on {what} its bits differ from those of the same rows in a larger batch")
+            raise OpMismatch(f"on {what} its bits differ from those of the same rows in a larger batch")
 
     def _step(self, heads: AttentionParams, lengths: list[tuple[int, int]]) -> tuple[Tensor, KVCache, TokenBatch]:
         """Sequences of (cached, new) tokens in scattered blocks, NaN elsewhere, and a padding token and sequence."""
@@ -299,7 +249,7 @@ class _OpChecks:
 
         updates = 2 * shape[0] if len(shape) == 3 else 2
         lora = LoraStack(weights(updates, rank, shape[-1]), weights(updates, shape[-2], rank)) if rank else None
-        offsets = weights(shape[-2], 1)[:, 0] if bias else None
+        offsets = weights(*shape[:-1], 1)[..., 0] if bias else None
         weight = Weight(weights(*shape)) if self.like is None else _random_like(self.like, shape, self.generator)
         return self.kernels.pack(weight, bias=offsets, gated=gated, lora=lora, quantize="int8" if self.int8 else None)
 
