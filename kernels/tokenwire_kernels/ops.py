@@ -17,7 +17,7 @@ Invariants:
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -167,12 +167,19 @@ class TokenBatch:
     query_starts: Tensor  # [S + 1] sequence s has the tokens query_starts[s] to query_starts[s + 1]
     context_lens: Tensor  # [S] its cached tokens, this step's included
     table_rows: Tensor  # [S] its row of `block_table`
-    block_table: Tensor  # [rows, blocks]; entries past a sequence's context are stale
+    block_table: Tensor  # [rows, blocks]; entries past a sequence's context, or behind its window, are stale
     output_rows: Tensor  # [R] the tokens whose hidden states are wanted
     max_query_len: int  # at least the most tokens that a sequence has in this step
     # Recurrent state lives in slots. A slot that one sequence writes is read by no other in the same step.
     state_sources: Tensor | None = None  # [S] the slot that a sequence starts from, or -1 to start from zeros
     state_targets: Tensor | None = None  # [T] the slot for the state after this token, or -1 to keep none
+    other_groups: tuple[tuple[Tensor, Tensor], ...] = ()  # `slots` and `table_rows` for further groups of layers
+
+    def for_group(self, group: int) -> "TokenBatch":
+        if not group:
+            return self
+        slots, table_rows = self.other_groups[group - 1]
+        return replace(self, slots=slots, table_rows=table_rows)
 
 
 @dataclass(frozen=True)

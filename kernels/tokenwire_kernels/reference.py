@@ -213,20 +213,22 @@ class ReferenceKernels(Kernels):
             start, stop = starts[sequence], starts[sequence + 1]
             if start == stop:
                 continue
-            positions = torch.arange(length, device=qkv.device)
+            cached, window = length - (stop - start), params.window or length
+            oldest = cached - cached % window if params.chunked else max(cached + 1 - window, 0)
+            positions = torch.arange(oldest, length, device=qkv.device)
             blocks, offsets = batch.block_table[row, positions // cache.block_size].long(), positions % cache.block_size
             keys = _from_cache(cache.keys[blocks, :, offsets], params.k_scale).repeat_interleave(group, 1)
             values = _from_cache(cache.values[blocks, :, offsets], params.v_scale).repeat_interleave(group, 1)
             for first in range(start, stop, _QUERIES_AT_ONCE):
                 chunk = slice(first, min(first + _QUERIES_AT_ONCE, stop))
                 scores = torch.einsum("qhd,khd->hqk", queries[chunk].float(), keys) * params.scale
-                own = positions[length - stop + chunk.start : length - stop + chunk.stop, None]
-                reach = own % params.window + 1 if params.chunked else params.window or length
-                masked = (positions > own) | (own - positions >= reach)  # [queries, length]
+                own = positions[start - stop :][chunk.start - start : chunk.stop - start, None]
+                reach = own % window + 1 if params.chunked else window
+                masked = (positions > own) | (own - positions >= reach)  # [queries, positions]
                 scores = _soft_cap(scores, params.soft_cap).masked_fill(masked, -torch.inf)
                 if params.sinks is not None:
                     scores = torch.cat([scores, params.sinks[:, None, None].expand(-1, len(own), 1)], dim=-1)
-                out[chunk] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values).flatten(1)
+                out[chunk] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
 
     def cache_latents(self, x: Tensor, cache: LatentCache, batch: TokenBatch) -> None:
         live = batch.slots >= 0

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.engines import Result, advance, assert_idle, request, submit
 from tests.support.toy_engine import ADAPTERS, POISON, VOCAB, oracle, toy_engine
+from tokenwire_backend.cache.groups import Window
 from tokenwire_backend.engine.request import Tenant
 
 
@@ -109,6 +110,13 @@ def test_random_traffic_with_recurrent_state_equals_the_oracle_and_leaks_nothing
         assert seen[event] > 10, event
     if mode.get("drafts"):
         assert 20 < seen["accepted_tokens"] < seen["draft_tokens"] - 20
+
+
+@pytest.mark.parametrize("mode", [pytest.param({"overlap": True}, marks=pytest.mark.slow), {"drafts": 3}], ids=str)
+def test_random_traffic_with_windows_that_free_their_blocks_equals_the_oracle_and_leaks_nothing(mode):
+    windows = (Window(5), Window(5), Window(6, chunked=True))
+    seen = sum((random_run(seed, windows=windows[seed % 3 :], **mode) for seed in range(60)), Counter())
+    assert seen["preemptions"] > 5 and seen["prefix_cache_hits"] > 100
 
 
 def test_speculation_turns_overlap_off_on_an_asynchronous_device():

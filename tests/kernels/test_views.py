@@ -143,3 +143,12 @@ def test_attention_with_sinks_chunks_and_interleaved_rope(any_mode, chunked):
     assert_near(prefill, expected[250:], torch.float32)
     assert_near(decode, expected[-1:], torch.float32)
     assert not any_mode.batch_invariant or torch.equal(decode, prefill[-1:])
+
+
+def test_attention_reads_no_block_that_its_window_has_left(any_mode):
+    heads = make_heads(any_mode, 2, 1, 16, window=20)
+    pages = Pages(any_mode, heads, torch.float32, [qkv_rows(heads, 100, torch.float32)])
+    pages.write([(0, 0, 83)])
+    [expected] = pages.step([(0, 83, 100)])
+    pages.table[pages.rows[0], :4] = pages.table[pages.rows[0], -1]  # a block of NaN
+    assert torch.equal(pages.step([(0, 83, 100)])[0], expected)

@@ -229,9 +229,14 @@ def _cell(engine, mode, ask, baseline):
 
         proposer.observe = count_and_observe
     preempted = unknown = 0
+    cache = engine.scheduler.cache
     while engine.busy:
         was_running = 0 in engine.scheduler.running
+        # Windows free blocks as fast as they take them, so the small cache has to be filled by hand.
+        squeezes = mode.blocks < 20 and cache.windows[-1].size and was_running and not preempted
+        taken = [cache.pool.allocate() for _ in range(cache.pool.num_free if squeezes else 0)]
         advance(engine, results, steps=1)
+        cache.pool.free(taken)
         preempted += was_running and not sequence.ended and 0 not in engine.scheduler.running
         unknown += sequence.in_flight_row is not None
     assert_idle(engine)

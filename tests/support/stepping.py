@@ -96,7 +96,9 @@ class Stepper:
         for slot, adapter in enumerate(adapters):
             self.model.store.write_adapter(slot, load_adapter(adapter))
         blocks = 4 * -(-length // BLOCK)
-        self.table = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).view(4, -1)
+        self.num_groups = len(self.model.cache_windows)
+        generator = torch.Generator().manual_seed(0)
+        self.table = torch.randperm(blocks * self.num_groups, generator=generator).view(4 * self.num_groups, -1)
         self.caches = self.model.new_caches(blocks, BLOCK, dtype, num_states=4)
 
     def batch(self, chunks, rows=None, adapters=None):
@@ -107,14 +109,22 @@ class Stepper:
         def ints(values):
             return torch.as_tensor(values, dtype=torch.int32, device=self.kernels.device)
 
+        (slots, table_rows), *other_groups = [
+            (
+                ints([int(self.table[first + s, p // BLOCK]) * BLOCK + p % BLOCK for s, p in owners]),
+                ints([first + s for s in range(len(chunks))]),
+            )
+            for first in range(0, 4 * self.num_groups, 4)
+        ]
         return TokenBatch(
             token_ids=ints([token for _, tokens in chunks for token in tokens]),
             positions=ints([position for _, position in owners]),
-            slots=ints([int(self.table[s, p // BLOCK]) * BLOCK + p % BLOCK for s, p in owners]),
+            slots=slots,
             adapters=ints([adapters[s] if adapters else -1 for s, _ in owners]),
             query_starts=ints([sum(lengths[:s]) for s in range(len(chunks) + 1)]),
             context_lens=ints([start + len(tokens) for start, tokens in chunks]),
-            table_rows=ints(list(range(len(chunks)))),
+            table_rows=table_rows,
+            other_groups=tuple(other_groups),
             block_table=ints(self.table),
             output_rows=ints(list(range(len(owners)) if rows is None else rows)),
             max_query_len=max(lengths),

@@ -2,7 +2,7 @@
 
 The toy stores token ids where a real model stores keys and values, and reads them back through the
 block table. Its logits hash the whole context, so one wrong slot changes every later logprob. Its recurrent
-state is that context again, which must equal the one in the blocks.
+state is that context again, which must equal the one in the blocks. So must what its windows see.
 """
 
 import math
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from tokenwire_backend.build import assemble_engine
+from tokenwire_backend.cache.groups import Window
 from tokenwire_backend.engine.adapter_registry import AdapterRegistry
 from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.logits_processor import LogitsProcessor
@@ -63,11 +64,12 @@ class ToyModel:
     vocab_size = VOCAB + 1
     attention_break_even = 1000
 
-    def __init__(self, num_blocks, block_size, max_tokens, recurrent):
+    def __init__(self, num_blocks, block_size, max_tokens, recurrent, windows):
+        self.cache_windows = (Window(), *windows)
         self.state_bytes = int(recurrent)
         self.states = {}
         self.hidden = torch.zeros(max_tokens, VOCAB + 1)
-        self.cache = np.full((num_blocks, block_size, 2), 99)
+        self.cache = np.full((num_blocks * len(self.cache_windows), block_size, 2), 99)
         self.tokens_computed = 0
         self.store = ToyStore()
 
@@ -78,6 +80,8 @@ class ToyModel:
         adapters = self.store.adapter_in_slot[batch.adapters.numpy()]
         self.cache.reshape(-1, 2)[slots] = np.stack([batch.token_ids.numpy(), adapters], axis=1)
         self.tokens_computed += len(slots)
+        for group in range(1, len(self.cache_windows)):
+            self.fill_and_check_window(batch, group)
         if self.state_bytes:
             self.advance_states(batch, adapters)
         for index, row in enumerate(batch.output_rows.tolist()):
@@ -87,6 +91,15 @@ class ToyModel:
             context = self.cache[blocks].reshape(-1, 2)[: positions[row] + 1]
             [adapter] = set(context[:, 1])
             self.hidden[index] = torch.from_numpy(toy_logits(context[:, 0].tolist(), adapter))
+
+    def fill_and_check_window(self, batch, group):
+        """What a window's layers see must be the end of the whole context."""
+        own, window, flat = batch.for_group(group), self.cache_windows[group], self.cache.reshape(-1, 2)
+        flat[own.slots.numpy()] = flat[batch.slots.numpy()]
+        for sequence, (start, length) in enumerate(zip(batch.query_starts, batch.context_lens, strict=False)):
+            seen = slice(window.first_visible(int(batch.positions[start])), int(length))
+            ours, whole = (self.cache[each.block_table[each.table_rows[sequence]].numpy()] for each in (own, batch))
+            assert ours.reshape(-1, 2)[seen].tolist() == whole.reshape(-1, 2)[seen].tolist()
 
     def advance_states(self, batch, adapters):
         starts, targets, tokens = batch.query_starts.tolist(), batch.state_targets.tolist(), batch.token_ids.tolist()
@@ -137,12 +150,13 @@ def toy_engine(
     mean=True,
     slots=2,
     states=0,
+    windows=(),
     **flags,
 ):
     options = EngineOptions(block_size=block_size, **flags)
     max_len = blocks * block_size
     limits = StepLimits(max_tokens, min(max_seqs, max_tokens), max_len, block_size, drafts)
-    model = ToyModel(blocks, block_size, max_tokens, recurrent=states > 0)
+    model = ToyModel(blocks, block_size, max_tokens, states > 0, windows)
     runner = ModelRunner(
         model, KERNELS, Overlapping() if overlap else Device(), TensorParallelGroup(), limits, eager=False
     )

@@ -1,20 +1,31 @@
 """All that the scheduler sees of the cache: match, reserve, commit, rewind and release."""
 
-from collections.abc import Collection
+import operator
 
 from tokenwire_backend.cache.block_pool import BlockPool
+from tokenwire_backend.cache.groups import Window
 from tokenwire_backend.cache.hashing import block_hash
 from tokenwire_backend.cache.states import StatePlan, StateSlots
 from tokenwire_backend.engine.sequence import Sequence
 
+UNSEEN = -1  # in place of a block that a window has left behind
+
 
 class CacheManager:
+    """A list of blocks has one for each group of layers, for the first `block_size` tokens, and so on from there."""
+
     def __init__(self, num_blocks: int, block_size: int, *, prefix_caching: bool) -> None:
         self.pool = BlockPool(num_blocks)
-        self.num_blocks = num_blocks
+        self.num_blocks = num_blocks  # for each group
         self.block_size = block_size
         self.states: StateSlots | None = None
+        self.windows: tuple[Window, ...] = (Window(),)  # of each group
         self._prefix_caching = prefix_caching
+
+    def track_windows(self, windows: tuple[Window, ...]) -> None:
+        """For a model whose layers form groups. Those with no window come first."""
+        self.windows = windows
+        self.pool = BlockPool(self.num_blocks * len(windows))
 
     def track_states(self, num_slots: int) -> None:
         """For a model that keeps recurrent state beside its blocks."""
@@ -23,17 +34,23 @@ class CacheManager:
     @property
     def usage(self) -> float:
         """The share of blocks that sequences hold, from 0 to 1."""
-        return 1 - self.pool.num_free / self.num_blocks
+        return 1 - self.pool.num_free / self.pool.num_blocks
+
+    def num_tokens(self, blocks: list[int]) -> int:
+        return len(blocks) // len(self.windows) * self.block_size
 
     def match(self, sequence: Sequence, max_tokens: int) -> list[int]:
         """The cached blocks that hold the start of the sequence, up to `max_tokens` of it."""
-        hits = []
-        for index in range(max_tokens // self.block_size if self._prefix_caching else 0):
-            block = self.pool.lookup(block_hash(sequence, index, self.block_size))
-            if block is None:
-                break
-            hits.append(block)
-        sequence.num_shared = len(hits) * self.block_size
+        limit = max_tokens // self.block_size if self._prefix_caching else 0
+        if self.windows[-1].size:
+            hits = self._match_windows(sequence, limit)
+        else:
+            hits = []
+            for index in range(limit):
+                if (block := self.pool.lookup(block_hash(sequence, index, self.block_size))) is None:
+                    break
+                hits.append(block)
+        sequence.num_shared = self.num_tokens(hits)
         return hits[: self.states.blocks_to_last_saved(sequence, len(hits))] if self.states else hits
 
     def is_next_block_of(self, running: Sequence, sequence: Sequence) -> bool:
@@ -44,26 +61,28 @@ class CacheManager:
             return False
         return block_hash(running, index, size) == block_hash(sequence, index, size)
 
-    def reserve(self, sequence: Sequence, num_tokens: int, hits: Collection[int] = ()) -> bool:
+    def reserve(self, sequence: Sequence, num_tokens: int, hits: list[int] | None = None) -> bool:
         """Gives the sequence room for `num_tokens`. Returns False, and changes nothing, if too few blocks are free.
 
         A sequence that has no blocks yet may start with the `hits` that `match` found. Their tokens count as computed.
         """
-        missing = -(-num_tokens // self.block_size) - len(sequence.blocks) - len(hits)
-        if missing + sum(map(self.pool.is_free, hits)) > self.pool.num_free:
+        hits = hits or []
+        shared = [block for block in hits if block != UNSEEN]
+        missing = -(-num_tokens // self.block_size) * len(self.windows) - len(sequence.blocks) - len(hits)
+        if missing + sum(map(self.pool.is_free, shared)) > self.pool.num_free:
             return False
         if self.states and not sequence.blocks:
             # It waits a step for a state that is about to be saved, and does not compute that prefix a second time.
-            start = len(hits) * self.block_size
+            start = self.num_tokens(hits)
             if self.states.is_being_saved(sequence, start) or not self.states.admit(sequence, start):
                 return False
         if hits:
-            self.pool.share(hits)
+            self.pool.share(shared)
             sequence.blocks += hits
-            sequence.num_computed = sequence.num_committed = len(hits) * self.block_size
+            sequence.num_computed = sequence.num_committed = self.num_tokens(hits)
         for _ in range(missing):
             sequence.blocks.append(self.pool.allocate())
-        sequence.num_reserved = len(sequence.blocks) * self.block_size
+        sequence.num_reserved = self.num_tokens(sequence.blocks)
         return True
 
     def reserve_drafts(self, sequence: Sequence, count: int, plan: StatePlan | None) -> bool:
@@ -77,16 +96,19 @@ class CacheManager:
         return True
 
     def commit(self, sequence: Sequence) -> None:
-        """Offers the sequence's full, computed blocks for reuse.
+        """Offers the sequence's full, computed blocks for reuse, and frees those that its windows have left.
 
         Drafts and a token in flight are not in `sequence.tokens`, so a block that holds one is never offered.
         """
         size = self.block_size
-        if sequence.num_computed - sequence.num_committed < size or not self._prefix_caching:
+        if sequence.num_computed - sequence.num_committed < size:
             return
+        if self.windows[-1].size:
+            self._free_unseen(sequence)
         num_full = min(sequence.num_computed, len(sequence.tokens)) // size
-        for index in range(sequence.num_committed // size, num_full):
-            self.pool.register(sequence.blocks[index], block_hash(sequence, index, size))
+        for index in range(sequence.num_committed // size, num_full if self._prefix_caching else 0):
+            for at, key in enumerate(self._keys(sequence, index), index * len(self.windows)):
+                self.pool.register(sequence.blocks[at], key)
         sequence.num_committed = num_full * size
 
     def rewind(self, sequence: Sequence, num_tokens: int) -> None:
@@ -98,7 +120,7 @@ class CacheManager:
     def release(self, sequence: Sequence) -> None:
         """Frees the sequence's blocks, last block first: more requests share the start of a prefix than its end."""
         self.commit(sequence)
-        self.pool.free(reversed(sequence.blocks))
+        self.pool.free(block for block in reversed(sequence.blocks) if block != UNSEEN)
         if self.states:
             self.states.release(sequence)
         sequence.blocks = []
@@ -112,3 +134,42 @@ class CacheManager:
         self.pool.forget_hashes()
         if self.states:
             self.states.pool.forget_hashes()
+
+    def _keys(self, sequence: Sequence, index: int) -> list[bytes]:
+        """What each group's block of these tokens is known by."""
+        key = block_hash(sequence, index, self.block_size)
+        return [key, *(key + bytes([group]) for group in range(1, len(self.windows)))]
+
+    def _num_unseen(self, window: Window, position: int) -> int:
+        return window.first_visible(position) // self.block_size
+
+    def _match_windows(self, sequence: Sequence, limit: int) -> list[int]:
+        """The longest prefix after which every group has all the blocks that the next token sees."""
+        groups, size = len(self.windows), self.block_size
+        found: list[int] = []
+        runs_from, best = [0] * groups, 0  # where each group's latest run of cached blocks starts
+        for index in range(limit):
+            blocks = [self.pool.lookup(key) for key in self._keys(sequence, index)]
+            if blocks[0] is None and not self.windows[0].size:
+                break
+            found += [UNSEEN if block is None else block for block in blocks]
+            runs_from = [index + 1 if block is None else at for block, at in zip(blocks, runs_from, strict=True)]
+            unseen = (self._num_unseen(window, (index + 1) * size) for window in self.windows)
+            if all(map(operator.le, runs_from, unseen)) and any(block is not None for block in blocks):
+                best = index + 1
+        for group, window in enumerate(self.windows):
+            count = self._num_unseen(window, best * size)
+            found[group : count * groups : groups] = [UNSEEN] * count
+        return found[: best * groups]
+
+    def _free_unseen(self, sequence: Sequence) -> None:
+        """It goes by the committed count, which is no further on than any token that is planned or may be rewound."""
+        groups, blocks, freed = len(self.windows), sequence.blocks, []
+        for group, window in enumerate(self.windows):
+            at = (self._num_unseen(window, sequence.num_committed) - 1) * groups + group
+            while at >= 0 and blocks[at] != UNSEEN:
+                freed.append(at)
+                at -= groups
+        self.pool.free(blocks[at] for at in sorted(freed))
+        for at in freed:
+            blocks[at] = UNSEEN

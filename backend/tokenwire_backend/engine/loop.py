@@ -59,6 +59,7 @@ class Engine:
     ) -> None:
         if overlap and speculator:
             raise ValueError("a proposer needs each sequence's last token, so speculation cannot overlap steps")
+        scheduler.cache.track_windows(runner.windows)
         if runner.num_states:
             scheduler.cache.track_states(runner.num_states)
         self.input_processor = input_processor

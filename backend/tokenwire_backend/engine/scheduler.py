@@ -154,7 +154,7 @@ class Scheduler:
             hits = self._match(sequence)
             if any(self.cache.is_next_block_of(other, sequence) for other in others):
                 continue  # it waits for that prefix, and does not compute it a second time
-            position = len(hits) * self.cache.block_size
+            position = self.cache.num_tokens(hits)
             left = len(sequence.tokens) - position
             may_share = len(others) < _MAX_SHARING_PROMPTS and all(
                 sequence.account is not other.account

@@ -19,7 +19,7 @@ class StepInput:
     # Indices into `token_ids` whose hidden states are needed. Tokens are sampled from the first `num_samples`.
     output_rows: list[int]
     num_samples: int
-    # New entries of the block table: (row, column, block).
+    # New entries of the block table: (row, index in the sequence's blocks, block).
     table_updates: list[tuple[int, int, int]] = field(default_factory=list)
     # Tokens that the device is still sampling: their indices in `token_ids`, and their rows in the last step's samples.
     in_flight_at: list[int] = field(default_factory=list)

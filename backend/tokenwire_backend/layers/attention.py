@@ -55,6 +55,7 @@ class PagedAttention(Layer):
     """From projected queries, keys and values to attention's result: the QK norm, RoPE, the cache and the softmax."""
 
     params: AttentionParams
+    group = 0  # which of the model's groups of layers it is in; see cache/groups.py
 
     def __init__(
         self,
@@ -109,11 +110,11 @@ class PagedAttention(Layer):
         )
 
     def forward(self, step: StepContext, qkv: Tensor, gate: Tensor | None = None) -> Tensor:
-        cache = step.caches[self]
-        step.kernels.rope_and_cache(qkv, cache, step.batch, self.params)
+        cache, batch = step.caches[self], step.batch.for_group(self.group)
+        step.kernels.rope_and_cache(qkv, cache, batch, self.params)
         step.state_written(self)
         out = step.scratch("attention", self.heads.num_heads * self.heads.head_dim)
-        step.kernels.attention(out, qkv, cache, step.batch, self.params)
+        step.kernels.attention(out, qkv, cache, batch, self.params)
         if gate is not None:
             step.kernels.multiply_add(out, out, gate, "sigmoid")
         step.tokens_mixed(self)

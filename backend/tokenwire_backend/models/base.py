@@ -8,9 +8,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from tokenwire_backend.cache.groups import Window, group_layers
 from tokenwire_backend.cache.spec import CacheSize, RecurrentStateSpec
 from tokenwire_backend.engine.request import Task
-from tokenwire_backend.layers import Layer, LMHead, PagedAttention, PagedLatentAttention, RotaryEmbedding, Router, Scope
+from tokenwire_backend.layers import (
+    GroupedQueryAttention,
+    Layer,
+    LMHead,
+    PagedAttention,
+    PagedLatentAttention,
+    RotaryEmbedding,
+    Router,
+    Scope,
+)
 from tokenwire_backend.layers.context import NoOutputRows, StepContext, Workspace
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.weights.assembly import loaded_bytes
@@ -56,7 +66,22 @@ class CausalLM(Layer):
         stored = self.config.quantization
         return loaded_bytes(self.weight_map, stored.expected_layouts, dtype, stored.applied_at_load(quantization))
 
+    @property
+    def layer_groups(self) -> list[list[PagedAttention]]:
+        """Empty, and no block is freed early, unless some layer has a window and all keep state of the same shape."""
+        layers = [each.attention for each in self.find(GroupedQueryAttention)]
+        if not any(layer.window for layer in layers) or len({layer.state() for layer in self.walk()} - {None}) > 1:
+            return []
+        groups = group_layers([Window(layer.window, layer.chunked) for layer in layers])
+        return [[layers[index] for index in group] for group in groups]
+
+    @property
+    def cache_windows(self) -> tuple[Window, ...]:
+        return tuple(Window(group[0].window, group[0].chunked) for group in self.layer_groups) or (Window(),)
+
     def cache_bytes_per_token(self, dtype: torch.dtype) -> int:
+        if groups := self.layer_groups:
+            return len(groups) * max(map(len, groups)) * groups[0][0].state().bytes_per_token(dtype.itemsize)
         return sum(state.bytes_per_token(dtype.itemsize) for layer in self.walk() if (state := layer.state()))
 
     @property
@@ -93,14 +118,23 @@ class CausalLM(Layer):
             layer.load(loader)
         self.store, self._workspace = loader.store, workspace
         self._stateful_layers = [layer for layer in layers if layer.state()]
+        for number, group in enumerate(self.layer_groups):
+            for member in group:
+                member.group = number
         self.hidden = workspace.buffer("output", self.config.hidden_size)
         # A kernel finds a row's adapter by the row's index, so no row is dropped ahead of a layer that needs that.
         last_layers = layers[layers.index(self._stateful_layers[-1]) :]
         self._may_drop_rows = not any(layer.is_adapted for layer in last_layers)
 
     def new_caches(self, num_blocks: int, block_size: int, dtype: torch.dtype, num_states: int = 0) -> list[Any]:
-        size = CacheSize(num_blocks, block_size, num_states)
-        return [layer.new_cache(self._workspace.kernels, size, dtype) for layer in self._stateful_layers]
+        """One for each layer with state. Groups share theirs, with `num_blocks` blocks for each group."""
+        kernels, groups = self._workspace.kernels, self.layer_groups
+        size = CacheSize(num_blocks * max(len(groups), 1), block_size, num_states)
+        if not groups:
+            return [layer.new_cache(kernels, size, dtype) for layer in self._stateful_layers]
+        shared = [layer.new_cache(kernels, size, dtype) for layer in max(groups, key=len)]
+        by_layer: dict[Layer, Any] = {layer: shared[place] for group in groups for place, layer in enumerate(group)}
+        return [by_layer[layer] for layer in self._stateful_layers]
 
     def run(self, batch: TokenBatch, caches: Sequence[Any], slots_with_copies: Collection[int] = ()) -> None:
         """Caches every token of the batch, and leaves the final states of its output rows in `hidden`.

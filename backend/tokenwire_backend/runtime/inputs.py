@@ -40,12 +40,17 @@ class StepShape(NamedTuple):
 
 
 class InputBuffers:
-    def __init__(self, device: Device, limits: StepLimits, *, recurrent: bool = False) -> None:
+    def __init__(self, device: Device, limits: StepLimits, num_groups: int = 1, *, recurrent: bool = False) -> None:
+        """Each group of layers has its own rows of the block table, and so its own slots."""
+        self._num_groups = num_groups
+        self._max_seqs = limits.max_seqs
         self._device = device
         self._recurrent = recurrent
         self._block_size = limits.block_size
         sizes = dict.fromkeys((*_TOKEN_FIELDS, "output_rows"), limits.max_tokens)
         sizes |= dict.fromkeys(_SEQUENCE_FIELDS, limits.max_seqs + 1)
+        for group in range(1, num_groups):
+            sizes |= {f"slots {group}": limits.max_tokens, f"table_rows {group}": limits.max_seqs}
         # All fields share one buffer, so a step takes one copy. Each is aligned to 64 bytes for Triton's vector loads.
         starts = np.cumsum([0, *(-(-size // 16) * 16 for size in sizes.values())]).tolist()
         spans = {name: slice(starts[index], starts[index + 1]) for index, name in enumerate(sizes)}
@@ -54,7 +59,9 @@ class InputBuffers:
         self._host = {name: self._staging[span] for name, span in spans.items()}
         self._fields = {name: self._buffer[span] for name, span in spans.items()}
         # The table stays on the device and gets only its new entries, so a step costs the same at any length.
-        self._host_table = np.zeros((limits.max_seqs, -(-limits.max_len // limits.block_size)), dtype=np.int32)
+        self._host_table = np.zeros(
+            (num_groups * limits.max_seqs, -(-limits.max_len // limits.block_size)), dtype=np.int32
+        )
         self._table = torch.zeros(self._host_table.shape, dtype=torch.int32, device=device.torch)
 
     @property
@@ -72,11 +79,18 @@ class InputBuffers:
             block_table=self._table,
             output_rows=fields["output_rows"][: shape.output_rows],
             max_query_len=shape.max_query_len,
+            other_groups=tuple(
+                (fields[f"slots {group}"][: shape.tokens], fields[f"table_rows {group}"][: shape.sequences])
+                for group in range(1, self._num_groups)
+            ),
         )
 
     def load(self, step: StepInput, shape: StepShape) -> None:
         if step.table_updates:
             updates = np.array(step.table_updates, dtype=np.int32).T.copy()  # [3, entries]
+            if self._num_groups > 1:
+                updates[1], groups = np.divmod(updates[1], self._num_groups)
+                updates[0] += groups * self._max_seqs
             self._host_table[updates[0], updates[1]] = updates[2]
             rows, columns, blocks = self._device.upload(updates)
             self._table.index_put_((rows, columns), blocks)
@@ -87,15 +101,21 @@ class InputBuffers:
         count = len(step.token_ids)
         positions = np.arange(count) + (contexts - ends).repeat(lens)
         column, offset = np.divmod(positions, self._block_size)
-        slots = self._host_table[table_rows.repeat(lens), column] * self._block_size + offset
+        by_group = []
+        for group in range(self._num_groups):
+            own_rows, suffix = table_rows + group * self._max_seqs, f" {group}" if group else ""
+            slots = self._host_table[own_rows.repeat(lens), column] * self._block_size + offset
+            by_group += [
+                (f"slots{suffix}", slots, shape.tokens, -1),
+                (f"table_rows{suffix}", own_rows, shape.sequences, 0),
+            ]
         for name, values, size, padding in (
+            *by_group,
             ("token_ids", step.token_ids, shape.tokens, 0),
             ("positions", positions, shape.tokens, 0),
-            ("slots", slots, shape.tokens, -1),
             ("adapters", adapters.repeat(lens), shape.tokens, -1),
             ("query_starts", ends - lens, shape.sequences + 1, count),
             ("context_lens", contexts, shape.sequences, 0),
-            ("table_rows", table_rows, shape.sequences, 0),
             ("output_rows", step.output_rows, shape.output_rows, 0),
         ):
             field = self._host[name]

@@ -45,6 +45,7 @@ class ModelRunner:
         self.group = group
         self.limits = limits
         self.caches: list[Any] = []
+        self.windows = model.cache_windows  # of each group of layers
         self.num_states = 0  # slots of recurrent state
         if model.state_bytes:
             self.num_states = group.all_reduce_min(count_state_slots(device, limits, model.state_bytes, group.size))
@@ -56,7 +57,7 @@ class ModelRunner:
         self._eager = eager
         self._slots_with_copies: frozenset[int] = frozenset()
         self._output_adapters: list[int] = []  # of the last step
-        self._inputs = InputBuffers(device, limits, recurrent=self.num_states > 0)
+        self._inputs = InputBuffers(device, limits, len(self.windows), recurrent=self.num_states > 0)
         self._logits = torch.empty((self.max_logit_rows, model.vocab_size), device=device.torch)
         self._recording = functools.lru_cache(_MAX_RECORDINGS)(self._record)
 

@@ -67,8 +67,8 @@ def _step(runner: ModelRunner, sampler: Sampler, tokens: int, rows: int, num_blo
 
 def _dummy_step(runner: ModelRunner, lens: list[int], num_blocks: int, first_token: int = 1) -> StepInput:
     """Fresh sequences of these lengths. Each has blocks of its own, as long as there are enough."""
-    size, vocab_size = runner.limits.block_size, runner.model.vocab_size
-    cells = [(row, column) for row, length in enumerate(lens) for column in range(-(-length // size))]
+    size, vocab_size, groups = runner.limits.block_size, runner.model.vocab_size, len(runner.windows)
+    cells = [(row, column) for row, length in enumerate(lens) for column in range(-(-length // size) * groups)]
     return StepInput(
         token_ids=[(first_token + 7 * index) % vocab_size for index in range(sum(lens))],
         query_lens=lens,
@@ -77,7 +77,7 @@ def _dummy_step(runner: ModelRunner, lens: list[int], num_blocks: int, first_tok
         adapters=[-1] * len(lens),
         output_rows=[end - 1 for end in accumulate(lens)],
         num_samples=len(lens),
-        table_updates=[(row, column, index % num_blocks) for index, (row, column) in enumerate(cells)],
+        table_updates=[(row, column, index % (num_blocks * groups)) for index, (row, column) in enumerate(cells)],
     )
 
 

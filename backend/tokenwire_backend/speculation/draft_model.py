@@ -39,6 +39,7 @@ class DraftModelProposer:
     def __init__(self, worker: ModelWorker, vocab_size: int, max_drafts: int) -> None:
         self._runner = runner = worker.runner
         self.cache = CacheManager(worker.num_blocks, runner.limits.block_size, prefix_caching=True)
+        self.cache.track_windows(runner.windows)
         self._vocab_size = min(vocab_size, runner.model.vocab_size)
         self._sampler = Sampler(runner.kernels, runner.device, self._vocab_size)
         self._max_len = worker.max_model_len
@@ -79,7 +80,10 @@ class DraftModelProposer:
 
     def _new_shadow(self, sequence: Sequence) -> _Shadow | None:
         tokens = sequence.tokens
-        has_room = self._free_rows and len(tokens) < self.cache.pool.num_free * self.cache.block_size
+        has_room = (
+            self._free_rows
+            and len(tokens) < self.cache.pool.num_free // len(self.cache.windows) * self.cache.block_size
+        )
         if not (has_room and self._has_tokens(tokens)):
             return None
         request = replace(sequence.request, output=tokens[sequence.prompt_len :], params=SamplingParams(max_tokens=0))

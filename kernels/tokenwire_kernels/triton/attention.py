@@ -283,8 +283,8 @@ def _attend_split(
         block = _load_block_ids(
             blocks, _chunk_start(i + 1, split, splits, run_bits, CHUNK) + tl.arange(0, CHUNK), end, BLOCK
         )
-        # Past `end` the cache may hold NaN, which a weight of 0 would not hide.
-        written = (key_positions < end)[:, None] & (d < D)
+        # Outside this range the cache may hold NaN, which a weight of 0 would not hide.
+        written = ((key_positions >= low) & (key_positions < end))[:, None] & (d < D)
         k = tl.load(keys + at, written, 0.0)
         v = tl.load(values + at, written, 0.0)
         if k.dtype == tl.uint8:

@@ -1,0 +1,32 @@
+"""Groups of layers, which let those with a window free the blocks that they no longer see.
+
+The layers are cut into groups of one size, each with one kind of window. The groups share the same memory: a block
+holds some tokens for the layers of one group, and each group has its own block table. So a block that a window has left
+can serve any group of any sequence.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_MAX_GROUPS = 16  # the host's work for each token grows with their number
+
+
+class Window(NamedTuple):
+    size: int = 0  # 0 is no limit
+    chunked: bool = False
+
+    def first_visible(self, position: int) -> int:
+        if not self.size:
+            return 0
+        return position - position % self.size if self.chunked else max(position + 1 - self.size, 0)
+
+
+def group_layers(windows: Sequence[Window]) -> list[list[int]]:
+    """The layers' indices by group, those with no window first. A kind's last group may have places left empty."""
+    kinds = [[index for index, each in enumerate(windows) if each == kind] for kind in sorted(set(windows))]
+
+    def cut(size: int) -> list[list[int]]:
+        return [layers[start : start + size] for layers in kinds for start in range(0, len(layers), size)]
+
+    sizes = [size for size in range(max(map(len, kinds)), 0, -1) if len(cut(size)) <= max(_MAX_GROUPS, len(kinds))]
+    return cut(min(sizes, key=lambda size: size * len(cut(size))))
