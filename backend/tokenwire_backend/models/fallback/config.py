@@ -83,6 +83,8 @@ class TransformersConfig(ModelConfig):
         self.anatomy = probe(module, text.vocab_size, self.max_position_embeddings)
         if self.quantization.layouts:
             self.conversion.check_quantized()
+            if any(stack.transposed for stack in self.anatomy.experts.values()):
+                raise Unsupported("it is quantized, and holds its experts transposed")
         self.vocab_size, self.hidden_size = self.anatomy.vocab_size, self.anatomy.hidden_size
         self.num_layers = text.num_hidden_layers
         self.heads = self.anatomy.attention[0].heads
