@@ -26,8 +26,8 @@ $(TOOLS)/prometheus/.installed:
 		for package in *.deb; do dpkg-deb --extract $$package . && rm $$package; done; }
 	@touch $@
 
-# These clients pin versions of their own, and define the same protobuf symbols as we do.
+# These clients pin versions of their own, and define the same protobuf symbols as we do. Our own client needs msgspec.
 $(TOOLS)/clients/.installed: deploy/deploy.mk
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet 'tritonclient[grpc,http]==2.75.0' kserve==0.21.0
+	$(@D)/bin/pip install --quiet 'tritonclient[grpc,http]==2.75.0' kserve==0.21.0 msgspec
 	@touch $@
