@@ -21,6 +21,9 @@ class EngineOptions:
     pooler_config: dict[str, Any] | None = flag(
         None, 'How to pool embeddings: {"pooling_type": "MEAN", "normalize": true}', aliases=("override_pooler_config",)
     )
+    language_model_only: bool = flag(False, "Serve a multimodal checkpoint for text, without its vision tower")
+    mm_processor_kwargs: dict[str, Any] | None = flag(None, "Settings of the image processor")
+    mm_processor_cache_gb: float = flag(1.0, "Host memory for encoded images. Requests may hold as much again", low=0)
     load_format: Literal["auto", "dummy"] = flag(
         "auto", "dummy reads no weights and makes random ones, to measure speed"
     )

@@ -220,7 +220,7 @@ def test_a_fleet_changes_together_and_a_late_backend_serves_only_what_it_has(fil
         Client(front.address) as client,
         AdminClient(front.address) as admin,
     ):
-        wait_until(lambda: front.metric("tokenwire_ready_backends") == 2)
+        wait_until(lambda: front.metric("ready_backends") == 2)
         assert admin.load_adapter("tuned", adapters[2]).backends == 2
         updated = admin.update_weights(new)
         assert updated.backends == 2
@@ -233,10 +233,10 @@ def test_a_fleet_changes_together_and_a_late_backend_serves_only_what_it_has(fil
         assert from_a_page.status_code == 401
 
         with backend(new, *FLAGS, "--grpc-port", port) as late:
-            wait_until(lambda: front.metric("tokenwire_ready_backends") == 3)
+            wait_until(lambda: front.metric("ready_backends") == 3)
             assert (client.model_info().digest, client.model_info().adapters) == (updated.digest, ["tuned"])
             for index in range(6):
                 client.generate(some_tokens(40, index), model="tuned", **GREEDY)
             # They all went to the one backend that had the adapter in a slot.
-            assert [each.metric("tokenwire_prompt_tokens_total") for each in (whole, late)] == [0, 0]
+            assert [each.metric("prompt_tokens_total") for each in (whole, late)] == [0, 0]
             assert admin.load_adapter("tuned", adapters[2]).backends == 3
