@@ -9,58 +9,47 @@ import hashlib
 import json
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer
 
 from tokenwire._common.checkpoint import locate, read_config_json
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
 from tokenwire_backend.cache.manager import CacheManager
 from tokenwire_backend.engine.adapter_registry import AdapterRegistry
+from tokenwire_backend.engine.encoder_scheduler import EncoderScheduler
 from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.engine.loop import Engine
 from tokenwire_backend.engine.scheduler import Scheduler
 from tokenwire_backend.engine.stats import EngineStats
-from tokenwire_backend.models import ModelConfig, PoolingConfig, build_model, read_config, read_pooling
-from tokenwire_backend.models.fallback import TransformersConfig
+from tokenwire_backend.models import CausalLM
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import join_group
+from tokenwire_backend.plan import ModelPlan, plan_model
 from tokenwire_backend.runtime.device import Device, device_kind, open_device
 from tokenwire_backend.runtime.pooler import Pooler
-from tokenwire_backend.runtime.worker import ModelWorker, start_worker
+from tokenwire_backend.runtime.worker import ModelWorker, choose_dtype, start_worker
 from tokenwire_backend.sampling.custom import load_processors
 from tokenwire_backend.sampling.grammar import GrammarCompiler
 from tokenwire_backend.sampling.prompt_logprobs import PromptScorer
 from tokenwire_backend.sampling.sampler import Sampler
 from tokenwire_backend.sampling.setup import SamplingSetup
 from tokenwire_backend.speculation.draft_model import DraftModelProposer
-from tokenwire_backend.speculation.draft_setup import read_draft_config, start_draft_worker
+from tokenwire_backend.speculation.draft_setup import start_draft_worker
 from tokenwire_backend.speculation.ngram import NgramProposer
 from tokenwire_backend.speculation.speculator import Speculator
 from tokenwire_backend.speculation.throttle import DraftThrottle
-from tokenwire_backend.weights.adapters import LoraAdapter, read_adapters
+from tokenwire_backend.vision.setup import Vision, load_vision, mutual_tokens
 from tokenwire_backend.weights.digest import weights_digest
-from tokenwire_backend.weights.formats import check_quantization_flag
 from tokenwire_backend.weights.loaded_adapter import LoadedAdapter, load_adapter
 from tokenwire_backend.weights.served_files import read_served_files
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ModelPlan:
-    """All that is known of a model before its tokenizer and weights are read."""
-
-    folder: Path
-    config: ModelConfig
-    adapters: list[LoraAdapter]
-    pooling: PoolingConfig
-    draft_config: ModelConfig | None
-    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -70,23 +59,7 @@ class Backend:
     files: ModelFiles
     digest: str  # identifies the model: its weights, adapters, tokenizer, dtype and quantization
     digest_with: Callable[[Path], str]  # the digest that it would have with the weights in another folder
-
-
-def plan_model(options: EngineOptions) -> ModelPlan:
-    """Refuses a model or flags that no machine could serve. `tokenwire inspect` calls this too."""
-    folder = locate(options.model, options.revision)
-    config = read_config(folder, options.hf_overrides, options.model_impl)
-    check_options(options, config)
-    adapters = read_adapters(options.lora_modules, build_model(config).weight_map)
-    for adapter in adapters:
-        if options.max_lora_rank and adapter.rank > options.max_lora_rank:
-            raise SetupError(f"the adapter {adapter.name!r} has rank {adapter.rank}: raise --max-lora-rank")
-    pooling = read_pooling(folder, options.pooler_config)
-    draft_config = read_draft_config(options)
-    notes = [note for each in (config, draft_config) if isinstance(each, TransformersConfig) for note in each.notes]
-    return ModelPlan(
-        folder, config, adapters, pooling, draft_config, notes + _unused_overrides(options, config, folder)
-    )
+    vision: Vision | None = None
 
 
 def build_backend(options: EngineOptions, device: Device | None = None) -> Backend:
@@ -104,7 +77,7 @@ def build_backend(options: EngineOptions, device: Device | None = None) -> Backe
         abandoned = threading.Event()
         weights_hash = background.submit(_hash_weights, plan, folder, adapters, abandoned)
         try:
-            worker, draft_worker = _join_and_load(options, plan, folder, device, files)
+            worker, draft_worker, vision = _join_and_load(options, plan, folder, device, files)
         except BaseException:
             abandoned.set()  # hashing a large model takes minutes
             raise
@@ -122,22 +95,26 @@ def build_backend(options: EngineOptions, device: Device | None = None) -> Backe
         tasks=model.tasks,
         pooling=pooling,
         sampling=SamplingSetup(GrammarCompiler(files.tokenizer_json, vocab_size, eos_token_ids), custom_processors),
+        image_traits=vision.traits if vision else None,
+        has_token_types=model.num_token_types > 1,
     )
     # Batch runs resume by the digest, so this list must stay as it is.
-    identity = [str(worker.dtype), model.quantization, model.rope_variant, vars(pooling)]
+    identity = [str(worker.dtype), model.quantization, model.rope_variant, pooling.identity]
     if model.quantization and plan.config.quantization.layouts:
         identity.append(json.dumps(plan.config.quantization.settings, sort_keys=True))
     if options.hf_overrides:
         identity.append(json.dumps(options.hf_overrides, sort_keys=True))
     if options.kv_cache_dtype != "auto":
         identity.append("fp8 cache")
+    if vision and options.mm_processor_kwargs:
+        identity.append(json.dumps(options.mm_processor_kwargs, sort_keys=True))
 
     def digest(weights: str) -> str:
         return hashlib.sha256(json.dumps([weights, *identity]).encode() + files.to_bytes()).hexdigest()
 
-    engine = assemble_engine(options, worker, input_processor, draft_worker)
+    engine = assemble_engine(options, worker, input_processor, draft_worker, _head_token_ids(model, files))
     return Backend(
-        engine, worker, files, digest(weights_hash.result()), lambda new: digest(weights_digest(new, adapters))
+        engine, worker, files, digest(weights_hash.result()), lambda new: digest(weights_digest(new, adapters)), vision
     )
 
 
@@ -147,7 +124,7 @@ def build_engine(options: EngineOptions, device: Device | None = None) -> Engine
 
 def run_follower(options: EngineOptions) -> None:
     """The whole life of a rank other than 0."""
-    worker, _ = _join_and_load(options, plan_model(options), _locate_weights(options), None, None)
+    worker, *_ = _join_and_load(options, plan_model(options), _locate_weights(options), None, None)
     freeze_heap()
     worker.runner.follow()
 
@@ -163,9 +140,13 @@ def assemble_engine(
     worker: ModelWorker,
     input_processor: InputProcessor,
     draft_worker: ModelWorker | None = None,
+    head_token_ids: Sequence[int] = (),
 ) -> Engine:
     runner, limits, stats = worker.runner, worker.runner.limits, EngineStats()
-    cache = CacheManager(worker.num_blocks, options.block_size, prefix_caching=options.enable_prefix_caching)
+    is_encoder = runner.model.is_encoder
+    cache = CacheManager(
+        worker.num_blocks, options.block_size, prefix_caching=options.enable_prefix_caching and not is_encoder
+    )
     speculator = None
     if draft_worker:
         proposer = DraftModelProposer(draft_worker, input_processor.vocab_size, limits.max_drafts)
@@ -174,11 +155,12 @@ def assemble_engine(
         speculator = Speculator(NgramProposer(limits.max_drafts), stats)
     return Engine(
         input_processor=input_processor,
-        scheduler=Scheduler(
+        scheduler=(EncoderScheduler if is_encoder else Scheduler)(
             cache,
             stats,
             max_num_seqs=limits.max_seqs,
-            max_num_tokens=limits.max_tokens,
+            max_num_tokens=limits.max_tokens - limits.spare_tokens,
+            spare_tokens=limits.spare_tokens,
             attention_break_even=runner.model.attention_break_even,
             num_adapter_slots=worker.lora.num_slots,
         ),
@@ -186,7 +168,7 @@ def assemble_engine(
         sampler=Sampler(runner.kernels, runner.device, input_processor.vocab_size),
         prompt_readers={
             "generate": PromptScorer(runner, input_processor.vocab_size),
-            "pool": Pooler(runner, input_processor.pooling),
+            "pool": Pooler(runner, input_processor.pooling, runner.model.classifier, head_token_ids),
         },
         stats=stats,
         speculator=speculator,
@@ -195,28 +177,15 @@ def assemble_engine(
     )
 
 
-def check_options(options: EngineOptions, config: ModelConfig) -> None:
-    """Refuses flags that are wrong in themselves, or for this model."""
-    if options.block_size & (options.block_size - 1):
-        raise SetupError(f"--block-size must be a power of two, not {options.block_size}")
-    if isinstance(config, TransformersConfig):
-        config.check_options(options)
-    check_quantization_flag(options.quantization, config.quantization)
-    positions = build_model(config, num_ranks=options.tensor_parallel_size).max_positions
-    if (options.max_model_len or 0) > positions:
-        raise SetupError(
-            f"--max-model-len {options.max_model_len} is more than the model's {positions} positions: lower it, "
-            "or give the RoPE scaling that the model's card names with --hf-overrides"
-        )
-
-
-def _unused_overrides(options: EngineOptions, config: ModelConfig, folder: Path) -> list[str]:
-    """A note for each key that neither the file nor the architecture has, which is likely a misspelling."""
-    if not options.hf_overrides:
+def _head_token_ids(model: CausalLM, files: ModelFiles) -> list[int]:
+    if not (model.classifier and model.classifier.tokens):
         return []
-    known = {*read_config_json(folder), "architectures", "eos_token_id"}
-    unused = [key for key in config.unread() if key in options.hf_overrides and key not in known]
-    return [f"--hf-overrides sets {key}, which this architecture does not read" for key in unused]
+    tokenizer, token_ids = Tokenizer.from_str(files.tokenizer_json), []
+    for token in model.classifier.tokens:
+        if (token_id := tokenizer.token_to_id(token)) is None or token_id >= model.vocab_size:
+            raise SetupError(f"classifier_from_token names {token!r}, which is not one token of this model")
+        token_ids.append(token_id)
+    return token_ids
 
 
 def _locate_weights(options: EngineOptions) -> Path | None:
@@ -241,19 +210,23 @@ def _tokenizer_size(files: ModelFiles) -> int:
 
 def _join_and_load(
     options: EngineOptions, plan: ModelPlan, folder: Path | None, device: Device | None, files: ModelFiles | None
-) -> tuple[ModelWorker, ModelWorker | None]:
-    """This rank's worker, and the draft model's. Only rank 0 has `files`, and only it drafts."""
+) -> tuple[ModelWorker, ModelWorker | None, Vision | None]:
+    """This rank's worker, the draft model's, and the vision tower. Only rank 0 has `files`, and those two."""
     kind = device.kind if device else device_kind(options.device, options.kernels)
     group = join_group(options, kind)
     try:
         device = device or open_device(kind, group.local_rank)
-        draft_worker = None
+        before, draft_worker, vision = device.memory(), None, None
         if plan.draft_config and files:
-            before = device.memory()
             draft_worker = start_draft_worker(options, plan.draft_config, files, device)
+        if plan.reads_images and files:
+            vision = load_vision(options, plan.folder, folder, choose_dtype(options, plan.config, device), device)
+        if draft_worker or vision:
             share = max(before.free - device.memory().free, 0) / before.total
             options = replace(options, gpu_memory_utilization=round(options.gpu_memory_utilization - share, 3))
-        return start_worker(options, plan.config, folder, device, group, plan.adapters), draft_worker
+        spare_tokens = mutual_tokens(options, plan.folder) if plan.reads_images else 0
+        worker = start_worker(options, plan.config, folder, device, group, plan.adapters, spare_tokens)
+        return worker, draft_worker, vision
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise SetupError(
             "memory ran out at start-up: lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs, "

@@ -25,10 +25,11 @@ from torch import Tensor
 
 from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
-Activation = Literal["silu", "gelu_tanh", "relu2", "sigmoid", "clamped_swiglu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "clamped_swiglu"]
 """The last is gpt-oss's, for a gated matrix: g * sigmoid(ALPHA * g) * (u + 1), with g and |u| at most LIMIT."""
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 CONV_TAPS = 4
+BIAS_MARGIN = 16
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ class AttentionParams:
     rope_interleaved: bool = False  # RoPE pairs neighbouring dims, as GPT-J does
     chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
     sinks: Tensor | None = None  # [num_heads] fp32: one more score in each softmax, whose value is zero
+    # [num_heads, 2 * reach] fp32, added to a score from column reach + key's position - query's position. `reach` is
+    # at least the longest context plus BIAS_MARGIN. It does not go with `soft_cap`.
+    position_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -174,6 +178,10 @@ class TokenBatch:
     state_sources: Tensor | None = None  # [S] the slot that a sequence starts from, or -1 to start from zeros
     state_targets: Tensor | None = None  # [T] the slot for the state after this token, or -1 to keep none
     other_groups: tuple[tuple[Tensor, Tensor], ...] = ()  # `slots` and `table_rows` for further groups of layers
+    # [T] where attention looks ahead: a token sees the positions before this one, and no further than its window.
+    # They never fall within a sequence, and lie from the token's own position + 1 to its context length.
+    visible_ends: Tensor | None = None
+    token_types: Tensor | None = None  # [T] for an encoder: 1 in the second text of a pair
 
     def for_group(self, group: int) -> "TokenBatch":
         if not group:
@@ -326,7 +334,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
-        """Causal attention of the queries in `qkv` over the cache. `out` is [T, num_heads * D].
+        """Attention of the queries in `qkv` over the cache: causal, unless the batch has `visible_ends`.
+
+        `out` is [T, num_heads * D].
 
         A sequence may read blocks that another one wrote in this same step.
         """

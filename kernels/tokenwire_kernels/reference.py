@@ -39,6 +39,7 @@ _LOW_32 = 0xFFFFFFFF
 _QUERIES_AT_ONCE = 64  # all the scores of a long prompt would take gigabytes
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu2": lambda x: x.relu().square(),
     "sigmoid": torch.sigmoid,
@@ -224,7 +225,10 @@ class ReferenceKernels(Kernels):
                 scores = torch.einsum("qhd,khd->hqk", queries[chunk].float(), keys) * params.scale
                 own = positions[start - stop :][chunk.start - start : chunk.stop - start, None]
                 reach = own % window + 1 if params.chunked else window
-                masked = (positions > own) | (own - positions >= reach)  # [queries, positions]
+                ends = own + 1 if batch.visible_ends is None else batch.visible_ends[chunk, None]
+                masked = (positions >= ends) | ((own - positions).abs() >= reach)  # [queries, positions]
+                if (bias := params.position_bias) is not None:
+                    scores += bias[:, bias.shape[1] // 2 + positions - own]
                 scores = _soft_cap(scores, params.soft_cap).masked_fill(masked, -torch.inf)
                 if params.sinks is not None:
                     scores = torch.cat([scores, params.sinks[:, None, None].expand(-1, len(own), 1)], dim=-1)

@@ -8,10 +8,11 @@ import pytest
 from tests.support.engines import request, run
 from tests.support.tiny import tiny_adapter
 from tokenwire.errors import SetupError
-from tokenwire_backend.build import build_backend, plan_model
+from tokenwire_backend.build import build_backend
 from tokenwire_backend.models import PoolingConfig
 from tokenwire_backend.models.overrides import override_config
 from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.plan import plan_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 

@@ -30,7 +30,7 @@ MIXER_KERNELS = {
 COMMON = ["matmul", "int8", "experts", "lora", "lora-experts", "cap", "rows", "sampling"]
 TARGETS = {
     (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128", "fp8-block", "routing"],
-    (80, "float16"): [*COMMON, "attention-80", "bias", "attention-sinks"],
+    (80, "float16"): [*COMMON, "attention-80", "encoder", "bias", "attention-sinks"],
     (89, "bfloat16"): [
         *COMMON,
         "attention-256",

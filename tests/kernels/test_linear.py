@@ -12,6 +12,7 @@ from tokenwire_kernels.weight import Weight
 ACTIVATIONS = {
     None: lambda y: y,
     "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": lambda y: functional.gelu(y, approximate="tanh"),
 }
 
@@ -66,6 +67,7 @@ def test_shapes(any_mode, dtype, int8, shape):
     [
         {"bias": True},
         {"bias": True, "activation": "gelu_tanh"},
+        {"bias": True, "activation": "gelu"},
         {"activation": "silu"},
         {"gated": True, "activation": "silu"},
         {"gated": True, "activation": "gelu_tanh", "bias": True, "int8": True},
@@ -87,7 +89,7 @@ def test_lora_on_a_deep_matrix(kernels, rows):
     check_linear(kernels, torch.float32, rows, 40, 1100, rank=8)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 def test_activations_of_huge_inputs_are_finite(kernels, activation):
     x = torch.tensor([[-1e4, -100.0, -20.0, 0.0, 1e-6, 20.0, 100.0, 1e4]])
     out = poisoned(kernels, 1, 8, dtype=torch.float32)

@@ -1,11 +1,13 @@
 """The ops on views, routing, and what experts and attention do for newer models, against float64 oracles."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.nn import functional
 
 from tests.support.kernel_cases import DTYPES, Pages, assert_near, ints, make_heads, noise, poisoned, qkv_rows, route
-from tokenwire_kernels.ops import LoraStack
+from tokenwire_kernels.ops import BIAS_MARGIN, LoraStack
 from tokenwire_kernels.weight import FusedWeight, Weight
 
 
@@ -152,3 +154,29 @@ def test_attention_reads_no_block_that_its_window_has_left(any_mode):
     [expected] = pages.step([(0, 83, 100)])
     pages.table[pages.rows[0], :4] = pages.table[pages.rows[0], -1]  # a block of NaN
     assert torch.equal(pages.step([(0, 83, 100)])[0], expected)
+
+
+@pytest.mark.parametrize(("window", "biased"), [(0, False), (0, True), (40, False)])
+def test_attention_that_looks_ahead(any_mode, window, biased):
+    lengths, reach = [290, 21], 290 + BIAS_MARGIN
+    bias = noise(4, 2 * reach) * biased
+    heads = make_heads(any_mode, 4, 2, 16, 0, window=window, position_bias=bias.to(any_mode.device) if biased else None)
+    sequences = [qkv_rows(heads, length, torch.float32) for length in lengths]
+    # The first is causal but for a run of tokens that see each other. The second is an encoder's.
+    ends = [[*range(1, 231), *[280] * 50, *range(281, 291)], [21] * 21]
+    pages = Pages(any_mode, heads, torch.float32, sequences)
+    pages.write([(0, 0, 220)])
+    qkv, batch = pages.write([(0, 220, 290), (1, 0, 21)])
+    out = poisoned(any_mode, len(qkv), 64, dtype=qkv.dtype)
+    batch = dataclasses.replace(batch, visible_ends=ints(any_mode, ends[0][220:] + ends[1]))
+    any_mode.attention(out, qkv, pages.cache, batch, heads)
+
+    expected = []
+    for rows, own_ends in zip(sequences, ends, strict=True):
+        by_head, at = rows.double().view(-1, 8, 16), torch.arange(len(rows))
+        offsets = at - at[:, None]
+        scores = torch.einsum("qhd,khd->hqk", by_head[:, :4], by_head[:, [4, 4, 5, 5]]) / 4 + bias[:, reach + offsets]
+        seen = (at < torch.tensor(own_ends)[:, None]) & (offsets.abs() < (window or reach))
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+        expected.append(torch.einsum("hqk,khd->qhd", weights, by_head[:, [6, 6, 7, 7]]).flatten(1))
+    assert_near(out, torch.cat(expected)[220:], torch.float32)

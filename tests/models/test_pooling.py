@@ -19,6 +19,7 @@ def test_a_plain_checkpoint_pools_its_last_token(tmp_path):
         ({"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}, "last"),
         ({"pooling_mode": "lasttoken"}, "last"),
         ({"pooling_mode": ["mean"]}, "mean"),
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True}, "max+mean"),
     ],
 )
 def test_sentence_transformers_files_are_followed(tmp_path, config, mode, normalize):
@@ -29,10 +30,10 @@ def test_sentence_transformers_files_are_followed(tmp_path, config, mode, normal
 @pytest.mark.parametrize(
     ("config", "modules", "named"),
     [
-        ({"pooling_mode_cls_token": True}, [], "cls_token"),
-        ({"pooling_mode": "weightedmean"}, [], "weightedmean"),
-        ({"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True}, [], "mean_tokens and max_tokens"),
-        ({"pooling_mode": "mean"}, ["Dense", "Normalize"], "Dense"),
+        ({"pooling_mode": "median"}, [], "median"),
+        ({}, [], "nothing"),
+        ({"pooling_mode": "mean"}, ["Normalize", "Dense"], "Normalize, Dense"),
+        ({"pooling_mode": "mean"}, ["Dense"], "2_Dense"),
     ],
 )
 def test_other_pooling_is_refused_by_name(tmp_path, config, modules, named):

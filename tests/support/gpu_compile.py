@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -171,8 +172,12 @@ class MetaModel:
         self.kernels.recurrence(out, qkv, projected[:, 12288:], matrices, batch, params)
         self.kernels.multiply_add(out, out, projected[:, 8192:12288], "silu")
 
-    def attention(self, lengths, num_heads, num_kv_heads, head_dim, rotary=None, norms=False, fp8=False, **settings):
+    def attention(
+        self, lengths, num_heads, num_kv_heads, head_dim, rotary=None, norms=False, fp8=False, ahead=False, **settings
+    ):
         tokens, batch = sum(lengths), self.batch(lengths)
+        if ahead:
+            batch = replace(batch, visible_ends=batch.positions)
         rope = self.new(32768, rotary or head_dim, dtype=torch.float32)
         norm = self.norm_of(head_dim) if norms else None
         heads = AttentionParams(num_heads, num_kv_heads, head_dim, 0.1, rope=rope, q_norm=norm, k_norm=norm, **settings)
@@ -208,6 +213,11 @@ def cases(dtype):
     for name, (shape, settings) in shapes.items():
         yield f"attention-{name}", lambda s=shape, k=settings: plain.attention(mixed, *s, **k)
         yield f"exact-attention-{name}", lambda s=shape, k=settings: exact.attention([2000, 1], *s, **k)
+    bias = plain.new(12, 2 * 528, dtype=torch.float32)
+    yield (
+        "encoder",
+        lambda: [each.attention([500, 9], 12, 12, 64, ahead=True, position_bias=bias) for each in (plain, exact)],
+    )
     yield "matmul", lambda: [exact.linear(tokens, 4096, 4096) for tokens in (1, 32, 64, 4096)]
     yield "int8", lambda: [plain.linear(tokens, 4096, 14336, int8=True) for tokens in (1, 32, 64, 4096)]
     yield "experts", lambda: [plain.experts(tokens, 128, 8, 2048, 768) for tokens in (1, 4096)]

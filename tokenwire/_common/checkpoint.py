@@ -22,7 +22,8 @@ from tokenwire.errors import SetupError
 
 # Settings and tokenizers. Of nested folders, only named chat templates and sentence-transformers' modules are read.
 _SMALL_FILE = re.compile(
-    r"[^/]+\.(json|jinja|model|tiktoken)|merges\.txt|vocab\.txt|additional_chat_templates/[^/]+|\d+_\w+/config\.json"
+    r"[^/]+\.(json|jinja|model|tiktoken)|merges\.txt|vocab\.txt|additional_chat_templates/[^/]+"
+    r"|\d+_\w+/config\.json|\d+_Dense/model\.safetensors"
 )
 _TOKENIZER_FILES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt", "tekken.json")
 _EXIT_SETUP_ERROR = 3  # of the child that loads the tokenizer
@@ -145,11 +146,15 @@ def _read_with_transformers(folder: Path, config: dict[str, Any], generation: di
     if not all(isinstance(text, str) for text in templates.values()):
         raise SetupError(f"chat_template in {folder / 'tokenizer_config.json'} must be a string or a list of templates")
     in_files = (folder / "chat_template.jinja").exists() or any(folder.glob("additional_chat_templates/*.jinja"))
+    source = "chat_template.jinja" if in_files else "tokenizer_config.json"
+    of_processor = read_json(folder / "chat_template.json").get("chat_template")  # the one that knows images
+    if not in_files and isinstance(of_processor, str) and of_processor != templates.get("default"):
+        templates, source = {"default": of_processor}, "chat_template.json"
     return ModelFiles(
         tokenizer_json=pipeline.to_str(),
         special_tokens=dict(tokenizer.special_tokens_map),
         chat_templates=dict(templates),
-        chat_template_source="chat_template.jinja" if in_files else "tokenizer_config.json",
+        chat_template_source=source,
         # Some configs keep an EOS id from another model, or -1, which no sampler can produce.
         eos_token_ids=sorted(id for id in eos if 0 <= id < 1 << 31 and pipeline.id_to_token(id) is not None),
         generation_config=generation,

@@ -28,7 +28,10 @@ def decode_image(data: bytes, field: str) -> Image.Image:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
             image = image.point(lambda value: value / 257).convert("L")
-        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+        alpha = None
+        if image.has_transparency_data:
+            image = image if image.mode == "LA" else image.convert("RGBA")
+            alpha = image.getchannel("A")
         colours = _in_srgb(
             image.convert({"LA": "L", "L": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")), stored.info.get("icc_profile")
         )

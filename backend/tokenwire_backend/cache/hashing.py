@@ -1,6 +1,6 @@
 """Prefix hashes. Two blocks with the same hash hold the same keys and values.
 
-A block's hash covers its own tokens and the hash of the block before it. The chain starts from the
+A block's hash covers its own tokens and images, and the hash of the block before it. The chain starts from the
 adapter's content and `cache_salt`, so requests that differ in either share no block.
 """
 
@@ -20,8 +20,9 @@ def block_hash(sequence: Sequence, index: int, block_size: int) -> bytes:
     while first + len(hashes) <= index:
         block = first + len(hashes)
         parent = block_hash(sequence, block - 1, block_size) if block else _root_hash(sequence)
-        tokens = array("i", sequence.tokens[block * block_size : (block + 1) * block_size])
-        hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+        start, stop = block * block_size, (block + 1) * block_size
+        images = sequence.images.digests(start, stop) if sequence.images else b""
+        hashes.append(hashlib.sha256(parent + array("i", sequence.tokens[start:stop]).tobytes() + images).digest())
     return hashes[index - first]
 
 

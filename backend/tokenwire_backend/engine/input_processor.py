@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tokenwire.errors import RequestError
 from tokenwire_backend.engine.adapter_registry import AdapterRegistry
+from tokenwire_backend.engine.prompt_images import ImageTraits, PromptImages
 from tokenwire_backend.engine.request import EngineRequest, SamplingParams, Task
 from tokenwire_backend.engine.sequence import Sequence
 
@@ -44,6 +45,8 @@ class InputProcessor:
     tasks: frozenset[Task]  # what the checkpoint can do
     pooling: PoolingConfig
     sampling: SamplingSetup
+    image_traits: ImageTraits | None = None  # if the model reads images
+    has_token_types: bool = False
 
     def is_slow(self, choices: list[EngineRequest]) -> bool:
         """Whether `prepare_choices` may take so long that it should run on another thread."""
@@ -63,8 +66,11 @@ class InputProcessor:
             self._check_length(request)
             self._check_ids("prompt", request.output)
         sequences = [self._sequence(request, adapter) for request in choices]
+        images = None
+        if choices[0].images and self.image_traits:
+            images = PromptImages(choices[0].prompt, choices[0].images, self.image_traits)
         for sequence in sequences:
-            sequence.prompt_hashes = sequences[0].prompt_hashes
+            sequence.prompt_hashes, sequence.images = sequences[0].prompt_hashes, images
         if choices[0].task == "generate":
             self.sampling.apply(sequences, self.eos_token_ids, self.vocab_size)
         return sequences
@@ -73,7 +79,9 @@ class InputProcessor:
         params, prompt_len = request.params, len(request.prompt)
         if request.task == "pool":
             sequence = Sequence(request, max_len=prompt_len, stop_ids=frozenset(), adapter=adapter)
-            sequence.hidden_positions = self.pooling.positions(prompt_len)
+            sequence.hidden_positions = self.pooling.positions(prompt_len, max(request.instruction_tokens, 0))
+            if self.has_token_types and 0 < request.second_segment < prompt_len:
+                sequence.second_segment = request.second_segment
             return sequence
 
         # Under a grammar, EOS always ends the reply. There `ignore_eos` bans EOS until nothing else is allowed.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tokenwire.errors import RequestError
+from tokenwire_backend.engine.prompt_images import EncodedImage
 
 Task = Literal["generate", "pool"]
 FinishReason = Literal["stop", "length"]
@@ -79,6 +80,9 @@ class EngineRequest:
     priority: int = 0
     tenant: Tenant = Tenant()
     lost_backend: bool = False
+    images: tuple[EncodedImage, ...] = ()
+    second_segment: int = 0
+    instruction_tokens: int = 0
 
 
 class Logprobs(NamedTuple):

@@ -7,7 +7,8 @@ Invariants:
 - Every plan is run. So a block enters the prefix cache as soon as it is planned, and a burst of requests
   with one prefix computes that prefix once.
 - Preemption is settled before any token is planned, and a step that preempts admits nothing.
-- Decoding sequences are served first, and every sequence that is part-way through its prompt advances in each step.
+- Decoding sequences are served first, and every sequence that is part-way through its prompt advances in each step,
+  unless it is at an image that must be read whole and does not fit.
 - A sequence whose next token cannot be sampled yet stays one token behind, and keeps its place.
 - Prompts are read one after another, which finishes each soonest. Only a much shorter prompt, or another tenant's,
   starts beside one that needs several steps.
@@ -58,6 +59,7 @@ class Scheduler:
         max_num_tokens: int,
         attention_break_even: float = math.inf,
         num_adapter_slots: int = 0,
+        spare_tokens: int = 0,
     ) -> None:
         self.cache = cache
         self.waiting = WaitingQueue()
@@ -66,6 +68,7 @@ class Scheduler:
         self.tenants = Account()
         self._stats = stats
         self._max_num_tokens = max_num_tokens
+        self._spare_tokens = spare_tokens
         self._attention_break_even = attention_break_even
         self._free_rows = list(reversed(range(max_num_seqs)))  # of the device's block table
         self._arrivals = itertools.count()
@@ -92,7 +95,7 @@ class Scheduler:
                 prefilling.append(sequence)
             elif chunk := self._next_chunk(sequence, 1):
                 plan.append(chunk)
-        budget = StepBudget(self._max_num_tokens, len(plan), self._attention_break_even)
+        budget = StepBudget(self._max_num_tokens, len(plan), self._attention_break_even, self._spare_tokens)
         if admit and any(_tokens_left(each) > budget.allowance(each, each.num_computed) for each in prefilling):
             plan += self._start_beside(prefilling, budget)
         prefilling.sort(key=_tokens_left)  # what a short one leaves of its part goes to the others
@@ -112,7 +115,7 @@ class Scheduler:
         """Spends the plan's leftover budget on drafts, so that speculation never delays or preempts other work."""
         budget = self._max_num_tokens - sum(chunk.stop - chunk.start for chunk in plan)
         chunks = [chunk for chunk in plan if chunk.samples and chunk.stop + 1 < chunk.sequence.max_len]
-        if not budget or not chunks:
+        if budget <= 0 or not chunks:
             return
         limits = [min(budget, chunk.sequence.max_len - chunk.stop - 1) for chunk in chunks]
         for chunk, proposal in zip(chunks, propose([chunk.sequence for chunk in chunks], limits), strict=True):
@@ -185,7 +188,9 @@ class Scheduler:
         start = sequence.num_computed
         tokens = min(budget.allowance(sequence, start, sharers), _tokens_left(sequence))
         budget.spend(sequence, start, tokens)
-        chunk = self._next_chunk(sequence, tokens)
+        if tokens and sequence.images and (run := sequence.images.whole_run(start + tokens)):
+            tokens = budget.stop_for(run, start, start + tokens) - start
+        chunk = self._next_chunk(sequence, tokens) if tokens else None
         return [chunk] if chunk else []
 
     def _record_start(self, sequence: Sequence) -> None:

@@ -7,6 +7,7 @@ already launched have run. The scheduler's job is to make it catch up with `len(
 import time
 from typing import TYPE_CHECKING, Any
 
+from tokenwire_backend.engine.prompt_images import PromptImages
 from tokenwire_backend.engine.request import EngineOutput, EngineRequest
 from tokenwire_backend.engine.tenants import Account
 
@@ -32,6 +33,8 @@ class Sequence:
         self.tokens = [*request.prompt, *request.output]
         self.prompt_len = len(request.prompt)
         self.max_len = max_len  # the sequence ends when `tokens` is this long
+        self.images: PromptImages | None = None
+        self.second_segment = 0  # for a model with token types: where those of type 1 start, if any do
         self.ended = False
         self.unsent_output: EngineOutput | None = None
 

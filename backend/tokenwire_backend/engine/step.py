@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from tokenwire_backend.engine.prompt_images import ImageChunk
 from tokenwire_backend.engine.scheduler import ScheduledChunk
 from tokenwire_backend.engine.sequence import NO_ADAPTER
 
@@ -27,6 +28,10 @@ class StepInput:
     # Slots of recurrent state: the one that each sequence starts from, and (index into `token_ids`, slot to write).
     state_sources: list[int] = field(default_factory=list)
     state_targets: list[tuple[int, int]] = field(default_factory=list)
+    # Spans of `token_ids`: those of token type 1, and those whose positions are shifted by images before them.
+    second_segments: list[slice] = field(default_factory=list)
+    position_shifts: list[tuple[slice, int]] = field(default_factory=list)
+    images: list[ImageChunk] = field(default_factory=list)
 
     def output_adapters(self) -> list[int]:
         """The adapter slot of each output row, or nothing if the step uses no adapter."""
@@ -53,6 +58,8 @@ def build_step(plan: list[ScheduledChunk]) -> StepInput:
         if positions := chunk.hidden_positions:
             shift = len(token_ids) - chunk.start
             prompt_rows += range(positions.start + shift, positions.stop + shift)
+        if sequence.images or sequence.second_segment:
+            _add_prompt_parts(step, chunk)
         if chunk.states:
             step.state_sources.append(chunk.states.source)
             shift = len(token_ids) - chunk.start - 1
@@ -74,3 +81,15 @@ def build_step(plan: list[ScheduledChunk]) -> StepInput:
     step.num_samples = len(rows)
     rows += prompt_rows
     return step
+
+
+def _add_prompt_parts(step: StepInput, chunk: ScheduledChunk) -> None:
+    """For the chunk whose tokens come next in the step."""
+    sequence, first = chunk.sequence, len(step.token_ids)
+    end = first + chunk.stop - chunk.start
+    if sequence.second_segment:
+        step.second_segments.append(slice(first + sequence.second_segment, end))
+    if images := sequence.images:
+        step.position_shifts.append((slice(first, end), images.position_shift))
+        if part := images.chunk(first, chunk.start, chunk.stop):
+            step.images.append(part)

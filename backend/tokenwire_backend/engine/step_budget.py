@@ -15,9 +15,10 @@ _PROMPT_LOGPROB_COST = 3  # the head and the softmax for one position
 
 
 class StepBudget:
-    def __init__(self, max_tokens: int, num_decoding: int, attention_break_even: float) -> None:
+    def __init__(self, max_tokens: int, num_decoding: int, attention_break_even: float, spare: int = 0) -> None:
         """At the position `attention_break_even`, attention costs as much as all the rest of the model."""
         self.tokens = max_tokens - num_decoding
+        self._spare = spare  # beyond the budget, only to finish a run of tokens that cannot be cut
         self._max_tokens = max_tokens
         self._break_even = attention_break_even
         self._heavy_share_left = 1.0 if num_decoding else math.inf
@@ -26,6 +27,13 @@ class StepBudget:
         """How many tokens from `position` on the sequence may compute, if it takes one of `sharers` equal parts."""
         tokens = min(self.tokens, self._heavy_share_left * self._heavy_tokens(sequence, position))
         return math.ceil(tokens / sharers)
+
+    def stop_for(self, run: range, start: int, stop: int) -> int:
+        """Where a chunk ends that would have cut `run`: after it if that fits, and otherwise before it."""
+        if run.stop - stop > self._spare:
+            return max(run.start, start)
+        self._spare -= run.stop - stop
+        return run.stop
 
     def spend(self, sequence: Sequence, position: int, tokens: int) -> None:
         heavy_tokens = self._heavy_tokens(sequence, position)

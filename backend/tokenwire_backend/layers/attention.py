@@ -1,4 +1,4 @@
-"""Causal self-attention over the paged KV cache. Heads are split between ranks."""
+"""Self-attention over the paged KV cache. Heads are split between ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from tokenwire_backend.layers.linear import (
     stored_rows,
 )
 from tokenwire_backend.layers.norm import Norm
+from tokenwire_backend.layers.position_bias import RelativePositionBias
 from tokenwire_backend.layers.rope import RotaryEmbedding
 from tokenwire_backend.layers.vector import Vector
 from tokenwire_backend.weights.loader import WeightLoader
@@ -71,6 +72,7 @@ class PagedAttention(Layer):
         rope_interleaved: bool = False,
         chunked: bool = False,
         sinks: Vector | None = None,
+        position_bias: RelativePositionBias | None = None,
     ) -> None:
         self.name = scope.name
         self.heads = heads  # this rank's
@@ -83,6 +85,7 @@ class PagedAttention(Layer):
         self.rope_interleaved = rope_interleaved
         self.chunked = chunked
         self.sinks = sinks
+        self.position_bias = position_bias
 
     def state(self) -> KVCacheSpec:
         return KVCacheSpec(self.heads.num_kv_heads, self.heads.head_dim)
@@ -107,11 +110,16 @@ class PagedAttention(Layer):
             rope_interleaved=self.rope_interleaved,
             chunked=self.chunked,
             sinks=self.sinks.values if self.sinks else None,
+            position_bias=self.position_bias.table if self.position_bias else None,
         )
 
     def forward(self, step: StepContext, qkv: Tensor, gate: Tensor | None = None) -> Tensor:
         cache, batch = step.caches[self], step.batch.for_group(self.group)
-        step.kernels.rope_and_cache(qkv, cache, batch, self.params)
+        if step.images and self.rope and self.rope.axes:
+            table, rows = step.images.rope_table(self.rope.table, self.rope.axes)
+            step.kernels.rope_and_cache(qkv, cache, replace(batch, positions=rows), replace(self.params, rope=table))
+        else:
+            step.kernels.rope_and_cache(qkv, cache, batch, self.params)
         step.state_written(self)
         out = step.scratch("attention", self.heads.num_heads * self.heads.head_dim)
         step.kernels.attention(out, qkv, cache, batch, self.params)
@@ -144,6 +152,7 @@ class GroupedQueryAttention(Layer):
         rope_interleaved: bool = False,
         chunked: bool = False,
         sinks: str | None = None,
+        position_bias: RelativePositionBias | None = None,
         gated: bool = False,
         prepare: Layer | None = None,
     ) -> None:
@@ -182,6 +191,7 @@ class GroupedQueryAttention(Layer):
             rope_interleaved=rope_interleaved,
             chunked=chunked,
             sinks=own_sinks,
+            position_bias=position_bias,
         )
         self.out_proj = RowParallelLinear(
             row_parallel(scope / out, queries, hidden_size, bias=out_bias, transposed=transposed)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_backend.layers.base import Layer
+from tokenwire_backend.layers.images import StepImages
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_kernels.ops import Kernels, TokenBatch
 
@@ -50,14 +51,16 @@ class StepContext:
         last_stateful_layer: Layer,
         may_drop_rows: bool,
         slots_with_copies: Collection[int] = (),
+        images: StepImages | None = None,
     ) -> None:
         self.kernels = workspace.kernels
         self.batch = batch
         self.caches = caches
+        self.images = images
         self.adapters: Tensor | None = batch.adapters  # each row's adapter slot
         self._workspace = workspace
         self._last_stateful_layer = last_stateful_layer
-        self._may_drop_rows = may_drop_rows and not slots_with_copies
+        self._may_drop_rows = may_drop_rows and not slots_with_copies and not images
         self._slots_with_copies = slots_with_copies
         self._num_rows = len(batch.token_ids)
         self._dropped_rows = False

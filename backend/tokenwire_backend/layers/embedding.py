@@ -1,7 +1,6 @@
 """The two ends of a model: from token ids to vectors, and from vectors to logits. Ranks split the vocabulary."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from tokenwire_backend.layers.base import Layer, Scope
 from tokenwire_backend.layers.context import StepContext, Workspace
-from tokenwire_backend.layers.linear import replicated
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.weights.loader import WeightLoader
 from tokenwire_backend.weights.specs import MatrixKind, MatrixSpec, WeightSlice, shard
@@ -51,7 +49,10 @@ class TokenEmbedding(Layer):
         step.kernels.embed(out, self.weight, rows, self._scale)
         for weight, adapted in step.under_each_adapter(self._adapter_weights, out):
             step.kernels.embed(adapted, weight, rows, self._scale)
-        return step.all_reduce(out)
+        step.all_reduce(out)
+        if step.images:
+            step.images.replace_embeddings(out)
+        return out
 
     def _find_rows(self, out: Tensor, token_ids: Tensor) -> None:
         assert self._row_of_token is not None
@@ -59,12 +60,14 @@ class TokenEmbedding(Layer):
 
 
 class PositionEmbedding(Layer):
-    """Learned absolute positions."""
+    """Learned absolute positions, or another small table such as BERT's token types."""
 
     weight: PackedWeight
 
-    def __init__(self, scope: Scope, max_positions: int, hidden_size: int) -> None:
-        self.spec = replace(replicated(scope, max_positions, hidden_size), adaptable=False)
+    def __init__(self, scope: Scope, num_rows: int, hidden_size: int, first: int = 0) -> None:
+        """`first` is the row of position 0."""
+        own = WeightSlice(scope.name, (num_rows, hidden_size), range(first, num_rows), range(hidden_size))
+        self.spec = MatrixSpec((own,), kind="replicated", adaptable=False)
 
     def weights(self) -> Sequence[MatrixSpec]:
         return [self.spec]
@@ -73,8 +76,11 @@ class PositionEmbedding(Layer):
         self.weight = loader.matrix(self.spec)
 
     def forward(self, step: StepContext) -> Tensor:
+        return self.look_up(step, step.batch.positions)
+
+    def look_up(self, step: StepContext, rows: Tensor) -> Tensor:
         out = step.scratch("update", self.weight.in_features)
-        step.kernels.embed(out, self.weight, step.batch.positions)
+        step.kernels.embed(out, self.weight, rows)
         return out
 
 

@@ -26,6 +26,12 @@ class Norm(Layer):
             step.kernels.norm(out, update, self.params, residual)
         return out
 
+    def of_sum(self, step: StepContext, update: Tensor, residual: Tensor, output: str) -> Tensor:
+        """For a model whose residual stream is the norm's result. `output` names the scratch for it."""
+        out = step.scratch(output, residual.shape[1])
+        step.kernels.norm(out, update, self.params, residual)
+        return out
+
     def in_place(self, step: StepContext, x: Tensor) -> Tensor:
         """Normalizes `x` alone, with no residual."""
         step.kernels.norm(x, x, self.params)
@@ -61,18 +67,19 @@ class RMSNorm(Norm):
 
 
 class LayerNorm(Norm):
-    def __init__(self, scope: Scope, size: int, eps: float, *, adaptable: bool = True) -> None:
+    def __init__(self, scope: Scope, size: int, eps: float, *, bias: bool = True, adaptable: bool = True) -> None:
         """An adapter's own bias is applied only by `forward`, so a norm that works in place is not `adaptable`."""
         self._weight = VectorSpec(f"{scope.name}.weight", size, identity=1.0)
-        self._bias = VectorSpec(f"{scope.name}.bias", size, identity=0.0, adaptable=adaptable)
+        self._bias = VectorSpec(f"{scope.name}.bias", size, identity=0.0, adaptable=adaptable) if bias else None
         self._eps = eps
 
     def weights(self) -> Sequence[VectorSpec]:
-        return [self._weight, self._bias]
+        return [self._weight, self._bias] if self._bias else [self._weight]
 
     def load(self, loader: WeightLoader) -> None:
-        self.params = NormParams(loader.vector(self._weight), self._eps, loader.vector(self._bias), center=True)
-        self._adapter_biases = loader.store.adapter_vectors[self._bias]
+        weight, bias = loader.vector(self._weight), loader.vector(self._bias) if self._bias else None
+        self.params = NormParams(weight, self._eps, bias, center=True)
+        self._adapter_biases = loader.store.adapter_vectors[self._bias] if self._bias else {}
 
     def forward(self, step: StepContext, update: Tensor | None, residual: Tensor) -> Tensor:
         out = super().forward(step, update, residual)

@@ -20,6 +20,7 @@ Frequencies = Callable[[int], tuple[Tensor, float]]
 
 class RotaryEmbedding(Layer):
     table: Tensor  # [max_model_len, rotary dims] fp32: cosines, then sines
+    axes: tuple[int, ...] = ()  # for multimodal RoPE, what each frequency turns by: 0 is time, 1 the row, 2 the column
 
     def __init__(
         self, frequencies: Frequencies, default_positions: int, max_positions: int, *, long_above: int | None

@@ -22,6 +22,8 @@ from tokenwire_backend.layers import (
     Scope,
 )
 from tokenwire_backend.layers.context import NoOutputRows, StepContext, Workspace
+from tokenwire_backend.layers.images import StepImages
+from tokenwire_backend.models.classifier import Classifier
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.weights.assembly import loaded_bytes
 from tokenwire_backend.weights.loader import WeightLoader
@@ -44,7 +46,11 @@ class CausalLM(Layer):
     unused_tensors: str = r"rotary_emb\."
     """A regular expression for tensors that a checkpoint may hold, though the model does not use them."""
 
+    is_encoder: ClassVar[bool] = False
+
     lm_head: LMHead
+    classifier: Classifier | None = None
+    num_token_types = 0
     max_positions: int
     quantization: str | None = None  # once loaded: the checkpoint's method, or the one applied at load
     store: WeightStore  # once loaded
@@ -54,6 +60,11 @@ class CausalLM(Layer):
         self.config = config
         self.vocab_size = config.vocab_size
         self.tasks: frozenset[Task] = frozenset({"generate", "pool"})
+
+    def add_classifier(self, classifier: Classifier) -> None:
+        """The model then generates no more, and loads its output head only if the classifier reads that."""
+        self.classifier, self.tasks = classifier, frozenset({"pool"})
+        self.lm_head.tied |= not classifier.tokens
 
     @property
     def weight_map(self) -> WeightMap:
@@ -136,7 +147,13 @@ class CausalLM(Layer):
         by_layer: dict[Layer, Any] = {layer: shared[place] for group in groups for place, layer in enumerate(group)}
         return [by_layer[layer] for layer in self._stateful_layers]
 
-    def run(self, batch: TokenBatch, caches: Sequence[Any], slots_with_copies: Collection[int] = ()) -> None:
+    def run(
+        self,
+        batch: TokenBatch,
+        caches: Sequence[Any],
+        slots_with_copies: Collection[int] = (),
+        images: StepImages | None = None,
+    ) -> None:
         """Caches every token of the batch, and leaves the final states of its output rows in `hidden`.
 
         `slots_with_copies` are those of the batch's adapters that have their own table or bias.
@@ -148,6 +165,7 @@ class CausalLM(Layer):
             last_stateful_layer=self._stateful_layers[-1],
             may_drop_rows=self._may_drop_rows,
             slots_with_copies=slots_with_copies,
+            images=images,
         )
         with contextlib.suppress(NoOutputRows):
             step.write_output(self.hidden, self.forward(step))

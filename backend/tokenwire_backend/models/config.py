@@ -25,6 +25,7 @@ _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -55,6 +56,7 @@ class ModelConfig(JsonConfig):
         from transformers import CONFIG_MAPPING
 
         whole = JsonConfig(values, source)
+        self.location = location
         self.model_type: str = whole.get("model_type")
         self.architectures = [str(name) for name in whole.items("architectures")]
         config_class = CONFIG_MAPPING[_SAME_CONFIG_AS.get(self.model_type, self.model_type)]

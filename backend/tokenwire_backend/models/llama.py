@@ -46,8 +46,10 @@ class Llama(CausalLM):
 
     def forward(self, step: StepContext) -> Tensor:
         residual, update = self.embed_tokens(step), None
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             update = layer(step, update, residual)
+            if step.images:
+                step.images.add_after_layer(index, update)
         return self.norm(step, update, residual)
 
     def build_layer(self, scope: Scope, index: int) -> Layer:

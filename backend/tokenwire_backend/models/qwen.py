@@ -13,7 +13,7 @@ from tokenwire_backend.layers import (
     Scope,
 )
 from tokenwire_backend.models.llama import Llama
-from tokenwire_backend.models.rope import read_text_mrope
+from tokenwire_backend.models.rope import read_mrope
 from tokenwire_kernels.ops import RoutingParams
 
 
@@ -89,12 +89,12 @@ class MiMo(Qwen2):
 
 class Qwen2VL(Qwen2):
     def build_rope(self) -> RotaryEmbedding:
-        return read_text_mrope(self.config)
+        return read_mrope(self.config, (16, 24, 24), interleaved=False)
 
 
 class Qwen3VL(Qwen3):
     def build_rope(self) -> RotaryEmbedding:
-        return read_text_mrope(self.config)
+        return read_mrope(self.config, (24, 20, 20), interleaved=True)
 
     def window(self, index: int) -> int:
         return 0

@@ -17,7 +17,7 @@ from tokenwire_backend.layers import (
     Scope,
 )
 from tokenwire_backend.models.llama import Llama, LlamaDecoderLayer
-from tokenwire_backend.models.rope import read_text_mrope
+from tokenwire_backend.models.rope import read_mrope
 from tokenwire_kernels.ops import CONV_TAPS, RoutingParams
 
 
@@ -78,7 +78,7 @@ class Qwen3_5(Llama):
         return RMSNorm(scope, size, self.config.number("rms_norm_eps"), offset=1.0)
 
     def build_rope(self) -> RotaryEmbedding:
-        return read_text_mrope(self.config, default_fraction=0.25)
+        return read_mrope(self.config, (11, 11, 10), interleaved=True, default_fraction=0.25)
 
 
 class Qwen3_5Moe(Qwen3_5):

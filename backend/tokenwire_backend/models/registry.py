@@ -10,6 +10,8 @@ from tokenwire._common.gguf.finding import is_gguf
 from tokenwire.errors import SetupError
 from tokenwire_backend.layers import Scope
 from tokenwire_backend.models.base import CausalLM
+from tokenwire_backend.models.bert import Bert, DistilBert, MPNet, Roberta
+from tokenwire_backend.models.classifier import decoder_classifier, is_classifier
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.models.deepseek import DeepseekV2, DeepseekV3, DeepseekV32
 from tokenwire_backend.models.gemma import Gemma2, Gemma3
@@ -21,6 +23,7 @@ from tokenwire_backend.models.llama import Llama
 from tokenwire_backend.models.llama4 import Llama4
 from tokenwire_backend.models.minimax import MiniMaxM2
 from tokenwire_backend.models.mistral import Ministral3, Mistral, Mixtral
+from tokenwire_backend.models.modernbert import ModernBert
 from tokenwire_backend.models.nemotron_h import NemotronH
 from tokenwire_backend.models.overrides import override_config
 from tokenwire_backend.models.phi3 import Phi3
@@ -68,8 +71,16 @@ ARCHITECTURES: dict[str, type[CausalLM]] = {
     "gemma4_text": Gemma4,
     "llama4": Llama4,
     "llama4_text": Llama4,
+    "bert": Bert,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+    "mpnet": MPNet,
+    "distilbert": DistilBert,
+    "modernbert": ModernBert,
 }
-_CLASS_STEMS = {"kimi_k2": "deepseekv3"}  # where a model's class is not named for its type
+_DECODER_CLASSES = "ForCausalLM|LMHeadModel|(Text)?Model|ForConditionalGeneration|(Text)?ForSequenceClassification"
+_ENCODER_CLASSES = "Model|ForMaskedLM|ForPreTraining|ForSequenceClassification"
+_CLASS_STEMS = {"kimi_k2": "deepseekv3", "xlm-roberta": "xlmroberta"}  # where a model's class is not named for its type
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
@@ -94,16 +105,20 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
 
 def build_model(config: ModelConfig, rank: int = 0, num_ranks: int = 1) -> CausalLM:
     """One rank's layers, with no weights yet."""
-    return ARCHITECTURES[config.model_type](config, Scope("", rank, num_ranks))
+    scope = Scope("", rank, num_ranks)
+    model = ARCHITECTURES[config.model_type](config, scope)
+    if is_classifier(config) and not model.is_encoder:
+        model.add_classifier(decoder_classifier(config, scope))
+    return model
 
 
 def _check_architecture(config: JsonConfig) -> None:
     model_type, class_names = str(config.get("model_type", "")), [str(name) for name in config.items("architectures")]
     stem = _CLASS_STEMS.get(model_type, model_type.removesuffix("_text").replace("_", ""))
-    decoder = re.compile(rf"{re.escape(stem)}(ForCausalLM|LMHeadModel|(Text)?Model|ForConditionalGeneration)", re.I)
-    is_decoder = any(decoder.fullmatch(name.replace("_", "")) for name in class_names)
-    if model_type not in ARCHITECTURES or (class_names and not is_decoder):
+    kinds = _ENCODER_CLASSES if ARCHITECTURES.get(model_type, CausalLM).is_encoder else _DECODER_CLASSES
+    is_served = any(re.fullmatch(f"{re.escape(stem)}({kinds})", name.replace("_", ""), re.I) for name in class_names)
+    if model_type not in ARCHITECTURES or (class_names and not is_served):
         raise SetupError(
             f"{config.source} describes {', '.join(class_names) or 'a model'} (model_type {model_type!r}), which is "
-            f"not supported. The supported decoders have the model types {', '.join(ARCHITECTURES)}"
+            f"not supported. The supported model types are {', '.join(ARCHITECTURES)}"
         )

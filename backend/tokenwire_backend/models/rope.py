@@ -49,10 +49,24 @@ def read_rope(
     return build_rope(config, parameters, theta, int((head_dim or config.heads.head_dim) * fraction), rope_types)
 
 
-def read_text_mrope(config: ModelConfig, default_fraction: float | None = None) -> RotaryEmbedding:
-    """Qwen's multimodal RoPE turns some dims by an image's row and column. In text, those all equal the position."""
+def read_mrope(
+    config: ModelConfig, sections: Sequence[int], *, interleaved: bool, default_fraction: float | None = None
+) -> RotaryEmbedding:
+    """Qwen's multimodal RoPE turns some dims by an image's row and column. In text, those all equal the position.
+
+    `sections` is the default for how many frequencies turn by time, by the row and by the column.
+    """
     rope_types, skipped = ROPE_TYPES | {"mrope": "default"}, ("mrope_section", "mrope_interleaved")
-    return read_rope(config, rope_types=rope_types, default_fraction=default_fraction, skipped=skipped)
+    rope = read_rope(config, rope_types=rope_types, default_fraction=default_fraction, skipped=skipped)
+    parameters = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    sections = parameters.items("mrope_section") or sections
+    if len(sections) != 3 or not all(type(each) is int and 0 <= each <= 1024 for each in sections):
+        parameters.refuse("mrope_section", "it must be three counts")
+    if interleaved:
+        rope.axes = tuple(index % 3 if index < 3 * sections[index % 3] else 0 for index in range(3 * max(sections)))
+    else:
+        rope.axes = tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+    return rope
 
 
 def build_rope(

@@ -12,6 +12,7 @@ from tokenwire_backend.runtime.device import Device
 from tokenwire_kernels.ops import TokenBatch
 
 _TOKEN_FIELDS = ("token_ids", "positions", "slots", "adapters", "state_targets")
+_ENCODER_FIELDS = ("visible_ends", "token_types")
 _SEQUENCE_FIELDS = ("query_starts", "context_lens", "table_rows", "state_sources")
 
 
@@ -24,6 +25,7 @@ class StepLimits:
     max_len: int
     block_size: int
     max_drafts: int = 0
+    spare_tokens: int = 0  # those of `max_tokens` that are kept for finishing an image
 
     @property
     def max_samples(self) -> int:
@@ -40,14 +42,18 @@ class StepShape(NamedTuple):
 
 
 class InputBuffers:
-    def __init__(self, device: Device, limits: StepLimits, num_groups: int = 1, *, recurrent: bool = False) -> None:
+    def __init__(
+        self, device: Device, limits: StepLimits, num_groups: int = 1, *, recurrent: bool = False, encoder: bool = False
+    ) -> None:
         """Each group of layers has its own rows of the block table, and so its own slots."""
         self._num_groups = num_groups
         self._max_seqs = limits.max_seqs
         self._device = device
         self._recurrent = recurrent
+        self._encoder = encoder
+        self._token_fields = _TOKEN_FIELDS + _ENCODER_FIELDS * encoder
         self._block_size = limits.block_size
-        sizes = dict.fromkeys((*_TOKEN_FIELDS, "output_rows"), limits.max_tokens)
+        sizes = dict.fromkeys((*self._token_fields, "output_rows"), limits.max_tokens)
         sizes |= dict.fromkeys(_SEQUENCE_FIELDS, limits.max_seqs + 1)
         for group in range(1, num_groups):
             sizes |= {f"slots {group}": limits.max_tokens, f"table_rows {group}": limits.max_seqs}
@@ -71,7 +77,7 @@ class InputBuffers:
     def batch(self, shape: StepShape) -> TokenBatch:
         fields = self._fields
         return TokenBatch(
-            **{name: fields[name][: shape.tokens] for name in _TOKEN_FIELDS},
+            **{name: fields[name][: shape.tokens] for name in self._token_fields},
             query_starts=fields["query_starts"][: shape.sequences + 1],
             context_lens=fields["context_lens"][: shape.sequences],
             table_rows=fields["table_rows"][: shape.sequences],
@@ -122,6 +128,13 @@ class InputBuffers:
             field[: len(values)] = values
             if len(values) < size:
                 field[len(values) : size] = padding
+        for span, shift in step.position_shifts:
+            self._host["positions"][span] += shift
+        if self._encoder:
+            self._host["visible_ends"][:count] = contexts.repeat(lens)
+            self._host["token_types"][:count] = 0
+            for span in step.second_segments:
+                self._host["token_types"][span] = 1
         if self._recurrent:
             self._load_state_slots(step, shape)
         self._device.copy_into(self._buffer, self._staging)

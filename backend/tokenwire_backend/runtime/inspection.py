@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from tokenwire.errors import SetupError
-from tokenwire_backend.build import plan_model
 from tokenwire_backend.models import CausalLM, build_model
 from tokenwire_backend.models.fallback import TransformersConfig
 from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.plan import plan_model
 from tokenwire_backend.runtime.device import Device, MemoryInfo, device_kind, gpu_count, open_device
 from tokenwire_backend.runtime.kernel_choice import KernelChoice
 from tokenwire_backend.runtime.sizing import MemoryBudget, fit_context

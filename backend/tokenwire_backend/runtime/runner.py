@@ -7,6 +7,7 @@ as an op list that the CPU kernels recorded for its exact shape; or op by op.
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_backend.engine.step import StepInput
+from tokenwire_backend.layers.images import StepImages
 from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.runtime.device import Device
@@ -57,7 +59,9 @@ class ModelRunner:
         self._eager = eager
         self._slots_with_copies: frozenset[int] = frozenset()
         self._output_adapters: list[int] = []  # of the last step
-        self._inputs = InputBuffers(device, limits, len(self.windows), recurrent=self.num_states > 0)
+        self._inputs = InputBuffers(
+            device, limits, len(self.windows), recurrent=self.num_states > 0, encoder=model.is_encoder
+        )
         self._logits = torch.empty((self.max_logit_rows, model.vocab_size), device=device.torch)
         self._recording = functools.lru_cache(_MAX_RECORDINGS)(self._record)
 
@@ -105,7 +109,7 @@ class ModelRunner:
         exact = StepShape(len(step.token_ids), len(step.query_lens), len(step.output_rows), max_query_len)
         # An adapter's own table or bias adds ops, which no graph has.
         copies = self._slots_with_copies and self._slots_with_copies.intersection(step.adapters)
-        bucket = None if copies else self.graphs.bucket_for(step)
+        bucket = None if copies or step.images else self.graphs.bucket_for(step)
         shape = bucket or exact
         self._inputs.load(step, shape)
         self._output_adapters = step.output_adapters()
@@ -113,6 +117,11 @@ class ModelRunner:
             if last_samples is not None:
                 self._inputs.fill_in_flight(step, last_samples)
             self.group.broadcast(self._inputs.token_ids[: exact.tokens])
+        if step.images:
+            batch = self._inputs.batch(shape)
+            images = StepImages(step.images, batch.positions)
+            self.model.run(replace(batch, visible_ends=images.visible_ends), self.caches, copies, images)
+            return
         replay = None if eager or self._eager else self.graphs[bucket] if bucket else self._recording(exact, copies)
         if replay is None:
             self._launch(shape, copies)

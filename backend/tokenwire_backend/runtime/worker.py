@@ -52,6 +52,7 @@ def start_worker(
     device: Device,
     group: TensorParallelGroup,
     adapters: Sequence[LoraAdapter] = (),
+    spare_tokens: int = 0,
 ) -> ModelWorker:
     """Every rank calls this with the same flags. With no `folder`, the weights are random."""
     model = build_model(config, group.rank, group.size)
@@ -59,7 +60,7 @@ def start_worker(
         options = replace(options, enforce_eager=True)
     dtype = choose_dtype(options, config, device)
     cache_dtype = choose_cache_dtype(options, dtype)
-    limits = step_limits(options, model, device.kind)
+    limits = step_limits(options, model, device.kind, spare_tokens)
     lora = lora_capacity(options, adapters)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
     threads = options.threads or max(1, usable_cores() // local_ranks)
@@ -94,14 +95,17 @@ def start_worker(
     block_bytes = options.block_size * model.cache_bytes_per_token(cache_dtype)
     runner.allocate_cache(1, cache_dtype)  # enough to profile a step
     fitting = budget.cache_blocks(block_bytes, limits.max_len, lambda: warmup.largest_step(runner, sampler))
+    if model.is_encoder:  # its cache holds one step
+        fitting = min(fitting, limits.max_tokens // options.block_size + limits.max_seqs)
     num_blocks = group.all_reduce_min(fitting)
     max_model_len = fit_context(options, limits.max_len, num_blocks, block_bytes)
     runner.allocate_cache(num_blocks, cache_dtype)
     if device.asynchronous:
+        captures = not options.enforce_eager and not model.is_encoder
         if group.rank == 0:
-            log.info("Warming up: compiling kernels%s", "" if options.enforce_eager else " and capturing CUDA graphs")
+            log.info("Warming up: compiling kernels%s", " and capturing CUDA graphs" * captures)
         warmup.warm_up(runner, sampler, num_blocks)
-        if not options.enforce_eager and group.all_reduce_min(int(choice.capturable)):
+        if captures and group.all_reduce_min(int(choice.capturable)):
             capture_graphs(runner, choice, num_blocks)
 
     fingerprint = f"{choice.fingerprint} tp={group.size}"
@@ -137,14 +141,18 @@ def lora_capacity(options: EngineOptions, adapters: Sequence[LoraAdapter]) -> Lo
     return LoraCapacity(options.max_loras or max(_DEFAULT_LORA_SLOTS, len(adapters)), adapters, rank)
 
 
-def step_limits(options: EngineOptions, model: CausalLM, device_kind: str) -> StepLimits:
+def step_limits(options: EngineOptions, model: CausalLM, device_kind: str, spare_tokens: int = 0) -> StepLimits:
     max_tokens = options.max_num_batched_tokens or (512 if device_kind == "cpu" else 4096)
+    max_len = options.max_model_len or model.default_positions
+    if model.is_encoder:  # a prompt runs in one step
+        max_tokens = max(max_tokens, max_len)
     return StepLimits(
-        max_tokens=max_tokens,
+        max_tokens=max_tokens + spare_tokens,
         max_seqs=min(options.max_num_seqs, max_tokens),
-        max_len=options.max_model_len or model.default_positions,
+        max_len=max_len,
         block_size=options.block_size,
         max_drafts=options.max_drafts,
+        spare_tokens=spare_tokens,
     )
 
 

@@ -47,9 +47,12 @@ class Administrator:
         task.add_done_callback(self._tasks.discard)
 
     async def _answer(self, connection: FrontendConnection, command: pb.Command) -> None:
-        error = None
+        error, text = None, ""
         try:
-            await self._run(command)
+            if command.HasField("image_text") and (images := self._dispatcher.image_encoder):
+                text = await images.text_for(command.image_text)
+            else:
+                await self._run(command)
         except RequestError as refusal:
             error = refusal
         except SetupError as refusal:
@@ -57,7 +60,9 @@ class Administrator:
         except Exception as raised:
             log.exception("A command failed")
             error = RequestError(f"the command failed with {type(raised).__name__}", code=ErrorCode.FAILED)
-        connection.answer(pb.CommandResult(id=command.id, error=messages.error_message(error) if error else None))
+        connection.answer(
+            pb.CommandResult(id=command.id, text=text, error=messages.error_message(error) if error else None)
+        )
 
     async def _run(self, command: pb.Command) -> None:
         if not self._options.enable_admin_api:
@@ -71,12 +76,21 @@ class Administrator:
                 async with self._changing_adapters:
                     self._unload_adapter(command.unload_adapter)
             case "update_weights":
+                self._check_replaceable()
                 async with self._changing_weights:
                     await self._update_weights(command.update_weights)
             case "reset_prefix_cache":
                 await self._between_steps(self._backend.engine.forget_prefixes)
             case _:
                 raise RequestError("this backend's release does not have that command")
+
+    def _check_replaceable(self) -> None:
+        """An update replaces only what the kernels hold."""
+        model = self._backend.worker.runner.model
+        if self._backend.vision:
+            raise RequestError("a vision tower's weights cannot be replaced: serve with --language-model-only")
+        if model.is_encoder or model.classifier or self._backend.engine.input_processor.pooling.dense:
+            raise RequestError("the weights of an encoder, a classifier or a Dense module cannot be replaced")
 
     async def _load_adapter(self, wanted: pb.LoadAdapter) -> None:
         name = wanted.name

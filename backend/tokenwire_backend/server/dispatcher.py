@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable
 from collections.abc import Sequence as Items
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenwire._common import tracing
 from tokenwire._common.fair_places import FairPlaces
 from tokenwire.backend.v1 import engine_pb2 as pb
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_backend.engine.loop import Engine
+from tokenwire_backend.engine.prompt_images import EncodedImage
 from tokenwire_backend.engine.request import EngineOutput, EngineRequest, Tenant
 from tokenwire_backend.engine.sequence import Sequence
 from tokenwire_backend.options import BackendOptions
@@ -25,6 +26,7 @@ from tokenwire_backend.server import messages
 from tokenwire_backend.server.connection import FrontendConnection
 from tokenwire_backend.server.engine_thread import EngineThread
 from tokenwire_backend.server.grammar_trials import GrammarTrials
+from tokenwire_backend.server.image_encoder import ImageEncoder
 from tokenwire_backend.server.metrics import BackendMetrics
 
 log = logging.getLogger(__name__)
@@ -43,8 +45,16 @@ class _OpenRequest:
 
 
 class Dispatcher:
-    def __init__(self, engine: Engine, info: pb.EngineInfo, options: BackendOptions, metrics: BackendMetrics) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        info: pb.EngineInfo,
+        options: BackendOptions,
+        metrics: BackendMetrics,
+        image_encoder: ImageEncoder | None = None,
+    ) -> None:
         self.info = info
+        self.image_encoder = image_encoder
         self.connections: set[FrontendConnection] = set()
         self.draining = False
         self.updating = False  # new weights are waiting for the open requests to end
@@ -96,8 +106,8 @@ class Dispatcher:
                     connection.send(submit.id, messages.refusal(messages.StaleSubmit("the model has changed")))
                 continue
             choices = messages.read_choices(group, [self._open(connection, submit, group[0]) for submit in group])
-            if self._engine.input_processor.is_slow(choices):
-                self._start_admitting(choices)
+            if group[0].images or self._engine.input_processor.is_slow(choices):
+                self._start_admitting(choices, group[0])
             else:
                 ready.append((choices, self._prepare(choices)))
         self._admit(ready)
@@ -128,6 +138,8 @@ class Dispatcher:
     def close(self, timeout: float) -> bool:
         """Ends its threads and processes. False if the engine is stuck in a step."""
         self.grammar_trials.close()
+        if self.image_encoder:
+            self.image_encoder.close()
         for threads in (self._compilers, self._slow_compiler):
             threads.shutdown(wait=False, cancel_futures=True)
         return self.thread.stop(timeout)
@@ -189,9 +201,9 @@ class Dispatcher:
             log.exception("A request could not be prepared")
             return RequestError(f"the request could not be prepared: {type(error).__name__}", code=ErrorCode.FAILED)
 
-    def _start_admitting(self, choices: list[EngineRequest]) -> None:
+    def _start_admitting(self, choices: list[EngineRequest], first: pb.Submit) -> None:
         """The task is cancelled when the last of the choices closes."""
-        task = asyncio.create_task(self._admit_slowly(choices))
+        task = asyncio.create_task(self._admit_slowly(choices, first))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         ids = [request.id for request in choices]
@@ -204,15 +216,26 @@ class Dispatcher:
             if entry := self._open_requests.get(each):
                 entry.on_close = cancel_if_last
 
-    async def _admit_slowly(self, choices: list[EngineRequest]) -> None:
+    async def _admit_slowly(self, choices: list[EngineRequest], first: pb.Submit) -> None:
         grammar = choices[0].params.grammar
         try:
             is_costly = grammar is not None and await self.grammar_trials.judge(grammar, choices[0].tenant)
+            if first.images:
+                images = await self._encode_images(first)
+                choices = [replace(request, images=images) for request in choices]
         except RequestError as error:
             self._admit([(choices, error)])
             return
         threads = self._slow_compiler if is_costly else self._compilers
         self._admit([(choices, await self._loop.run_in_executor(threads, self._prepare, choices))])
+
+    async def _encode_images(self, submit: pb.Submit) -> tuple[EncodedImage, ...]:
+        if self.image_encoder is None:
+            raise RequestError("this model reads only text", field=submit.images[0].field)
+        if submit.check_only:
+            await self.image_encoder.check(submit.images)
+            return ()
+        return tuple(await self.image_encoder.encode(submit.images, messages.tenant_of(submit), submit.cache_salt))
 
     def _admit(self, prepared: list[tuple[list[EngineRequest], list[Sequence] | RequestError]]) -> None:
         sequences = []

@@ -12,7 +12,9 @@ from tokenwire_backend.server import messages
 from tokenwire_backend.server.admin import Administrator
 from tokenwire_backend.server.connection import FrontendConnection
 from tokenwire_backend.server.dispatcher import Dispatcher
+from tokenwire_backend.server.image_encoder import ImageEncoder
 from tokenwire_backend.server.metrics import BackendMetrics
+from tokenwire_kernels.cpu.threads import usable_cores
 
 _HEARTBEAT_SECONDS = 0.8
 
@@ -21,7 +23,12 @@ class LinkService(LinkEndpoint):
     def __init__(self, backend: Backend, options: BackendOptions) -> None:
         """Starts the engine's thread. It needs a running event loop."""
         self.metrics = BackendMetrics(backend)
-        self.dispatcher = Dispatcher(backend.engine, messages.engine_info(backend, options), options, self.metrics)
+        image_encoder = None
+        if backend.vision:
+            threads, cache_bytes = options.threads or usable_cores(), int(options.mm_processor_cache_gb * 2**30)
+            image_encoder = ImageEncoder(backend.vision, backend.worker.runner.device, threads, cache_bytes)
+        info = messages.engine_info(backend, options)
+        self.dispatcher = Dispatcher(backend.engine, info, options, self.metrics, image_encoder)
         self._administrator = Administrator(backend, self.dispatcher, options)
         self._files = backend.files.to_bytes()
 

@@ -19,6 +19,8 @@ from tokenwire_backend.engine.request import (
     SamplingParams,
     Tenant,
 )
+from tokenwire_backend.models import CausalLM, PoolingConfig
+from tokenwire_backend.models.classifier import Classifier
 from tokenwire_backend.options import EngineOptions
 
 _FINISHES = {"stop": pb.FINISH_STOP, "length": pb.FINISH_LENGTH}
@@ -52,12 +54,32 @@ def engine_info(backend: Backend, options: EngineOptions) -> pb.EngineInfo:
         adapter_digests={name: adapter.digest for name, adapter in adapters.items()},
         block_size=options.block_size,
         max_num_seqs=runner.limits.max_seqs,
-        embedding_size=runner.model.config.hidden_size,
+        embedding_size=input_processor.pooling.size(runner.model.config.hidden_size),
+        tasks=_tasks(runner.model),
+        pooling=_pooling_info(input_processor.pooling, runner.model.classifier),
+        image_placeholder=backend.vision.processor.placeholder if backend.vision else "",
         dtype=str(backend.worker.dtype).removeprefix("torch."),
         quantization=runner.model.quantization or "",
         device=runner.device.kind,
         kernels=runner.kernels.name,
         logits_processors=list(input_processor.sampling.custom_processors),
+    )
+
+
+def _tasks(model: CausalLM) -> list[str]:
+    if model.classifier:
+        return ["classify", "score"] if len(model.classifier.labels) == 1 else ["classify"]
+    return ["generate", "embed", "score"] if "generate" in model.tasks else ["embed", "score"]
+
+
+def _pooling_info(pooling: PoolingConfig, classifier: Classifier | None) -> pb.PoolingInfo:
+    if classifier:
+        return pb.PoolingInfo(labels=classifier.labels, activation=classifier.activation)
+    return pb.PoolingInfo(
+        prompts=pooling.prompts,
+        default_prompt_name=pooling.default_prompt_name,
+        lower_case=pooling.lower_case,
+        normalized=pooling.normalize,
     )
 
 
@@ -103,6 +125,8 @@ def _read_submit(submit: pb.Submit, engine_id: int) -> EngineRequest:
         priority=submit.priority,
         tenant=tenant_of(submit),
         lost_backend=submit.lost_backend,
+        second_segment=submit.second_segment,
+        instruction_tokens=submit.instruction_tokens,
     )
 
 

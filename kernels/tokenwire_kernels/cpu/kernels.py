@@ -274,10 +274,11 @@ class CpuKernels(Kernels):
     def attention(self, out: Tensor, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         p = self._program()
         sequences, (height, width) = batch.context_lens.numel(), batch.block_table.shape
+        bias_reach = 0 if params.position_bias is None else params.position_bias.shape[1] // 2
         p.add(
             OpKind.ATTENTION,
             p.attention_layer(qkv, cache, params),
-            "9q2d2q",
+            "9q2d5q",
             p.address("out", out, float32, qkv.shape[0], params.num_heads * params.head_dim),
             p.address("query_starts", batch.query_starts, int32, sequences + 1),
             p.address("context_lens", batch.context_lens, int32, sequences),
@@ -291,6 +292,9 @@ class CpuKernels(Kernels):
             params.soft_cap,
             p.address("sinks", params.sinks, float32, params.num_heads),
             params.chunked,
+            p.address("visible_ends", batch.visible_ends, int32, qkv.shape[0]),
+            p.address("position_bias", params.position_bias, float32, params.num_heads, 2 * bias_reach),
+            bias_reach,
         )
         self._submit(p)
 

@@ -28,7 +28,16 @@ TYPES = {
     torch.float8_e8m0fnu: 10,
 }
 CODES = {"int8": 3, "fp8": 4, "fp4": 5, "uint4": 6, "uint5": 7, "uint6": 8}  # in the same enum
-ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu2": 3, "sigmoid": 4, "clamped_swiglu": 5, "clamped_up": 6}
+ACTIVATIONS = {
+    None: 0,
+    "silu": 1,
+    "gelu_tanh": 2,
+    "relu2": 3,
+    "sigmoid": 4,
+    "clamped_swiglu": 5,
+    "clamped_up": 6,
+    "gelu": 7,
+}
 NO_ROWS = bytes(32)
 _NO_SCALING = bytes(128)
 _NO_MATRIX = bytes(64) + _NO_SCALING
@@ -263,3 +272,4 @@ def check_attention_params(params: AttentionParams) -> None:
         raise ValueError(f"{params.num_heads} query params cannot share {params.num_kv_heads} KV params evenly")
     require(params.window >= 0, "a window cannot be negative")
     require(params.window or not params.chunked, "chunked attention needs a window")
+    require(params.position_bias is None or not params.soft_cap, "a position bias does not go with a soft cap")

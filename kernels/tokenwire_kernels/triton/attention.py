@@ -25,7 +25,7 @@ from tokenwire_kernels.triton.quantized import as_bytes, from_fp8
 _SCRATCH_BYTES = 64 << 20
 _FIXED_SPLITS, _FIXED_RUN_BITS = 16, 2
 _NO_WINDOW = 1 << 30
-_LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _EMPTY_MAX = tl.constexpr(-1e30)  # the maximum of no scores. With -inf, a difference of two would be NaN
 _TAIL = tl.constexpr(4)  # a split's row of scratch ends in its max_score, its exp_sum and padding to 16 bytes
 
@@ -84,15 +84,19 @@ def attention(
     parallel_splits = min(splits, cdiv(width * cache.block_size, short.chunk << run_bits))
     if deterministic and (parallel_splits > affordable or short_programs >= 4 * num_sms):
         parallel_splits = 1
+    if batch.visible_ends is not None:  # `_merge` counts a token's splits by its own position
+        splits, parallel_splits = splits if deterministic else 1, 1
+    bias_reach = 0 if params.position_bias is None else params.position_bias.shape[1] // 2
     scratch = qkv.new_empty(split_size * parallel_splits if parallel_splits > 1 else 1, dtype=torch.float32)
     cap, scale, v_scale = params.soft_cap, params.scale * (params.k_scale if fp8 else 1), params.v_scale if fp8 else 1
 
     def launch(tile: _AttentionTile, grid: tuple[int, int], is_long: bool, splits: int) -> None:
         _attend[grid](
             out, scratch, qkv, as_bytes(cache.keys), as_bytes(cache.values), params.sinks,
+            batch.visible_ends, params.position_bias, bias_reach,
             batch.query_starts, batch.context_lens, batch.table_rows, batch.block_table, width,
             sequences, short_len, int(is_long), splits, run_bits, min(params.window or _NO_WINDOW, _NO_WINDOW),
-            scale / cap if cap else scale * _LOG2_E, cap * _LOG2_E, float(v_scale),
+            scale / cap if cap else scale * _LOG2_E.value, cap * _LOG2_E.value, float(v_scale),
             params.num_heads, params.num_kv_heads, params.head_dim, cache.block_size, cap > 0, deterministic,
             params.chunked, tile.rows, tile.chunk, lanes,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not deterministic,
@@ -112,7 +116,7 @@ def attention(
 
 
 @kernel(
-    "starts", "lengths", "table_rows", "table", "table_width",
+    "visible_ends", "starts", "lengths", "table_rows", "table", "table_width",
     "sequences", "short_len", "is_long", "splits", "run_bits", "window",
 )  # fmt: skip
 def _attend(
@@ -122,6 +126,9 @@ def _attend(
     keys: Pointer,
     values: Pointer,
     sinks: Pointer,
+    visible_ends: Pointer,
+    bias: Pointer,
+    bias_reach: Value,
     starts: Pointer,
     lengths: Pointer,
     table_rows: Pointer,
@@ -164,6 +171,8 @@ def _attend(
     first = cached + tile * ROWS // GROUP
     low = first // window * window if CHUNKED else tl.maximum(first + 1 - window, 0)
     end = cached + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, count)
+    if visible_ends is not None:
+        end = tl.minimum(cached + count, end - 1 + window)
     used = tl.minimum(splits, ((end - 1) // CHUNK >> run_bits) + 1)
     if ((count > short_len) != (is_long != 0)) | (tile * ROWS >= count * GROUP) | (split >= used):
         return
@@ -177,19 +186,24 @@ def _attend(
     keys += kv_head * BLOCK * D
     values += kv_head * BLOCK * D
     reach = ((cached + token) % window + 1)[:, None] if CHUNKED else window
+    live_token = tl.minimum(token, count - 1)
+    if visible_ends is not None:
+        visible_ends += start + live_token
+    if bias is not None:
+        bias += (2 * head + 1) * bias_reach - (cached + live_token)
 
     if MERGE_IN_ORDER:
         max_score, exp_sum, acc = empty_state(ROWS, LANES)
         for i in range(split, tl.where(parallel_splits > 1, split + 1, used)):
             new_max, new_sum, new_acc = _attend_split(
                 q, cached + token, keys, values, blocks, low, end, i, splits, run_bits, reach, scale, cap,
-                KV_HEADS, D, BLOCK, CAPPED, CHUNK,
+                visible_ends, bias, KV_HEADS, D, BLOCK, CAPPED, CHUNK,
             )  # fmt: skip
             max_score, exp_sum, acc = merge_states(max_score, exp_sum, acc, new_max, new_sum, new_acc)
     else:
         max_score, exp_sum, acc = _attend_split(
             q, cached + token, keys, values, blocks, low, end, split, splits, run_bits, reach, scale, cap,
-            KV_HEADS, D, BLOCK, CAPPED, CHUNK,
+            visible_ends, bias, KV_HEADS, D, BLOCK, CAPPED, CHUNK,
         )  # fmt: skip
 
     if parallel_splits > 1:
@@ -205,7 +219,7 @@ def _attend(
 @inline
 def _add_sink(exp_sum: Value, max_score: Value, sinks: Pointer, head: Value, mask: Value) -> Value:
     if sinks is not None:
-        exp_sum += tl.exp2(tl.fma(tl.load(sinks + head, mask, 0.0), 1.4426950408889634, -max_score))  # log2(e)
+        exp_sum += tl.exp2(tl.fma(tl.load(sinks + head, mask, 0.0), _LOG2_E, -max_score))
     return exp_sum
 
 
@@ -265,6 +279,8 @@ def _attend_split(
     window: Value,
     scale: Value,
     cap: Value,
+    visible_ends: Pointer,  # for each row, as is `bias`
+    bias: Pointer,
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -293,9 +309,14 @@ def _attend_split(
         scores = dot(q, tl.trans(k), tl.full((q.shape[0], CHUNK), 0.0, tl.float32)) * scale
         if CAPPED:
             scores = cap * tanh(scores)
-        # A later position is a negative distance, which is huge once unsigned: one test covers both ends.
-        distance = (positions[:, None] - key_positions[None, :]).to(tl.uint32)
-        scores = tl.where(distance < window.to(tl.uint32), scores, -INF)
+        if bias is not None:
+            scores += tl.load(bias[:, None] + key_positions[None, :], key_positions[None, :] < end, 0.0) * _LOG2_E
+        distance = positions[:, None] - key_positions[None, :]
+        if visible_ends is not None:
+            seen = (tl.abs(distance) < window) & (key_positions[None, :] < tl.load(visible_ends)[:, None])
+        else:  # a later position is a negative distance, which is huge once unsigned: one test covers both ends
+            seen = distance.to(tl.uint32) < window.to(tl.uint32)
+        scores = tl.where(seen, scores, -INF)
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         rescale = tl.exp2(max_score - new_max)
         weights = tl.exp2(scores - new_max[:, None])

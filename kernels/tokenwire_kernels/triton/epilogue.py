@@ -65,6 +65,8 @@ def _epilogue(
 def activate(x: Value, ACTIVATION: tl.constexpr) -> Value:
     if ACTIVATION == "silu":
         x = x / (1 + tl.exp(-x))
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi)
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
     elif ACTIVATION == "relu2":

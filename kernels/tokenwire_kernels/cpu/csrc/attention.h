@@ -70,6 +70,12 @@ INLINE int64_t head_offset(const struct attention_plan *plan, const struct task 
     return row / plan->group * stride + (task->head * plan->group + row % plan->group) * plan->op->layer.head_dim;
 }
 
+/* A row's position bias, by the key's position. */
+INLINE const float *bias_of(const struct attention_plan *plan, const struct task *task, uint32_t row) {
+    const int64_t head = task->head * plan->group + row % plan->group;
+    return plan->op->position_bias + (2 * head + 1) * plan->op->bias_reach - token_of(plan, row)->position;
+}
+
 /* A thread's scratch. */
 struct attention_scratch {
     float *scores, *queries;
@@ -103,6 +109,7 @@ static void attend_segment(const struct attention_plan *plan, const struct segme
             for (uint64_t i = 0; i < (uint64_t)size; i += LANES)
                 store(d->queries + (i / PANEL * q.rows + r) * PANEL + i % PANEL, load(query + i) * scale);
             q.spans[r] = span_in(token_of(plan, row + r), segment->chunk);
+            if (plan->op->position_bias) q.biases[r] = bias_of(plan, task, row + r) + segment->chunk * CHUNK;
         }
         const int64_t index = row - task->first_row;
         if (task->states >= 0) {

@@ -112,7 +112,15 @@ struct queries {
     const int64_t *offsets; /* of the slabs in a page */
     int64_t rows;
     struct span spans[TILE_ROWS]; /* from the start of the chunk; both ends are sorted by row */
+    const float *biases[TILE_ROWS]; /* each row's bias at the start of the chunk, if the op has one */
 };
+
+INLINE void add_bias(float *scores, int64_t stride, struct span span, const float *bias) {
+    for (int page = span.first / PANEL; page * PANEL < span.end; page++) {
+        float *at = scores + page * stride;
+        FOR_UNROLLED (int i = 0; i < PANEL; i += LANES) store(at + i, load(at + i) + load(bias + page * PANEL + i));
+    }
+}
 
 /* Writes a softmax state for each row. `scores` is scratch, and becomes [CHUNK_PAGES][rows][PANEL]. */
 static void attend_chunk(const struct attention_op *op, struct chunk *chunk, const struct queries *q, float *scores,
@@ -140,6 +148,7 @@ static void attend_chunk(const struct attention_op *op, struct chunk *chunk, con
     for (int64_t r = 0; r < rows; r++) {
         if (spans[r].first == spans[r].end) continue;
         struct softmax_state *state = state_at(layer, states, r);
+        if (op->position_bias) add_bias(scores + r * PANEL, stride, spans[r], q->biases[r]);
         softmax_chunk(scores + r * PANEL, stride, spans[r], op->soft_cap, state);
         WITH_SLAB_TYPE(type, add_values, chunk, scores + r * PANEL, stride, spans[r].first,
                        min_int(spans[r].end, whole_first), state->values, size);

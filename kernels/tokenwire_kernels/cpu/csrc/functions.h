@@ -56,11 +56,23 @@ INLINE vec softplus_of(vec x) {
     return max_vec(splat(0), x) + blend(sum == 1, e, log_of(sum) * (e / (sum - 1)));
 }
 
+/* x times the normal distribution's function at x, which is within 1e-7: Abramowitz and Stegun's 7.1.26. */
+INLINE vec gelu_of(vec x) {
+    vec t = 1 / fmadd(absolute(x), splat(0.2316419f), splat(1));
+    vec series = fmadd(splat(0.5307027145f), t, splat(-0.7265760135f));
+    series = fmadd(series, t, splat(0.7107068705f));
+    series = fmadd(series, t, splat(-0.142248368f));
+    series = fmadd(series, t, splat(0.127414796f));
+    vec tail = series * t * exp_of(x * x * -0.5f);
+    return x * blend(x < 0, tail, 1 - tail);
+}
+
 static const float SWIGLU_ALPHA = 1.702f, SWIGLU_LIMIT = 7; /* as in ops.py */
 
 INLINE vec activate(vec x, enum activation activation) {
     switch (activation) {
     case SILU: return times_sigmoid(x, x);
+    case GELU: return gelu_of(x);
     case GELU_TANH: /* (1 + tanh y) / 2 = sigmoid(2 y) */
         return times_sigmoid(x, x * fmadd(x * x, splat(0.0713548163f), splat(1.59576912f)));
     case RELU_SQUARED: x = max_vec(splat(0), x); return x * x;

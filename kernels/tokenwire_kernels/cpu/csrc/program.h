@@ -25,7 +25,7 @@ enum {
 /* FLOAT8 is E4M3 and FLOAT4 is E2M1. Only scale tables have the last two types. */
 enum type { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, FLOAT4, UINT4, UINT5, UINT6, UINT8, E8M0 };
 /* The last two are the halves of gpt-oss's clamped SwiGLU. */
-enum activation { IDENTITY, SILU, GELU_TANH, RELU_SQUARED, SIGMOID, CLAMPED_GATE, CLAMPED_UP };
+enum activation { IDENTITY, SILU, GELU_TANH, RELU_SQUARED, SIGMOID, CLAMPED_GATE, CLAMPED_UP, GELU };
 // clang-format off
 enum kind {
     PACK, EMBED, GATHER, NORM, LINEAR, EXPERTS, ROPE, ATTENTION, ADJUST, MASK, LOG_SOFTMAX, SAMPLE,
@@ -184,6 +184,9 @@ struct attention_op {
     double scale, soft_cap;
     const float *sinks;
     int64_t chunked;
+    const int32_t *visible_ends; /* NULL if attention is causal */
+    const float *position_bias;  /* [heads][2 * bias_reach], or NULL */
+    int64_t bias_reach;
 };
 
 struct latent_cache {

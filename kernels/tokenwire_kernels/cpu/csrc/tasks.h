@@ -12,6 +12,7 @@ struct token {
     const int32_t *blocks;
     int32_t sequence;
     struct span visible; /* positions in its sequence */
+    int32_t position;
 };
 
 struct task {
@@ -63,11 +64,16 @@ static failure list_tokens(const struct attention_op *op, int64_t s, struct toke
     if (length < end - start) return "attention: a context is shorter than its queries";
     if (!in_range(op->table_rows[s], op->table_height) || length > op->table_width * block_size)
         return "attention: a context is outside the block table";
+    if (op->position_bias && length + PANEL > op->bias_reach) return "attention: the position bias is too short";
     const int32_t *row = op->block_table + op->table_rows[s] * op->table_width;
     for (int64_t token = start; token < end; token++) {
         int64_t seen = length - (end - 1 - token);
         int64_t reach = op->chunked ? (seen - 1) % op->window + 1 : op->window ? op->window : seen;
-        tokens[token] = (struct token){row, s, {max_int(0, seen - reach), seen}};
+        int64_t limit = op->visible_ends ? op->visible_ends[token] : seen;
+        if (op->window) limit = min_int(limit, seen - 1 + reach);
+        if (limit < seen || limit > length || (token > start && limit < tokens[token - 1].visible.end))
+            return "attention: visible_ends do not fit the context";
+        tokens[token] = (struct token){row, s, {max_int(0, seen - reach), limit}, seen - 1};
     }
     for (int64_t i = tokens[start].visible.first / block_size; i * block_size < length; i++)
         if (!in_range(row[i], blocks)) return "attention: a block is outside the cache";
