@@ -43,6 +43,7 @@ MODELS = {
     "olmoe": TEXT | EXPERTS | {"num_experts": 6},  # its experts are stored apart
     "granitemoe": TEXT | EXPERTS | {"num_local_experts": 6},  # in stacks, under other names
     "sarvam_moe": TEXT | {"head_dim": 16, "n_routed_experts": 8, "moe_intermediate_size": 32},  # with q, k and v fused
+    "gpt_oss": TEXT | EXPERTS | {"num_local_experts": 4, "head_dim": 16, "sliding_window": WINDOW},  # sinks
     "gpt_neox": SIZES | {"hidden_size": 96},  # biases, and heads of 24
     "gpt2": TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4},  # learned positions, and transposed weights
     "llava": {"text_config": TEXT | {"model_type": "olmo2"}, "vision_config": VISION},
@@ -238,7 +239,7 @@ def test_start_up_notices_wrong_attention(saved, monkeypatch):
         ({"model_type": "bloom"}, "ALiBi"),
         ({"model_type": "doge"}, "its own attention mask"),
         ({"model_type": "xglm"}, "AttentionInterface"),
-        ({"model_type": "gpt_oss", "num_local_experts": 4}, "sinks"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "quantized"),
         ({"model_type": "bart"}, "encoder-decoder"),
         ({"model_type": "electra"}, "not causal"),
         ({"model_type": "roberta", "is_decoder": True, "pad_token_id": 1}, "their order"),  # it counts from 2

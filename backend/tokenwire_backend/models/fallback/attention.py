@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenwire_backend.layers import AttentionHeads, Layer, PagedAttention, Scope, StepContext
+from tokenwire_backend.layers.vector import Vector
 
 PAGED = "tokenwire_paged"
 """transformers builds no masks for it."""
@@ -38,6 +39,7 @@ class AttentionCall:
     scale: float
     window: int
     soft_cap: float
+    sinks: str | None  # the name of the parameter that holds them
 
     @property
     def heads(self) -> AttentionHeads:
@@ -49,7 +51,7 @@ class AttentionCall:
 class InterfaceAttention(Layer):
     """The module has already applied its norms and RoPE."""
 
-    def __init__(self, scope: Scope, call: AttentionCall) -> None:
+    def __init__(self, scope: Scope, call: AttentionCall, sinks: Vector | None) -> None:
         self._head_dim = call.heads.head_dim
         self.paged = PagedAttention(
             scope,
@@ -60,6 +62,7 @@ class InterfaceAttention(Layer):
             soft_cap=call.soft_cap,
             q_norm=None,
             k_norm=None,
+            sinks=sinks,
         )
 
     def forward(self, step: StepContext, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

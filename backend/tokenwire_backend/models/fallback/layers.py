@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenwire_backend.layers import MLP, Layer
+from tokenwire_backend.layers.vector import Vector
 from tokenwire_backend.models.fallback.experts import ExpertStack
 from tokenwire_backend.weights.loader import WeightLoader
 from tokenwire_backend.weights.specs import MatrixKind, MatrixSpec, VectorSpec, WeightSlice, without_prefix
@@ -69,15 +70,12 @@ class PackedMatrix(Layer):
         return NotImplemented
 
 
-class PlainTensor(Layer):
+class PlainTensor(Vector):
     """A weight that torch computes with, such as a norm's or a bias. It loads as a vector of fp32."""
 
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
-        self.spec = VectorSpec(without_prefix(name), math.prod(shape), identity=0.0 if "bias" in name else 1.0)
+        super().__init__(VectorSpec(without_prefix(name), math.prod(shape), identity=0.0 if "bias" in name else 1.0))
         self._shape = shape
-
-    def weights(self) -> Sequence[VectorSpec]:
-        return [self.spec]
 
     def load(self, loader: WeightLoader) -> None:
         self.values = loader.vector(self.spec).view(self._shape)

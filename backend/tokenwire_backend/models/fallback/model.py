@@ -33,9 +33,13 @@ class TransformersModel(CausalLM):
             name: PackedMatrix([name.removesuffix(".weight")], use.shape, use.kind, transposed=use.transposed)
             for name, use in anatomy.matrices.items()
         }
-        self.tensors = [PlainTensor(name, shape) for name, shape in anatomy.tensors.items()]
+        tensors = {name: PlainTensor(name, shape) for name, shape in anatomy.tensors.items()}
+        self.tensors = list(tensors.values())
         self.experts = [PackedExperts(name, stack) for name, stack in anatomy.experts.items()]
-        self.attention = [InterfaceAttention(Scope(without_prefix(call.module)), call) for call in anatomy.attention]
+        self.attention = [
+            InterfaceAttention(Scope(without_prefix(call.module)), call, tensors[call.sinks] if call.sinks else None)
+            for call in anatomy.attention
+        ]
         widths = (use.shape[1] for use in anatomy.matrices.values())
         self.widest = WidestProjection(max(widths, default=config.hidden_size))
         self.tie(anatomy.ties)

@@ -31,7 +31,7 @@ _OTHER_LENGTH = 2
 _TOLERANCE = 1e-3
 # Arguments of the interface that do not change its result.
 _HARMLESS = ("dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states", "return_dict")
-_FEATURES = {"s_aux": "sinks", "sinks": "sinks", "position_bias": "a position bias", "indices": "a sparse indexer"}
+_FEATURES = {"position_bias": "a position bias", "indices": "a sparse indexer"}
 
 
 class MatrixUse(NamedTuple):
@@ -158,7 +158,7 @@ class _PlainAttention:
 
     def __init__(self, module: Any, positions: Tensor, sequences: Tensor, max_positions: int) -> None:
         self.calls: list[AttentionCall] = []
-        self._names = {each: name for name, each in module.named_modules()}
+        self._names = {id(each): name for name, each in (*module.named_modules(), *module.named_parameters())}
         self._distance = (positions[:, None] - positions).masked_fill(sequences[:, None] != sequences, -1)
         self._max_positions = max_positions
         self._masks: list[tuple[Tensor, Callable[[], int]]] = []
@@ -172,13 +172,17 @@ class _PlainAttention:
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
     ) -> Tensor:
+        sinks = options.get("s_aux")
         call = self._read_call(module, query, key, value, attention_mask, options)
         self.calls.append(call)
         key, value = (each.repeat_interleave(call.num_heads // call.num_kv_heads, 1) for each in (key, value))
         scores = query @ key.mT * call.scale
         if call.soft_cap:
             scores = call.soft_cap * torch.tanh(scores / call.soft_cap)
-        weights = scores.masked_fill(~_visible(self._distance, call.window), -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~_visible(self._distance, call.window), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+        weights = scores.softmax(-1)[..., : len(self._distance)]
         return (weights @ value).transpose(1, 2).contiguous()
 
     def _read_call(
@@ -186,6 +190,9 @@ class _PlainAttention:
     ) -> AttentionCall:
         scale, soft_cap = options.pop("scaling", None), options.pop("softcap", None)
         window, is_causal = options.pop("sliding_window", None), options.pop("is_causal", None)
+        sinks = options.pop("s_aux", None)
+        if sinks is not None and (id(sinks) not in self._names or sinks.shape != query.shape[1:2]):
+            raise Unsupported("its attention sinks are not one stored number for each head")
         for name, given in options.items():
             if name not in _HARMLESS and given is not None and given is not False:
                 raise Unsupported(f"its attention takes {_FEATURES.get(name, 'an argument')} ({name}) that ours lacks")
@@ -200,7 +207,7 @@ class _PlainAttention:
         elif not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
             raise Unsupported("its attention is not causal")
         return AttentionCall(
-            module=self._names[module],
+            module=self._names[id(module)],
             num_heads=query.shape[1],
             num_kv_heads=key.shape[1],
             key_size=key.shape[-1],
@@ -208,6 +215,7 @@ class _PlainAttention:
             scale=query.shape[-1] ** -0.5 if scale is None else float(scale),
             window=window or 0,
             soft_cap=float(soft_cap or 0),
+            sinks=None if sinks is None else self._names[id(sinks)],
         )
 
     def _window_of(self, mask_function: Callable[..., Tensor], window: int) -> int:
