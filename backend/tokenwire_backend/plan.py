@@ -7,7 +7,7 @@ from tokenwire._common.checkpoint import locate, read_config_json
 from tokenwire.errors import SetupError
 from tokenwire_backend.models import CausalLM, ModelConfig, PoolingConfig, build_model, read_config, read_pooling
 from tokenwire_backend.models.fallback import TransformersConfig
-from tokenwire_backend.models.pooling import check_dense_sizes
+from tokenwire_backend.models.pooling import check_dense_sizes, pooling_notes
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.speculation.draft_setup import read_draft_config
 from tokenwire_backend.vision.setup import why_no_images
@@ -43,7 +43,7 @@ def plan_model(options: EngineOptions) -> ModelPlan:
     notes = [note for each in (config, draft_config) if isinstance(each, TransformersConfig) for note in each.notes]
     if no_images := why_no_images(options, config, folder):
         notes.append(no_images)
-    notes += _unused_overrides(options, config, folder)
+    notes += pooling_notes(folder) + _unused_overrides(options, config, folder)
     return ModelPlan(folder, config, adapters, pooling, draft_config, no_images is None, notes)
 
 

@@ -87,7 +87,7 @@ def test_every_api_shows_the_model_the_same_image(server):
         assert reply.content[0].text == expected
     with Client(server.address) as client:
         assert client.generate(CHAT, temperature=0, max_tokens=8).choices[0].text == expected
-        assert list(client.render(CHAT).prompt_token_ids).count(IMAGE) == 15
+        assert list(client.render(CHAT).token_ids).count(IMAGE) == 15
 
 
 def test_bad_images_get_a_400_that_names_their_message(server):

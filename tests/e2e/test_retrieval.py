@@ -55,7 +55,7 @@ def test_a_cross_encoder_reranks_on_every_api(tmp_path):
         scores = [each["score"] for each in httpx.post(f"{server.url}/v1/score", json=pairs).json()["data"]]
         assert scores == pytest.approx(expected, abs=1e-3)
         ranked = client.rerank(QUERY, TEXTS, truncate_prompt_tokens=-1)
-        assert [each.index for each in ranked.scores] == best_first
+        assert [each.index for each in ranked.results] == best_first
 
         too_long = httpx.post(f"{server.url}/v1/rerank", json={"query": QUERY, "documents": TEXTS})
         assert too_long.status_code == 400 and "512" in too_long.text

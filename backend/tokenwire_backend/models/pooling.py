@@ -85,6 +85,13 @@ def saved_max_length(folder: Path | None) -> int:
     return int(text.optional("max_seq_length") or tokenizer.optional("model_max_length"))
 
 
+def pooling_notes(folder: Path) -> list[str]:
+    """What sentence-transformers would do for this checkpoint, and is not done here."""
+    if "message" not in _json_config(folder / "sentence_bert_config.json").section("modality_config"):
+        return []
+    return ["sentence-transformers puts this model's texts through its chat template. Here they are embedded as given"]
+
+
 def check_dense_sizes(pooling: PoolingConfig, hidden_size: int) -> None:
     size = hidden_size * len(pooling.modes)
     for layer in pooling.dense:
