@@ -90,10 +90,10 @@ def test_defaults_are_those_of_transformers(tmp_path, family):
     ("family", "changes", "named"),
     [
         ("llama", {"model_type": "falcon", "architectures": ["FalconForCausalLM"]}, "FalconForCausalLM"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ("llama", {"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ("llama", {"model_type": ...}, "model_type"),
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
-        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act"),
         ("llama", {"sliding_window": 8}, "sliding_window"),
         ("llama", {"clip_qkv": 8.0}, "clip_qkv"),
         ("llama", {"embedding_multiplier": 12}, "embedding_multiplier"),
