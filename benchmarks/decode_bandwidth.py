@@ -49,7 +49,7 @@ def measure(name: str, threads: int, prompt_len: int, steps: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_COMMON | MODELS[name] | {"model_type": name}))
         tiny_tokenizer(folder)  # type: ignore[no-untyped-call]
-        options = EngineOptions(model=folder, load_format="dummy", kernels="cpu", threads=threads, max_model_len=4096)
+        options = EngineOptions(model=folder, load_format="dummy", kernels="cpu", threads=threads, max_model_len=2048)
         engine = build_backend(options).engine
     kernels, model = engine.runner.kernels, engine.runner.model
     assert isinstance(kernels, CpuKernels)
