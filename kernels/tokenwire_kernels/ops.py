@@ -25,9 +25,12 @@ from torch import Tensor
 
 from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "clamped_swiglu"]
-"""The last is gpt-oss's, for a gated matrix: g * sigmoid(ALPHA * g) * (u + 1), with g and |u| at most LIMIT."""
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "clamped_swiglu", "clamped_silu"]
+"""The clamped ones are for a gated matrix, and first hold g and |u| to their limit. gpt-oss's is
+g * sigmoid(SWIGLU_ALPHA * g) * (u + 1), and DeepSeek V4's is silu(g) * u."""
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+SILU_LIMIT = 10.0
+MAX_STREAMS = 8
 CONV_TAPS = 4
 BIAS_MARGIN = 16
 
@@ -101,7 +104,7 @@ class RoutingParams:
     of its best two. Ties go to the lower index.
     """
 
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
     normalize: bool = False  # the chosen scores are scaled to sum to 1
     scale: float = 1.0  # and then multiplied by this
     groups: int = 1
@@ -151,8 +154,19 @@ class KVCache:
 class LatentCache:
     """A paged cache of one vector for each token, which all heads share. An fp8 one clamps, and has no scale."""
 
-    rows: Tensor  # [slots, width]
+    rows: Tensor  # [slots / stride, width]
     block_size: int
+    rate: int = 1  # above 1, it has an entry for each run of this many tokens, which the run's last token writes
+    stride: int = 1  # slots that share a row: a power of two, and at most the rate and the block size
+
+
+@dataclass(frozen=True)
+class RecentTokens:
+    """What `latent_attention` sees beside a compressed cache: a window of the tokens themselves, and sinks."""
+
+    cache: LatentCache
+    window: int
+    sinks: Tensor  # [heads] fp32, as in `AttentionParams`
 
 
 @dataclass(frozen=True)
@@ -304,10 +318,13 @@ class Kernels(ABC):
         """out[t, h] = stack[h] @ x[t, h], plus the LoRA update of the row's adapter."""
 
     @abstractmethod
-    def route(self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams) -> None:
+    def route(
+        self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams, preset: Tensor | None = None
+    ) -> None:
         """From `logits` [T, experts] fp32 to each row's experts, best first, and their weights.
 
-        `chosen` is [T, top_k] int32, and `weights` the same in fp32. A row's experts are distinct even if it has NaN.
+        `chosen` is [T, top_k] int32, and `weights` the same in fp32. A row gets valid experts even if it has NaN.
+        With `preset`, [T, top_k] in fp32, those are the experts, and the logits only weigh them.
         """
 
     @abstractmethod
@@ -353,7 +370,8 @@ class Kernels(ABC):
 
         A position scores the sum over heads of weight * relu(query . key), and ties go to the earlier one. `queries`
         is [T, heads, width], and `weights` a view of [T, heads]. `selected` is [T, K] int32. A token that sees fewer
-        than K positions gets them all, and the rest of its row is unspecified.
+        than K positions gets them all, and the rest of its row is unspecified. In a compressed cache, a position is
+        the index of an entry, and a token sees the entries whose runs have ended.
         """
 
     @abstractmethod
@@ -361,16 +379,17 @@ class Kernels(ABC):
         self,
         out: Tensor,
         queries: Tensor,
-        rope_queries: Tensor,
-        cache: LatentCache,
+        rope_queries: Tensor | None,
+        cache: LatentCache | None,
         batch: TokenBatch,
         scale: float,
         selected: Tensor | None = None,
+        recent: RecentTokens | None = None,
     ) -> None:
         """Causal attention in which a cached row is every head's key, and its first L dims are the value.
 
         `out` and `queries` are [T, heads, L]. The view `rope_queries` has the queries' other dims. With `selected`,
-        from `select_tokens`, a token sees only those positions.
+        from `select_tokens`, a token sees only those entries. `recent` adds to what it sees, in the same softmax.
         """
 
     @abstractmethod
@@ -391,6 +410,24 @@ class Kernels(ABC):
 
         The view `gates` has a column for each head, and for DeltaNet then each head's beta. `out` is
         [T, num_heads * value_dim]. `states` is [slots, num_heads, key_dim * value_dim] fp32, in the kernels' own order.
+        """
+
+    @abstractmethod
+    def compress(self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, bias: Tensor) -> None:
+        """Pools runs of `rate` tokens: each channel is a mean of their values, weighted by a softmax of their scores.
+
+        The view `x` is [T, 2 * W], values and then scores, and `bias`, [rate, W] fp32, adds to the scores by a token's
+        place in its run. `out` is [T, D], and has the mean so far. If W is 2 * D, runs overlap: a token's first D
+        channels go to the next run, and the others to its own. `states` is [slots, 6, D] fp32.
+        """
+
+    @abstractmethod
+    def stream_weights(self, x: Tensor, streams: int, scales: Tensor, bias: Tensor, rounds: int, eps: float) -> None:
+        """Hyper-connections: turns the fp32 logits `x` into weights for n residual streams, in place.
+
+        A row has n logits for reading the streams and then, optionally, n for writing them and n * n for mixing them.
+        Each part is multiplied by its one of `scales`, and `bias` is added. They then become sigmoid + eps,
+        2 * sigmoid, and a doubly stochastic matrix, by `rounds` of Sinkhorn's iteration from a softmax of each row.
         """
 
     @abstractmethod

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenwire_kernels import reference_mixers
+from tokenwire_kernels import reference_mixers, reference_routing
 from tokenwire_kernels.codes import CODE_TYPES, FP8_MAX, pack_bits, unpack_bits
 from tokenwire_kernels.ops import (
+    SILU_LIMIT,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     Activation,
@@ -25,6 +26,7 @@ from tokenwire_kernels.ops import (
     LoraStack,
     NormParams,
     PackedWeight,
+    RecentTokens,
     RecurrenceParams,
     RoutingParams,
     SamplingTensors,
@@ -43,6 +45,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu2": lambda x: x.relu().square(),
     "sigmoid": torch.sigmoid,
+    "clamped_silu": lambda x: functional.silu(x.clamp(max=SILU_LIMIT)),
     "clamped_swiglu": lambda x: x.clamp(max=SWIGLU_LIMIT) * (SWIGLU_ALPHA * x.clamp(max=SWIGLU_LIMIT)).sigmoid(),
 }
 
@@ -159,20 +162,10 @@ class ReferenceKernels(Kernels):
         for head in range(stack.experts):
             out[:, head] = _linear(x[:, head].float(), stack, adapters, head)
 
-    def route(self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams) -> None:
-        scores = logits.softmax(-1) if params.scoring == "softmax" else logits.sigmoid()
-        ranked_by = logits if params.bias is None else scores + params.bias
-        if params.groups > 1:
-            by_group = ranked_by.view(len(logits), params.groups, -1)
-            merit = by_group.topk(1 if params.bias is None else 2).values.sum(-1)
-            losers = merit.argsort(dim=-1, descending=True, stable=True)[:, params.top_groups :, None]
-            ranked_by = by_group.scatter(1, losers.expand(-1, -1, by_group.shape[2]), -torch.inf).flatten(1)
-        best = ranked_by.argsort(dim=-1, descending=True, stable=True)[:, : chosen.shape[1]]
-        shares = scores.gather(1, best)
-        if params.normalize:
-            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-        chosen.copy_(best)
-        weights.copy_(shares * params.scale * (1 if params.expert_scales is None else params.expert_scales[best]))
+    def route(
+        self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams, preset: Tensor | None = None
+    ) -> None:
+        reference_routing.route(chosen, weights, logits, params, preset)
 
     def experts(
         self,
@@ -193,7 +186,7 @@ class ReferenceKernels(Kernels):
                 row_adapters = None if adapters is None else adapters[rows]
                 inner = _activate(_linear(x[rows].float(), up, row_adapters, expert), activation, up.gated)
                 result = _linear(inner, down, row_adapters, expert)
-                total[rows] += result if weights is None else weights[rows, ranks, None] * result
+                total.index_add_(0, rows, result if weights is None else weights[rows, ranks, None] * result)
         out.copy_(total)
 
     def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
@@ -235,8 +228,8 @@ class ReferenceKernels(Kernels):
                 out[chunk] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
 
     def cache_latents(self, x: Tensor, cache: LatentCache, batch: TokenBatch) -> None:
-        live = batch.slots >= 0
-        cache.rows[batch.slots[live].long()] = _to_cache(x[live], cache.rows.dtype, 1.0)
+        live = (batch.slots >= 0) & ((batch.positions + 1) % cache.rate == 0)
+        cache.rows[batch.slots[live].long() // cache.stride] = _to_cache(x[live], cache.rows.dtype, 1.0)
 
     def select_tokens(
         self, selected: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: TokenBatch
@@ -247,13 +240,15 @@ class ReferenceKernels(Kernels):
         self,
         out: Tensor,
         queries: Tensor,
-        rope_queries: Tensor,
-        cache: LatentCache,
+        rope_queries: Tensor | None,
+        cache: LatentCache | None,
         batch: TokenBatch,
         scale: float,
         selected: Tensor | None = None,
+        recent: RecentTokens | None = None,
     ) -> None:
-        reference_mixers.latent_attention(out, torch.cat([queries, rope_queries], -1), cache, batch, scale, selected)
+        whole = queries if rope_queries is None else torch.cat([queries, rope_queries], -1)
+        reference_mixers.latent_attention(out, whole, cache, batch, scale, selected, recent)
 
     def causal_conv(
         self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, weight: Tensor, bias: Tensor | None
@@ -264,6 +259,12 @@ class ReferenceKernels(Kernels):
         self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, batch: TokenBatch, params: RecurrenceParams
     ) -> None:
         reference_mixers.recurrence(out, qkv, gates, states, batch, params)
+
+    def compress(self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, bias: Tensor) -> None:
+        reference_mixers.compress(out, x, states, batch, bias)
+
+    def stream_weights(self, x: Tensor, streams: int, scales: Tensor, bias: Tensor, rounds: int, eps: float) -> None:
+        reference_routing.stream_weights(x, streams, scales, bias, rounds, eps)
 
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         picked = logits[rows, ids]
@@ -352,6 +353,8 @@ def _activate(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
         gate, up = y.chunk(2, dim=-1)
         if activation == "clamped_swiglu":
             up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+        elif activation == "clamped_silu":
+            up = up.clamp(-SILU_LIMIT, SILU_LIMIT)
         return _activate(gate, activation, gated=False) * up
     return y if activation is None else _ACTIVATIONS[activation](y)
 

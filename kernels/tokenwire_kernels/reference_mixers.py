@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenwire_kernels.ops import LatentCache, RecurrenceParams, TokenBatch
+from tokenwire_kernels.ops import LatentCache, RecentTokens, RecurrenceParams, TokenBatch
 
 
 def select_tokens(selected: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: TokenBatch) -> None:
@@ -17,13 +17,52 @@ def select_tokens(selected: Tensor, queries: Tensor, weights: Tensor, cache: Lat
 
 
 def latent_attention(
-    out: Tensor, queries: Tensor, cache: LatentCache, batch: TokenBatch, scale: float, selected: Tensor | None
+    out: Tensor,
+    queries: Tensor,
+    cache: LatentCache | None,
+    batch: TokenBatch,
+    scale: float,
+    selected: Tensor | None,
+    recent: RecentTokens | None,
 ) -> None:
     """Here `queries` has all of a key's dims."""
-    for token, rows in _contexts(cache, batch):
-        if selected is not None:
-            rows = rows[selected[token, : len(rows)].long()]
-        out[token] = (queries[token].float() @ rows.T * scale).softmax(-1) @ rows[:, : out.shape[-1]]
+    entries, tokens = (dict(_contexts(each, batch)) if each else {} for each in (cache, recent and recent.cache))
+    for token in entries or tokens:
+        seen = [tokens[token][-recent.window :]] if recent else []
+        if cache:
+            seen += [
+                entries[token] if selected is None else entries[token][selected[token, : len(entries[token])].long()]
+            ]
+        rows = torch.cat(seen)
+        scores = queries[token].float() @ rows.T * scale
+        if recent:
+            scores = torch.cat([scores, recent.sinks[:, None]], 1)
+        out[token] = scores.softmax(-1)[:, : len(rows)] @ rows[:, : out.shape[-1]]
+
+
+def compress(out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, bias: Tensor) -> None:
+    """A state is two online softmaxes, of this run and the next. Each is a largest score and two sums."""
+    (rate, width), size = bias.shape, out.shape[1]
+    empty = torch.tensor([-1e30, 0, 0], device=out.device)[:, None].expand(3, size)
+
+    def with_token(run: Tensor, value: Tensor, score: Tensor) -> Tensor:
+        highest = torch.maximum(run[0], score)
+        kept, weight = (run[0] - highest).exp(), (score - highest).exp()
+        return torch.stack([highest, run[1] * kept + weight, run[2] * kept + weight * value])
+
+    for state, tokens in _sequences(states, batch):
+        own, following = state[:3], state[3:]
+        for token, target in tokens:
+            position = int(batch.positions[token])
+            if position % rate == 0:
+                own, following = following if position else empty, empty
+            values, scores = x[token, :width].float(), x[token, width:] + bias[position % rate]
+            own = with_token(own, values[-size:], scores[-size:])
+            if width > size:
+                following = with_token(following, values[:size], scores[:size])
+            out[token] = own[2] / own[1]
+            if target >= 0:
+                states[target] = torch.cat([own, following])
 
 
 def causal_conv(out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, weight: Tensor, bias: Tensor | None) -> None:
@@ -70,10 +109,11 @@ def _contexts(cache: LatentCache, batch: TokenBatch) -> Iterator[tuple[int, Tens
     """Each token, with the cached rows up to its own in fp32."""
     starts, size = batch.query_starts.tolist(), cache.block_size
     for sequence, (length, row) in enumerate(zip(batch.context_lens.tolist(), batch.table_rows, strict=True)):
-        positions = torch.arange(length, device=cache.rows.device)
-        rows = cache.rows[batch.block_table[row, positions // size].long() * size + positions % size].float()
+        positions = torch.arange(length, device=cache.rows.device)[cache.rate - 1 :: cache.rate]
+        slots = batch.block_table[row, positions // size].long() * size + positions % size
+        rows = cache.rows[slots // cache.stride].float()
         for token in range(starts[sequence], starts[sequence + 1]):
-            yield token, rows[: length - starts[sequence + 1] + token + 1]
+            yield token, rows[: (length - starts[sequence + 1] + token + 1) // cache.rate]
 
 
 def _sequences(states: Tensor, batch: TokenBatch) -> Iterator[tuple[Tensor, list[tuple[int, int]]]]:

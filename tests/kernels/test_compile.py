@@ -21,7 +21,7 @@ KERNELS = {
     *("_adjust", "_mask", "_log_softmax", "_greedy_chunks", "_limits", "_noisy_chunks", "_pick"),
 }
 MIXER_KERNELS = {
-    *("_norm_groups", "_multiply_add", "_rotate", "_causal_conv", "_recurrence"),
+    *("_norm_groups", "_multiply_add", "_rotate", "_causal_conv", "_recurrence", "_compress", "_stream_weights"),
     *("_cache_latents", "_attend_latents", "_merge_latents", "_score_positions", "_keep_best"),
 }
 # Each target compiles every matmul tile. Head sizes, quantized layouts and the other mixers are shared out to save
@@ -40,9 +40,18 @@ TARGETS = {
         "attention-fp8",
         "latent",
         "mamba",
+        "compressed",
     ],
     (89, "float16"): [*COMMON, "attention-128", "exact-attention-96", "gptq-act-order", "attention-512"],
-    (90, "bfloat16"): [*COMMON, "attention-96", "exact-attention-128", "mxfp4-experts", "fp8-latent", "delta-net"],
+    (90, "bfloat16"): [
+        *COMMON,
+        "attention-96",
+        "exact-attention-128",
+        "mxfp4-experts",
+        "fp8-latent",
+        "delta-net",
+        "compressed",
+    ],
     (90, "float16"): [*COMMON, "attention-64", "exact-attention-64", "nvfp4"],
 }
 MATMULS = {"matmul", "int8", "experts", "lora-experts", "mxfp4-experts", *LAYOUTS}

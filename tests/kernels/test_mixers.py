@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.support.kernel_cases import DTYPES, assert_near, ints, make_recurrence, noise
-from tests.support.mixer_cases import Latents, States
+from tests.support.kernel_cases import DTYPES, Pages, assert_near, ints, make_recurrence, noise, poisoned
+from tests.support.mixer_cases import Latents, States, padded
 from tokenwire_kernels.cpu import CpuKernels
+from tokenwire_kernels.ops import AttentionParams, LatentCache, RecentTokens
 from tokenwire_kernels.weight import Weight
 
 SPANS = [(0, 598, 600), (1, 0, 5), (2, 40, 41)]
@@ -140,3 +141,52 @@ def test_the_cpu_kernels_check_every_index():
     for message, call in calls.items():
         with pytest.raises(IndexError, match=message):
             call()
+
+
+@pytest.mark.parametrize(("rate", "top_k"), [(0, 0), (6, 0), (4, 9)])
+def test_attention_over_a_window_and_a_compressed_cache(kernels, rate, top_k):
+    latents, sinks, spans = Latents(kernels, [600, 5, 41], 20, 32, 32), noise(20), SPANS
+    recent, whole = RecentTokens(latents.cache, 7, sinks.to(kernels.device)), [(0, 0, 600), (1, 0, 5), (2, 0, 41)]
+    entries, latents.cache = [noise(*rows.shape) for rows in latents.rows], None
+    if rate:
+        latents.cache = LatentCache(torch.full_like(recent.cache.rows[::4], torch.nan), 16, rate, 4)
+        kernels.cache_latents(
+            padded(kernels, entries, whole, torch.float32), latents.cache, latents.pages.batch(whole, 1, 1)
+        )
+    selected = latents.select(spans, top_k) if top_k else None
+    queries = padded(kernels, latents.queries, spans, torch.float32)
+    out = torch.full_like(queries, torch.nan)
+    kernels.latent_attention(out, queries, None, latents.cache, latents.pages.batch(spans, 1, 1), 0.2, selected, recent)
+    for row, (s, at) in enumerate(TOKENS):
+        query, seen = latents.queries[s][at].double(), entries[s][rate - 1 : at + 1 : rate] if rate else entries[s][:0]
+        if top_k:
+            scores = latents.weights[s][at].double() @ (query @ seen.double().T).relu()
+            seen = seen[scores.argsort(descending=True)[:top_k]]
+        rows = torch.cat([latents.rows[s][max(at - 6, 0) : at + 1], seen]).double()
+        weights = (query @ rows.T * 0.2).exp()
+        assert_near(out[row], weights @ rows / (weights.sum(1) + sinks.exp())[:, None], torch.float32)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_compress_pools_each_run_under_any_chunking(kernels, overlap):
+    size, width = 21, 21 * (1 + overlap)
+    x, bias, states = 3 * noise(15, 2 * width), noise(5, width), poisoned(kernels, 2, 6, size, dtype=torch.float32)
+    pages = Pages(kernels, AttentionParams(1, 1, 16, 1.0), torch.float32, [x])
+
+    def pool(start, stop):
+        slots = {
+            "state_sources": ints(kernels, [1 if start else -1]),
+            "state_targets": ints(kernels, [-1] * (stop - start - 1) + [1]),
+        }
+        out, batch = poisoned(kernels, stop - start, size, dtype=torch.float32), pages.batch([(0, start, stop)])
+        kernels.compress(
+            out, x[start:stop].to(kernels.device), states, dataclasses.replace(batch, **slots), bias.to(kernels.device)
+        )
+        return out
+
+    whole, values, scores = pool(0, 15), x[:, :width].double(), x[:, width:].double() + bias.repeat(3, 1)
+    for start in (0, 5, 10):
+        earlier = slice(max(start - 5 * overlap, 0), start)
+        pooled = [torch.cat([each[earlier, :size], each[start : start + 5, -size:]]) for each in (values, scores)]
+        assert_near(whole[start + 4], (pooled[0] * pooled[1].softmax(0)).sum(0), torch.float32)
+    assert torch.equal(torch.cat([pool(0, 1), pool(1, 5), pool(5, 12), pool(12, 15)]), whole)

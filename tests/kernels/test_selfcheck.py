@@ -14,7 +14,8 @@ from tokenwire_kernels.selfcheck import LatentShape, check_ops
 def check(kernels, dtype=torch.float32, **settings):
     heads = [make_heads(kernels, 2, 1, 16, norms=True, window=100, soft_cap=4.0, k_scale=0.3, v_scale=0.02)] * 3
     shapes = {"hidden_size": 48, "intermediate_size": 80, "vocab_size": 301, "block_size": 16}
-    shapes |= {"latents": [LatentShape(2, 16, 32)], "indexers": [LatentShape(3, 16, 16)]}
+    shapes |= {"latents": [LatentShape(2, 16, 32), LatentShape(2, 16, 16)], "indexers": [LatentShape(3, 16, 16)]}
+    shapes |= {"pooling": [(4, 16, 32)], "streams": 2}
     shapes["recurrences"] = [make_recurrence(kernels, 2, 1, 16, 16)]
     return check_ops(kernels, dtype=dtype, heads=heads, experts=3, experts_per_token=2, **shapes, **settings)
 
@@ -68,7 +69,9 @@ FAULTS = [
     ("linear_by_head", lambda op, out, x, stack, adapters: op(out, x, stack)),
     ("cache_latents", lambda op, x, cache, batch: op(x, cache, changed(batch, slots=batch.slots.abs()))),
     ("select_tokens", lambda op, selected, queries, weights, *a: op(selected, queries, weights.abs(), *a)),
-    ("latent_attention", lambda op, *a: op(*a[:-1])),
+    ("latent_attention", lambda op, *a: op(*a[:-2])),
+    ("compress", lambda op, *a: op(*a[:-1], a[-1].roll(1, 0))),
+    ("stream_weights", lambda op, *a: op(*a[:-2], 1, a[-1])),
     (
         "causal_conv",
         lambda op, o, x, s, batch, *a: op(o, x, s, changed(batch, state_sources=0 * batch.state_sources), *a),

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from tests.support.kernel_cases import DTYPES, Pages, assert_near, ints, make_heads, noise, poisoned, qkv_rows, route
-from tokenwire_kernels.ops import BIAS_MARGIN, LoraStack
+from tokenwire_kernels.ops import BIAS_MARGIN, LoraStack, RoutingParams
 from tokenwire_kernels.weight import FusedWeight, Weight
 
 
@@ -180,3 +180,47 @@ def test_attention_that_looks_ahead(any_mode, window, biased):
         weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
         expected.append(torch.einsum("hqk,khd->qhd", weights, by_head[:, [6, 6, 7, 7]]).flatten(1))
     assert_near(out, torch.cat(expected)[220:], torch.float32)
+
+
+def test_preset_experts_may_repeat_and_are_weighed_by_their_scores(kernels):
+    logits, preset = 3 * noise(3, 5), torch.tensor([[4, 0, 2], [1, 1, 1], [1, 1, 3]])
+    chosen, weights = ints(kernels, [[0] * 3] * 3), poisoned(kernels, 3, 3, dtype=torch.float32)
+    params = RoutingParams("sqrt_softplus", normalize=True, scale=1.5)
+    kernels.route(chosen, weights, logits.to(kernels.device), params, preset.float().to(kernels.device))
+    scores = functional.softplus(logits.double()).sqrt().gather(1, preset)
+    assert chosen.tolist() == preset.tolist()
+    assert_near(weights, 1.5 * scores / scores.sum(1, keepdim=True), torch.float32)
+
+    x, up, down = noise(3, 40), noise(5, 48, 40), noise(5, 40, 24, scale=0.01)
+    gate, linear = (up.double()[preset] @ x.double()[:, None, :, None]).chunk(2, -2)
+    results = down.double()[preset] @ (functional.silu(gate.clamp(max=10)) * linear.clamp(-10, 10))
+    out, stacks = (
+        poisoned(kernels, 3, 40, dtype=torch.float32),
+        (kernels.pack(Weight(up), gated=True), kernels.pack(Weight(down))),
+    )
+    kernels.experts(out, x.to(kernels.device), chosen, weights, *stacks, activation="clamped_silu")
+    assert_near(out, (weights.cpu()[..., None] * results[..., 0]).sum(1), torch.float32)
+
+
+@pytest.mark.parametrize("n", [3, 4])
+def test_stream_weights(kernels, n):
+    x, scales, bias = noise(19, n * (2 + n)), torch.tensor([0.5, 2, 0.7]), noise(n * (2 + n))
+    logits = x.double() * scales.repeat_interleave(torch.tensor([n, n, n * n])) + bias
+
+    def weights(x, scales, bias):
+        x = x.to(kernels.device, copy=True).contiguous()
+        kernels.stream_weights(x, n, scales.to(kernels.device), bias.to(kernels.device), 200, 1e-7)
+        return x.cpu()
+
+    whole = weights(x, scales, bias)
+    assert_near(whole[:, : 2 * n], logits[:, : 2 * n].sigmoid() * torch.tensor([1] * n + [2] * n), torch.float32)
+    # Sinkhorn's limit is the one doubly stochastic matrix whose logarithm differs by a term for each row and column.
+    mix = whole[:, 2 * n :].view(-1, n, n)
+    assert_near(torch.cat([mix.sum(1), mix.sum(2)]), torch.ones(38, n), torch.float32)
+    assert_near(
+        (mix.log() - logits[:, 2 * n :].view(-1, n, n)).diff(dim=1).diff(dim=2),
+        torch.zeros(19, n - 1, n - 1),
+        torch.float16,
+    )
+    assert_near(weights(x[:, :n], scales[:1], bias[:n]), whole[:, :n], torch.float32)
+    assert not kernels.batch_invariant or torch.equal(weights(x[17:18], scales, bias), whole[17:18])

@@ -64,7 +64,7 @@ KINDS = [
     *("moonshotai--Kimi-K2-Instruct", "moonshotai--Kimi-K2.5", "openai--gpt-oss-20b", "google--gemma-4-26B-A4B"),
     *("nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "nvidia--NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16"),
     *("meta-llama--Llama-4-Maverick-17B-128E-Instruct", "RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic"),
-    "XiaomiMiMo--MiMo-7B-Base",
+    *("XiaomiMiMo--MiMo-7B-Base", "deepseek-ai--DeepSeek-V4-Flash"),
 ]
 KNOWN_AS = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}  # their own classes are code in the checkpoint
 
@@ -78,6 +78,8 @@ def shrunk(config):
         config["num_hidden_layers"] = NUM_LAYERS
     if "kv_lora_rank" in config:
         config["num_key_value_heads"] = config["num_attention_heads"]
+    if "o_groups" in config:
+        config |= {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 16}
     if "text_config" in config:
         config["text_config"] = shrunk(config["text_config"]) | {"pad_token_id": 0}
     if vision := config.get("vision_config"):
@@ -102,8 +104,10 @@ def test_a_shrunk_config_agrees_with_transformers(tmp_path, name, cpu_kernels):
     model.save_pretrained(tmp_path)
     path.write_text(json.dumps(values))
 
-    tokens = [token + 20 for token in some_tokens(3 * WINDOW)]  # above the ids that stand for images
-    [ours] = Stepper(tmp_path, cpu_kernels).logits([tokens], recorded=True)
+    tokens = [
+        token + 20 for token in some_tokens(270 if "compress_ratios" in values else 3 * WINDOW)
+    ]  # above the ids that stand for images
+    [ours] = Stepper(tmp_path, cpu_kernels, length=272).logits([tokens], recorded=True)
     with torch.no_grad():
         assert_close(ours, model(input_ids=torch.tensor([tokens])).logits[0], atol=1e-3, rtol=0)
 
@@ -118,5 +122,5 @@ def test_most_published_configs_are_served_natively():
             refused.add(json.loads(path.read_text())["model_type"])
     assert refused <= {
         *("bert", "olmo3", "mimo_v2_flash", "minimax_m3", "kimi_k3", "nemotron-nas", "step3p7"),
-        *("deepseek_v4", "deepseek_ref"),
+        "deepseek_ref",
     }

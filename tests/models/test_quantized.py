@@ -205,6 +205,38 @@ def test_gpt_oss_in_mxfp4_agrees_with_transformers_on_the_weights_that_it_unpack
     assert_close(stepper.logits([tokens])[0], oracle_logits(model, tokens), atol=1e-3, rtol=0)
 
 
+def test_deepseek_v4_loads_fp8_matrices_and_fp4_experts_as_deepseek_stores_them(checkpoint, tmp_path, cpu_kernels):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    base, generator = checkpoint("deepseek_v4"), torch.Generator().manual_seed(0)
+    floats = load_file(base / "model.safetensors")
+    stored = dict(floats)
+    for name, weight in floats.items():
+        if re.search(r"experts\.\d+\.w\d\.weight", name):
+            codes = torch.randint(-128, 128, (len(weight), weight.shape[1] // 2), generator=generator).char()
+            scales, values = (
+                torch.full((len(weight), weight.shape[1] // 32), 2.0**-4),
+                Fp8Dequantize(None)._unpack_fp4(codes),
+            )
+        elif re.search(r"(attn\.w\w+|indexer\.wq_b|shared_experts\.w\d)\.weight", name):
+            codes = (16 * weight).to(torch.float8_e4m3fn)
+            scales, values = torch.full([-(-size // 128) for size in weight.shape], 2.0**-4), codes.float()
+        else:
+            continue
+        stored |= {name: codes, name.replace(".weight", ".scale"): scales.to(torch.float8_e8m0fnu)}
+        floats[name] = values / 16
+    for folder, tensors in (("floats", floats), ("stored", stored)):
+        save_file(tensors, shutil.copytree(base, tmp_path / folder) / "model.safetensors")
+    config = json.loads((base / "config.json").read_text()) | {"expert_dtype": "fp4"}
+    config["quantization_config"] = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    (tmp_path / "stored" / "config.json").write_text(json.dumps(config))
+    stepper, tokens = Stepper(tmp_path / "stored", cpu_kernels), some_tokens(30)
+    assert stepper.reserved == stepper.model.weight_bytes(torch.float32)
+    assert_close(
+        stepper.logits([tokens])[0], oracle_logits(oracle_model(tmp_path / "floats"), tokens), atol=1e-3, rtol=0
+    )
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "nemotron_h"])
 def test_matrices_that_are_reordered_or_cut_by_head_load_from_quantized_files(checkpoint, tmp_path, family):
     floats = ["lm_head", "re:.*gate$", "re:.*experts.*"]

@@ -28,6 +28,7 @@ from tokenwire_kernels.ops import (
     LoraStack,
     NormParams,
     PackedWeight,
+    RecentTokens,
     RecurrenceParams,
     RoutingParams,
     SamplingTensors,
@@ -163,6 +164,23 @@ class MetaModel:
         kernels.select_tokens(selected, self.new(tokens, 64, 128), self.new(tokens, 64), keys, batch)
         kernels.latent_attention(absorbed, absorbed, queries[..., 128:], cache, batch, 0.1, selected)
 
+    def compressed(self, lengths):
+        """At DeepSeek V4's sizes."""
+        tokens, batch, kernels = sum(lengths), self.batch(lengths), self.kernels
+        states, bias, weights, logits, preset = (
+            self.new(*shape, dtype=torch.float32)
+            for shape in ((9, 6, 512), (4, 1024), (tokens, 24), (tokens, 256), (tokens, 6))
+        )
+        queries, entries = self.new(tokens, 32, 512), LatentCache(self.new(1 << 20, 512), 16, 4, 4)
+        recent = RecentTokens(LatentCache(self.new(1 << 22, 512), 16), 128, self.norm_of(32).weight)
+        kernels.compress(self.new(tokens, 512), self.new(tokens, 2048), states, batch, bias)
+        kernels.stream_weights(weights, 4, bias[0, :3], bias[0, :24], 20, 1e-6)
+        kernels.route(preset.int(), preset, logits, RoutingParams("sqrt_softplus", normalize=True), preset)
+        kernels.latent_attention(
+            queries, queries, None, entries, batch, 0.1, self.new(tokens, 512, dtype=torch.int32), recent
+        )
+        kernels.latent_attention(queries, queries, None, None, batch, 0.1, None, recent)
+
     def recurrent(self, lengths, mamba=False):
         tokens, batch, by_head = sum(lengths), self.batch(lengths), self.norm_of(32).weight
         params = RecurrenceParams(32, 16, 128, 128, by_head, by_head, by_head if mamba else None)
@@ -233,6 +251,7 @@ def cases(dtype):
     )
     yield "latent", lambda: plain.latent([1, 1])
     yield "fp8-latent", lambda: plain.latent([1, 1], fp8=True)
+    yield "compressed", lambda: plain.compressed([1, 1])
     yield "delta-net", lambda: plain.recurrent(mixed)
     yield "mamba", lambda: plain.recurrent(mixed, mamba=True)
     yield "lora", lambda: plain.linear(8, 28672, 4096, "silu", gated=True, rank=32)
@@ -260,6 +279,7 @@ def missed_by_warm_up(recorder, dtype):
             model.experts(tokens, 128, 8, 2048, 768, rank=8)
             model.latent(lengths)
             model.recurrent(lengths)
+            model.compressed(lengths)
             model.sampling(len(lengths), 50257)
 
     for power in range(13):

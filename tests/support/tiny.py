@@ -38,8 +38,12 @@ _DELTA_NET = _LLAMA | {"head_dim": 32, "linear_num_key_heads": 4, "linear_num_va
 _DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _DELTA_NET |= {"layer_types": ["linear_attention", "full_attention"]}
 _TEXT_TYPES = ("gemma3", "gemma4", "llama4", "qwen3_5")  # their text models have a type of their own
-# peft refuses Mamba's out_proj, and cannot wrap Llama 4's router.
-_LORA_TARGETS = {"nemotron_h": r".*\.(in|[qkvo]|up|down|fc._latent)_proj", "llama4_text": r".*_proj"}
+# peft refuses Mamba's out_proj, and cannot wrap Llama 4's router or DeepSeek V4's grouped matrix.
+_LORA_TARGETS = {
+    "nemotron_h": r".*\.(in|[qkvo]|up|down|fc._latent)_proj",
+    "llama4_text": r".*_proj",
+    "deepseek_v4": r".*(q_[ab]|kv|o_b|gate|up|down|weights)_proj",
+}
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": WINDOW},
@@ -60,6 +64,12 @@ FAMILIES = {
     "deepseek_v3": _LATENT | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
     "deepseek_v32": _SPARSE,
     "glm_moe_dsa": _SPARSE | {"indexer_types": ["full", "shared"]},
+    "deepseek_v4": {key: value for key, value in _LLAMA.items() if key != "intermediate_size"}
+    | _EXPERTS
+    | {"num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 48, "qk_rope_head_dim": 8}
+    | {"o_groups": 4, "o_lora_rank": 24, "n_routed_experts": 6, "num_hash_layers": 1, "compress_ratios": [0, 128, 4]}
+    | {"compress_rate_hca": 6, "sliding_window": 5, "index_topk": 3, "index_n_heads": 24, "index_head_dim": 16}
+    | {"hc_mult": 3, "hc_sinkhorn_iters": 4},
     "qwen3_next": _DELTA_NET | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 48},
     "qwen3_5": _DELTA_NET | {"layer_types": ["full_attention", "linear_attention"]},
     "nemotron_h": {key: value for key, value in _LLAMA.items() if key != "num_hidden_layers"}
@@ -122,6 +132,9 @@ def randomize(model, seed=0):
             else:
                 inputs = parameter.shape[-2 if any(part in name for part in stores_in_out) else -1]
                 parameter.copy_(1.5 * noise * inputs**-0.5)
+        for name, table in model.named_buffers():
+            if name.endswith("tid2eid"):
+                table.random_(model.config.n_routed_experts, generator=generator)
     return model.eval()
 
 

@@ -19,9 +19,10 @@ class LatentCacheSpec:
     """Paged state: one vector for each token. Every rank has all of it."""
 
     width: int
+    stride: int = 1  # tokens that share a vector
 
     def bytes_per_token(self, itemsize: int) -> int:
-        return self.width * itemsize
+        return self.width * itemsize // self.stride
 
 
 @dataclass(frozen=True)

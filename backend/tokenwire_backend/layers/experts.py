@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tokenwire.errors import SetupError
 from tokenwire_backend.layers.base import Layer, Scope
 from tokenwire_backend.layers.context import StepContext
 from tokenwire_backend.layers.linear import (
@@ -37,16 +38,23 @@ class Router(Layer):
         bias: bool = False,
         score_bias: Scope | None = None,
         expert_scales: Scope | None = None,
+        table: Vector | None = None,
     ) -> None:
-        """`bias` is that of the matrix. The two scopes name the tensors that complete `params`."""
+        """`bias` is that of the matrix. The two scopes name the tensors that complete `params`.
+
+        With a `table`, a token's experts are its id's row of that, and the scores only weigh them.
+        """
         self.num_experts = num_experts
         self.top_k = top_k
         self.params = params
         self.gate = Linear(replace(replicated(scope, num_experts, hidden_size), bias=bias))
+        self._table = table
         self._score_bias = score_bias and Vector(VectorSpec(score_bias.name, num_experts, identity=0.0))
         self._expert_scales = expert_scales and Vector(VectorSpec(expert_scales.name, num_experts, identity=1.0))
 
     def load(self, loader: WeightLoader) -> None:
+        if self._table and not ((self._table.values >= 0) & (self._table.values < self.num_experts)).all():
+            raise SetupError(f"{self._table.spec.name} names an expert that is not among the {self.num_experts}")
         bias, scales = (each.values if each else None for each in (self._score_bias, self._expert_scales))
         self.params = replace(self.params, bias=bias, expert_scales=scales)
 
@@ -55,7 +63,11 @@ class Router(Layer):
         logits = self.gate.project(step, step.scratch("router logits", self.num_experts, torch.float32), x)
         chosen = step.scratch("chosen experts", self.top_k, torch.int32)
         weights = step.scratch("expert weights", self.top_k, torch.float32)
-        step.kernels.route(chosen, weights, logits, self.params)
+        preset = None
+        if self._table:
+            preset = step.scratch("preset experts", self.top_k, torch.float32)
+            step.kernels.gather(preset, self._table.values, step.batch.token_ids)
+        step.kernels.route(chosen, weights, logits, self.params, preset)
         return chosen, weights
 
 

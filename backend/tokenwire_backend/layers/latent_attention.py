@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenwire.errors import SetupError
 from tokenwire_backend.cache.spec import CacheSize, LatentCacheSpec
 from tokenwire_backend.layers.attention import AttentionHeads
 from tokenwire_backend.layers.base import Layer, Scope
@@ -45,15 +46,20 @@ class LatentHeads:
 
 
 class PagedLatents(Layer):
-    """A layer that caches one vector for each token."""
+    """A layer that caches one vector for each token, or for each run of `rate` tokens."""
 
     width: int
+    rate = 1
+    stride = 1  # as in `LatentCache`
 
     def state(self) -> LatentCacheSpec:
-        return LatentCacheSpec(self.width)
+        return LatentCacheSpec(self.width, self.stride)
 
     def new_cache(self, kernels: Kernels, size: CacheSize, dtype: torch.dtype) -> LatentCache:
-        return LatentCache(kernels.untouched((size.num_blocks * size.block_size, self.width), dtype), size.block_size)
+        if size.block_size < self.stride:
+            raise SetupError(f"this model's compressed cache needs a --block-size of at least {self.stride}")
+        rows = kernels.untouched((size.num_blocks * size.block_size // self.stride, self.width), dtype)
+        return LatentCache(rows, size.block_size, self.rate, self.stride)
 
 
 class SparseIndexer(PagedLatents):

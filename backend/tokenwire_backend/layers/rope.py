@@ -21,6 +21,7 @@ Frequencies = Callable[[int], tuple[Tensor, float]]
 class RotaryEmbedding(Layer):
     table: Tensor  # [max_model_len, rotary dims] fp32: cosines, then sines
     axes: tuple[int, ...] = ()  # for multimodal RoPE, what each frequency turns by: 0 is time, 1 the row, 2 the column
+    max_lag = 0  # the most that `lagging` may ask for
 
     def __init__(
         self, frequencies: Frequencies, default_positions: int, max_positions: int, *, long_above: int | None
@@ -38,14 +39,19 @@ class RotaryEmbedding(Layer):
             # LongRoPE has one other set of frequencies. Dynamic RoPE has one for each length.
             self.variant = length if length > self.default_positions else True
         frequencies, gain = self._frequencies(length)
-        table = torch.empty(length, 2 * len(frequencies), dtype=torch.float32)
-        for start in range(0, length, _ROWS_AT_ONCE):
-            rows = table[start : start + _ROWS_AT_ONCE]
+        table = torch.empty(self.max_lag + length, 2 * len(frequencies), dtype=torch.float32)
+        for start in range(-self.max_lag, length, _ROWS_AT_ONCE):
+            rows = table[self.max_lag + start :][:_ROWS_AT_ONCE]
             # Angles are rounded to fp32, as in training. Cosines are taken in fp64, because torch's fp32 ones
             # change in the last bit with the number of threads and the vector width.
             angles = torch.outer(torch.arange(start, start + len(rows)).float(), frequencies.float()).double()
             rows.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * gain)
-        self.table = table.to(loader.store.kernels.device)
+        self._whole_table = table.to(loader.store.kernels.device)
+        self.table = self.lagging(0)
+
+    def lagging(self, lag: int) -> Tensor:
+        """A table that turns each position as if it came `lag` earlier."""
+        return self._whole_table[self.max_lag - lag :]
 
 
 class QueryTemperature(Layer):

@@ -14,6 +14,7 @@ from tokenwire_backend.models.bert import Bert, DistilBert, MPNet, Roberta
 from tokenwire_backend.models.classifier import decoder_classifier, is_classifier
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.models.deepseek import DeepseekV2, DeepseekV3, DeepseekV32
+from tokenwire_backend.models.deepseek_v4 import DeepseekV4
 from tokenwire_backend.models.gemma import Gemma2, Gemma3
 from tokenwire_backend.models.gemma4 import Gemma4
 from tokenwire_backend.models.glm import Glm4Moe, GlmMoeDsa
@@ -59,6 +60,7 @@ ARCHITECTURES: dict[str, type[CausalLM]] = {
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
     "deepseek_v32": DeepseekV32,
+    "deepseek_v4": DeepseekV4,
     "kimi_k2": DeepseekV3,
     "kimi_k25": DeepseekV3,
     "glm4_moe": Glm4Moe,

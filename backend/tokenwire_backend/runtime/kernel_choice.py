@@ -15,6 +15,9 @@ from tokenwire_backend.layers import (
     Router,
     SparseIndexer,
 )
+from tokenwire_backend.layers.compressed_attention import Compressor
+from tokenwire_backend.layers.hyper_connection import HyperConnection
+from tokenwire_backend.layers.latent_attention import PagedLatents
 from tokenwire_backend.models import CausalLM
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.runtime.device import Device
@@ -67,6 +70,8 @@ class KernelChoice:
             routing=routers[0].params if routers else RoutingParams(),
             latents=[LatentShape(each.num_heads, each.latent_dim, each.width) for each in latents],
             indexers=[LatentShape(each.num_heads, each.width, each.width) for each in model.find(SparseIndexer)],
+            pooling=[(each.rate, each.width, each.runs.bias.spec.columns) for each in model.find(Compressor)],
+            streams=max((each.settings.count for each in model.find(HyperConnection)), default=0),
             recurrences=[layer.params for layer in model.find(Recurrence)],
             int8=model.quantization == "int8",
             lora_rank=lora_rank,
@@ -135,8 +140,8 @@ class KernelChoice:
 def _head_sizes(model: CausalLM) -> list[int]:
     return [
         *(layer.heads.head_dim for layer in model.find(PagedAttention)),
-        *(size for layer in model.find(PagedLatentAttention) for size in (layer.latent_dim, layer.width)),
-        *(layer.width for layer in model.find(SparseIndexer)),
+        *(layer.latent_dim for layer in model.find(PagedLatentAttention)),
+        *(layer.width for layer in model.find(PagedLatents)),
         *(layer.heads.value_dim for layer in model.find(Recurrence)),
     ]
 

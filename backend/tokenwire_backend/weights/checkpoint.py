@@ -151,6 +151,11 @@ class CheckpointWeights:
         vectors = (spec for spec in weights.specs if isinstance(spec, VectorSpec))
         shapes: dict[str, tuple[int, ...]] = {spec.name: spec.stored_shape for spec in vectors}
         checked: set[str] = set()
+        for name in (spec.name for spec in weights.specs if isinstance(spec, VectorSpec) and spec.integers):
+            if (stored := self._files.tensors.get(name)) and stored.dtype in ("I32", "I64"):
+                if stored.shape != (expected := shapes.pop(name)):
+                    raise SetupError(f"{stored.name} has the shape {list(stored.shape)}, not {list(expected)}")
+                checked.add(name)
         for spec in weights.matrices():
             for module in self._modules(spec):
                 lead = (module.stack,) if module.stack else ()

@@ -80,15 +80,17 @@ class VectorSpec:
     factor: float = 1.0  # and they are then multiplied by this
     parts: tuple[range, ...] = ()  # the entries that this rank keeps, in order; by default all
     taps: int = 0  # above 0 for a convolution's [size, 1, taps], which is kept as [taps, entries]
+    columns: int = 0  # above 0 for a table of [size, columns]
+    integers: bool = False  # it is stored as indices
     adaptable: bool = True  # if it is a bias, an adapter may bring its own
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return (self.size, 1, self.taps) if self.taps else (self.size,)
+        return (self.size, 1, self.taps) if self.taps else (self.size, self.columns) if self.columns else (self.size,)
 
     @property
     def num_values(self) -> int:
-        return (sum(map(len, self.parts)) or self.size) * (self.taps or 1)
+        return (sum(map(len, self.parts)) or self.size) * (self.taps or self.columns or 1)
 
     def prepare(self, stored: Tensor) -> Tensor:
         """What a layer keeps of the checkpoint's tensor."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, float32, int32
 
-from tokenwire_kernels.cpu import mixers
+from tokenwire_kernels.cpu import mixers, routing
 from tokenwire_kernels.cpu._native import isas, start
 from tokenwire_kernels.cpu.guard import RecordingGuard, unguarded
 from tokenwire_kernels.cpu.memory import Arena, untouched
@@ -18,6 +18,7 @@ from tokenwire_kernels.cpu.packer import FLOATS, PanelPacker
 from tokenwire_kernels.cpu.program import (
     ACTIVATIONS,
     NO_MATRIX_WITH_LORA,
+    UP_ACTIVATIONS,
     CpuKVCache,
     OpKind,
     Program,
@@ -34,6 +35,7 @@ from tokenwire_kernels.ops import (
     LoraStack,
     NormParams,
     PackedWeight,
+    RecentTokens,
     RecurrenceParams,
     RoutingParams,
     SamplingTensors,
@@ -190,7 +192,7 @@ class CpuKernels(Kernels):
             add(out, matrix, activation, soft_cap, False)
         elif matrix.gated:
             add(out, matrix.parts[0], activation, 0.0, False)
-            add(out, matrix.parts[1], "clamped_up" if activation == "clamped_swiglu" else None, soft_cap, True)
+            add(out, matrix.parts[1], UP_ACTIVATIONS.get(activation), soft_cap, True)
         else:
             slices = out.split_with_sizes([part.out_features for part in matrix.parts], 1)
             for columns, part in zip(slices, matrix.parts, strict=True):
@@ -207,23 +209,10 @@ class CpuKernels(Kernels):
         p.add(OpKind.LINEAR_BY_HEAD, structs, "2q", p.address("x", x, float32, *shape, stack.in_features), chosen)
         self._submit(p)
 
-    @unguarded
-    def route(self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams) -> None:
-        p, (count, experts), top_k, groups = self._program(), logits.shape, chosen.shape[1], params.groups
-        require(0 < top_k <= experts, "top_k must be from 1 to the number of experts")
-        fits = 0 < params.top_groups <= groups and experts % groups == 0 and (groups == 1 or experts > groups)
-        require(fits, "the groups must be equal, of two experts or more, and at least top_groups")
-        p.add(
-            OpKind.ROUTE,
-            p.rows("logits", logits),
-            "9qd",
-            p.address("chosen", chosen, int32, count, top_k),
-            p.address("weights", weights, float32, count, top_k),
-            p.address("bias", params.bias, float32, experts),
-            p.address("expert_scales", params.expert_scales, float32, experts),
-            *(top_k, params.scoring == "sigmoid", params.normalize, groups, params.top_groups, params.scale),
-        )
-        self._submit(p)
+    def route(
+        self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams, preset: Tensor | None = None
+    ) -> None:
+        self._run(routing.route, chosen, weights, logits, params, preset)
 
     @unguarded
     def experts(
@@ -310,13 +299,14 @@ class CpuKernels(Kernels):
         self,
         out: Tensor,
         queries: Tensor,
-        rope_queries: Tensor,
-        cache: LatentCache,
+        rope_queries: Tensor | None,
+        cache: LatentCache | None,
         batch: TokenBatch,
         scale: float,
         selected: Tensor | None = None,
+        recent: RecentTokens | None = None,
     ) -> None:
-        self._run(mixers.latent_attention, out, queries, rope_queries, cache, batch, scale, selected)
+        self._run(mixers.latent_attention, out, queries, rope_queries, cache, batch, scale, selected, recent)
 
     def causal_conv(
         self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, weight: Tensor, bias: Tensor | None
@@ -327,6 +317,12 @@ class CpuKernels(Kernels):
         self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, batch: TokenBatch, params: RecurrenceParams
     ) -> None:
         self._run(mixers.recurrence, out, qkv, gates, states, batch, params)
+
+    def compress(self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, bias: Tensor) -> None:
+        self._run(mixers.compress, out, x, states, batch, bias)
+
+    def stream_weights(self, x: Tensor, streams: int, scales: Tensor, bias: Tensor, rounds: int, eps: float) -> None:
+        self._run(routing.stream_weights, x, streams, scales, bias, rounds, eps)
 
     @unguarded
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:

@@ -6,12 +6,13 @@ from torch import Tensor, float32, int32
 
 from tokenwire_kernels.cpu._native import PANEL
 from tokenwire_kernels.cpu.program import TYPES, OpKind, Program, require
-from tokenwire_kernels.ops import CONV_TAPS, LatentCache, RecurrenceParams, TokenBatch, as_groups
+from tokenwire_kernels.ops import CONV_TAPS, LatentCache, RecentTokens, RecurrenceParams, TokenBatch, as_groups
 
 
 def cache_latents(p: Program, x: Tensor, cache: LatentCache, batch: TokenBatch) -> None:
     structs = _latent_cache(p, cache) + p.view("x", as_groups(x), (len(x), 1, cache.rows.shape[1]))
-    p.add(OpKind.CACHE_LATENTS, structs, "q", p.address("slots", batch.slots, int32, len(x)))
+    indices = p.address("slots", batch.slots, int32, len(x)), p.address("positions", batch.positions, int32, len(x))
+    p.add(OpKind.CACHE_LATENTS, structs, "2q", *indices)
 
 
 def select_tokens(
@@ -29,18 +30,37 @@ def latent_attention(
     p: Program,
     out: Tensor,
     queries: Tensor,
-    rope_queries: Tensor,
-    cache: LatentCache,
+    rope_queries: Tensor | None,
+    cache: LatentCache | None,
     batch: TokenBatch,
     scale: float,
     selected: Tensor | None,
+    recent: RecentTokens | None,
 ) -> None:
     (tokens, heads, size), top_k = out.shape, 0 if selected is None else selected.shape[1]
     require(size % PANEL == 0, f"the CPU kernels need a latent size that is a multiple of {PANEL}, not {size}")
-    structs = _latent_cache(p, cache) + _paged_batch(p, batch)
-    structs += p.view("out", out, out.shape) + p.view("queries", queries, out.shape)
-    structs += p.view("rope_queries", rope_queries, (tokens, heads, cache.rows.shape[1] - size))
-    p.add(OpKind.LATENT_ATTENTION, structs, "2qd", p.address("selected", selected, int32, tokens, top_k), top_k, scale)
+    caches = [each for each in (cache, recent and recent.cache) if each]
+    kinds = {(each.rows.dtype, len(each.rows) * each.stride, each.rows.shape[1], each.block_size) for each in caches}
+    require(len(kinds) == 1, "it takes one cache, or two of the same type, blocks and width")
+    require(not recent or (recent.window > 0 and recent.cache.rate == 1), "recent tokens need a window, uncompressed")
+    rope_size = caches[0].rows.shape[1] - size
+    require(rope_queries is not None or not rope_size, "the queries must have all of a cached row's dims")
+    structs = _latent_cache(p, caches[0], absent=not cache) + _latent_cache(p, caches[-1], absent=not recent)
+    structs += _paged_batch(p, batch) + p.view("out", out, out.shape) + p.view("queries", queries, out.shape)
+    structs += p.view("rope_queries", rope_queries, (tokens, heads, rope_size))
+    sinks = p.address("sinks", recent.sinks if recent else None, float32, heads)
+    fields = p.address("selected", selected, int32, tokens, top_k), sinks, top_k, recent.window if recent else 0
+    p.add(OpKind.LATENT_ATTENTION, structs, "4qd", *fields, scale)
+
+
+def compress(p: Program, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, bias: Tensor) -> None:
+    (tokens, size), (rate, width) = out.shape, bias.shape
+    require(
+        rate > 0 and width in (size, 2 * size), "the bias must have a row for each place, of one or two outputs' size"
+    )
+    structs = _recurrent_batch(p, states, (6, size), batch, tokens) + p.view("out", as_groups(out), (tokens, 1, size))
+    structs += p.view("x", as_groups(x), (tokens, 1, 2 * width)) + p.rows("bias", bias)
+    p.add(OpKind.COMPRESS, structs, "q", p.address("positions", batch.positions, int32, tokens))
 
 
 def causal_conv(
@@ -72,12 +92,15 @@ def recurrence(
     p.add(OpKind.RECURRENCE, structs, "3q2d", *by_head, *params.dt_limit)
 
 
-def _latent_cache(p: Program, cache: LatentCache) -> bytes:
-    (slots, width), dtype, size = cache.rows.shape, cache.rows.dtype, cache.block_size
+def _latent_cache(p: Program, cache: LatentCache, *, absent: bool = False) -> bytes:
+    """An `absent` one only has the sizes."""
+    (rows, width), dtype, size = cache.rows.shape, cache.rows.dtype, cache.block_size
     require(dtype.is_floating_point and dtype in TYPES, f"a cache cannot hold {dtype}")
     require(size > 0 and size.bit_count() == 1, f"the block size {size} is no power of two")
     require(width % PANEL == 0, f"the CPU kernels need a latent size that is a multiple of {PANEL}, not {width}")
-    return struct.pack("5q", p.address("the cache", cache.rows, dtype, slots, width), TYPES[dtype], slots, width, size)
+    require(0 < cache.stride <= min(cache.rate, size) and cache.stride.bit_count() == 1, "the stride does not fit")
+    address = p.address("the cache", None if absent else cache.rows, dtype, rows, width)
+    return struct.pack("7q", address, TYPES[dtype], rows * cache.stride, width, size, cache.rate, cache.stride)
 
 
 def _paged_batch(p: Program, batch: TokenBatch) -> bytes:

@@ -37,7 +37,10 @@ ACTIVATIONS = {
     "clamped_swiglu": 5,
     "clamped_up": 6,
     "gelu": 7,
+    "clamped_silu": 8,
+    "limited_up": 9,
 }
+UP_ACTIVATIONS: dict[str | None, str] = {"clamped_swiglu": "clamped_up", "clamped_silu": "limited_up"}
 NO_ROWS = bytes(32)
 _NO_SCALING = bytes(128)
 _NO_MATRIX = bytes(64) + _NO_SCALING
@@ -69,6 +72,8 @@ class OpKind(IntEnum):
     LATENT_ATTENTION = 19
     CAUSAL_CONV = 20
     RECURRENCE = 21
+    COMPRESS = 22
+    STREAM_WEIGHTS = 23
 
 
 def require(condition: object, problem: str) -> None:

@@ -35,6 +35,8 @@ def check_ops(
     latents: Sequence[LatentShape] = (),
     indexers: Sequence[LatentShape] = (),
     recurrences: Sequence[RecurrenceParams] = (),
+    pooling: Sequence[tuple[int, int, int]] = (),
+    streams: int = 0,
     int8: bool = False,
     lora_rank: int = 0,
     matrices: Sequence[PackedWeight] = (),
@@ -43,6 +45,7 @@ def check_ops(
     """Maps each failed op's name to the reason. An op that raises has failed, unless memory ran out.
 
     `matrices` are the model's: the ops that take weights are checked in each quantized layout among them.
+    `pooling` has the rate, the size and the width of each `compress`.
     """
     checks = MixerChecks(kernels, dtype, cache_dtype or dtype, hidden_size, block_size, int8)
     kinds = {(h.num_heads, h.num_kv_heads, h.head_dim, h.window, h.soft_cap, h.rope is None): h for h in heads}
@@ -68,6 +71,11 @@ def check_ops(
             ("latent_attention", partial(checks.latent_attention, shape)),
         ]
     plan += [("select_tokens", partial(checks.select_tokens, shape)) for shape in set(indexers)]
+    for rate, size, width in set(pooling):
+        plan.append(("compress", partial(checks.compress, rate, size, width)))
+        plan.append(("select_tokens", partial(checks.select_tokens, LatentShape(16, size, min(size, 128)), rate)))
+    if streams:
+        plan.append(("stream_weights", partial(checks.stream_weights, streams)))
     for params in recurrences[:1]:  # a model's are all of one shape
         plan += [
             ("causal_conv", partial(checks.causal_conv, params)),

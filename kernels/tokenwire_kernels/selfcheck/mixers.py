@@ -6,7 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenwire_kernels.ops import CONV_TAPS, AttentionParams, Kernels, LatentCache, RecurrenceParams, TokenBatch
+from tokenwire_kernels.ops import (
+    CONV_TAPS,
+    AttentionParams,
+    Kernels,
+    LatentCache,
+    RecentTokens,
+    RecurrenceParams,
+    TokenBatch,
+)
 from tokenwire_kernels.selfcheck.checks import OpChecks, OpMismatch
 
 _TOP_K = 40
@@ -31,9 +39,10 @@ class MixerChecks(OpChecks):
         self._compare("one gate a row", lambda k, out: k.multiply_add(out, x, narrow, "sigmoid", out), x)
 
     def rotate(self, shape: LatentShape) -> None:
-        rope, positions = self._random(9, shape.width - shape.value_dim).float(), self._ints([8, 0, 3])
+        size = shape.width - shape.value_dim or 16
+        rope, positions = self._random(9, size).float(), self._ints([8, 0, 3])
         x = self._random(3, shape.num_heads, shape.width)
-        self._compare("3 tokens", lambda k, x: k.rotate(x[..., shape.value_dim :], rope, positions, True), x)
+        self._compare("3 tokens", lambda k, x: k.rotate(x[..., -size:], rope, positions, True), x)
 
     def linear_by_head(self, shape: LatentShape, rank: int) -> None:
         heads, adapters = min(shape.num_heads, 8), self._ints([0, -1, 1] * self.most_rows)
@@ -56,34 +65,39 @@ class MixerChecks(OpChecks):
             torch.zeros_like(cache.rows),
         )
 
-    def select_tokens(self, shape: LatentShape) -> None:
+    def select_tokens(self, shape: LatentShape, rate: int = 1) -> None:
         """A near tie may go either way, so it compares the scores of what was selected."""
         cache, batch = self._latent_step(shape, [(self.longest, 2)])
         queries, weights = self._random(3, shape.num_heads, shape.width), self._random(3, shape.num_heads)
-        positions = torch.arange(self.longest + 2, device=self.device)
+        cache, top_k = replace(cache, rate=rate), min(_TOP_K, self.longest // rate // 2)
+        positions = torch.arange(self.longest + 2, device=self.device)[rate - 1 :: rate]
         keys = cache.rows[
             batch.block_table[0, positions // self.block_size] * self.block_size + positions % self.block_size
         ]
         scores = (weights.float()[:, None] @ (queries.float() @ keys.float().T).relu())[:2, 0]
 
         def select(kernels: Kernels, out: Tensor) -> None:
-            selected = torch.zeros(3, _TOP_K, dtype=torch.int32, device=self.device)
+            selected = torch.zeros(3, top_k, dtype=torch.int32, device=self.device)
             kernels.select_tokens(selected, queries, weights, cache, batch)
             if not (selected[:2].diff() > 0).all():
                 raise OpMismatch("its positions are not in ascending order")
             out.copy_(scores.gather(1, selected[:2].long()).sort().values)
 
-        self._compare("2 tokens", select, self._nans(2, _TOP_K).float())
+        self._compare("2 tokens", select, self._nans(2, top_k).float())
 
     def latent_attention(self, shape: LatentShape) -> None:
         cache, batch = self._latent_step(shape, [(self.longest, 1), (_TOP_K + 9, min(self.most_rows // 16, 64))])
         queries = self._random(len(batch.slots), shape.num_heads, shape.width)
         plain, rope = queries[..., : shape.value_dim].contiguous(), queries[..., shape.value_dim :]
+        rope_queries, recent = rope if rope.numel() else None, None
+        if rope_queries is None:  # as in DeepSeek V4
+            recent = RecentTokens(cache, 30, self._random(shape.num_heads).float())
         some = torch.arange(3, 3 + _TOP_K, dtype=torch.int32, device=self.device).repeat(len(queries), 1)
 
         def attend(what: str, batch: TokenBatch, count: int, selected: Tensor | None = None) -> Tensor:
             def call(kernels: Kernels, out: Tensor) -> None:
-                kernels.latent_attention(out, plain[:count], rope[:count], cache, batch, shape.width**-0.5, selected)
+                own_rope, scale = None if rope_queries is None else rope_queries[:count], shape.width**-0.5
+                kernels.latent_attention(out, plain[:count], own_rope, cache, batch, scale, selected, recent)
                 out[-1] = 0  # the padding token
 
             return self._compare(what, call, self._nans(count, shape.num_heads, shape.value_dim))
@@ -115,6 +129,19 @@ class MixerChecks(OpChecks):
 
         states = self._random(3, heads, params.key_dim * params.value_dim).float()
         self._compare("7 tokens", scan, self._nans(8, heads * params.value_dim), states)
+
+    def compress(self, rate: int, size: int, width: int) -> None:
+        batch, x, bias = self._recurrent_step(), self._random(8, 2 * width), self._random(rate, width).float()
+
+        def pool(kernels: Kernels, out: Tensor, states: Tensor) -> None:
+            kernels.compress(out, x, states, batch, bias)
+            out[-1] = 0
+
+        self._compare("7 tokens", pool, self._nans(8, size), self._random(3, 6, size).float().abs())
+
+    def stream_weights(self, streams: int) -> None:
+        x, scales = self._logits(9, streams * (2 + streams)), self._floats([0.5, 1, 0.7])
+        self._compare("9 tokens", lambda k, out: k.stream_weights(out, streams, scales, x[0], 5, 1e-6), x, exact=True)
 
     def _latent_step(self, shape: LatentShape, lengths: list[tuple[int, int]]) -> tuple[LatentCache, TokenBatch]:
         _, cache, batch = self._step(AttentionParams(1, 1, shape.width, 1.0), lengths)

@@ -19,6 +19,7 @@ from tokenwire_kernels.ops import (
     LatentCache,
     NormParams,
     PackedWeight,
+    RecentTokens,
     RecurrenceParams,
     RoutingParams,
     SamplingTensors,
@@ -47,7 +48,7 @@ from tokenwire_kernels.triton.rows import gather_rows, normalize
 # The reference's versions of these read tensor values.
 _READ_ON_THE_HOST = {
     *("experts", "rope_and_cache", "attention"),
-    *("cache_latents", "select_tokens", "latent_attention", "causal_conv", "recurrence"),
+    *("cache_latents", "select_tokens", "latent_attention", "causal_conv", "recurrence", "compress"),
 }
 
 
@@ -143,9 +144,11 @@ class TritonKernels(ReferenceKernels):
         if len(out):
             experts.linear_by_head(out, x, stack, adapters, self._num_sms)
 
-    def route(self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams) -> None:
+    def route(
+        self, chosen: Tensor, weights: Tensor, logits: Tensor, params: RoutingParams, preset: Tensor | None = None
+    ) -> None:
         if len(logits):
-            routing.route(chosen, weights, logits, params)
+            routing.route(chosen, weights, logits, params, preset)
 
     def experts(
         self,
@@ -184,14 +187,15 @@ class TritonKernels(ReferenceKernels):
         self,
         out: Tensor,
         queries: Tensor,
-        rope_queries: Tensor,
-        cache: LatentCache,
+        rope_queries: Tensor | None,
+        cache: LatentCache | None,
         batch: TokenBatch,
         scale: float,
         selected: Tensor | None = None,
+        recent: RecentTokens | None = None,
     ) -> None:
         if len(out):
-            latent.latent_attention(out, queries, rope_queries, cache, batch, scale, selected, self._num_sms)
+            latent.latent_attention(out, queries, rope_queries, cache, batch, scale, selected, recent, self._num_sms)
 
     def causal_conv(
         self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, weight: Tensor, bias: Tensor | None
@@ -204,6 +208,14 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         if len(out):
             recurrent.recurrence(out, qkv, gates, states, batch, params)
+
+    def compress(self, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, bias: Tensor) -> None:
+        if len(out):
+            recurrent.compress(out, x, states, batch, bias)
+
+    def stream_weights(self, x: Tensor, streams: int, scales: Tensor, bias: Tensor, rounds: int, eps: float) -> None:
+        if len(x):
+            routing.stream_weights(x, streams, scales, bias, rounds, eps)
 
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         if len(rows):

@@ -212,12 +212,12 @@ def _attend(
         tl.store(part + D, max_score, token < count)
         tl.store(part + D + 1, exp_sum, token < count)
     else:
-        exp_sum = _add_sink(exp_sum, max_score, sinks, head, token < count)
+        exp_sum = add_sink(exp_sum, max_score, sinks, head, token < count)
         tl.store(out + (at * HEADS + head)[:, None] * D + d, acc * tl.div_rn(v_scale, exp_sum)[:, None], mask)
 
 
 @inline
-def _add_sink(exp_sum: Value, max_score: Value, sinks: Pointer, head: Value, mask: Value) -> Value:
+def add_sink(exp_sum: Value, max_score: Value, sinks: Pointer, head: Value, mask: Value) -> Value:
     if sinks is not None:
         exp_sum += tl.exp2(tl.fma(tl.load(sinks + head, mask, 0.0), _LOG2_E, -max_score))
     return exp_sum
@@ -370,5 +370,5 @@ def _merge(
             max_score, exp_sum, acc, new_max, new_sum, tl.load(part[:, None] + d, mask, 0.0)
         )
     at = (start + token).to(tl.int64) * HEADS + head
-    exp_sum = _add_sink(exp_sum, max_score, sinks, head, head_mask)
+    exp_sum = add_sink(exp_sum, max_score, sinks, head, head_mask)
     tl.store(out + at[:, None] * D + d, acc * tl.div_rn(v_scale, exp_sum)[:, None], mask)

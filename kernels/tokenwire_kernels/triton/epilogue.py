@@ -3,10 +3,11 @@
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_kernels.ops import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from tokenwire_kernels.ops import SILU_LIMIT, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from tokenwire_kernels.triton.language import Pointer, Value, cdiv, dot, flat_tile, inline, kernel, tanh
 
 _ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
+_SILU_LIMIT = tl.constexpr(SILU_LIMIT)
 
 
 def apply_epilogue(
@@ -55,6 +56,8 @@ def _epilogue(
         up = _affine(y, bias, shrunk, b, adapters, row, row_mask, column + WIDTH, column_mask, Y_WIDTH, RANK)
         if ACTIVATION == "clamped_swiglu":
             up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1
+        elif ACTIVATION == "clamped_silu":
+            up = tl.where(up > _SILU_LIMIT, _SILU_LIMIT, tl.where(up < -_SILU_LIMIT, -_SILU_LIMIT, up))
         x *= up
     if CAPPED:
         x = cap * tanh(x / cap)
@@ -69,6 +72,9 @@ def activate(x: Value, ACTIVATION: tl.constexpr) -> Value:
         x = 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi)
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif ACTIVATION == "clamped_silu":
+        x = tl.where(x > _SILU_LIMIT, _SILU_LIMIT, x)
+        x = x / (1 + tl.exp(-x))
     elif ACTIVATION == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
     elif ACTIVATION == "sigmoid":

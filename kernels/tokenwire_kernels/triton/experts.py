@@ -22,7 +22,7 @@ class _Pairs:
     def __init__(self, chosen: Tensor, experts: int, adapters: Tensor | None, num_sms: int) -> None:
         self._tokens, self._top_k = chosen.shape
         self._experts, self._adapters, self._num_sms = experts, adapters, num_sms
-        self._lists, self._counts = chosen.new_empty((experts, self._tokens)), chosen.new_empty(experts)
+        self._lists, self._counts = chosen.new_empty(chosen.numel()), chosen.new_empty(experts)
         _list_pairs[(experts,)](self._lists, self._counts, chosen, self._tokens, self._top_k, 1024)
 
     def project(self, inputs: Tensor, pairs_per_input: int, matrix: PackedWeight, out: Tensor | None = None) -> Tensor:
@@ -55,7 +55,7 @@ class _Pairs:
             bias, first = None if matrix.bias is None else matrix.bias[:, first:], first + part.out_features
             _grouped_matmul[(max_tiles * cdiv(part.out_features, tile.columns),)](
                 y, inputs, as_bytes(part.weight), part.scale, scaling_of(part), bias, self._lists, self._counts,
-                adapters, tokens, pairs_per_input, matrix.out_features, part.out_features, part.in_features, experts,
+                adapters, pairs_per_input, matrix.out_features, part.out_features, part.in_features, experts,
                 self._top_k, adapters is not None and out is not None, next_power_of_2(experts),
                 tile.rows, tile.columns, tile.steps, tile.stages, num_warps=tile.warps,
             )  # fmt: skip
@@ -90,7 +90,7 @@ def linear_by_head(out: Tensor, x: Tensor, stack: PackedWeight, adapters: Tensor
 
 @kernel("tokens")
 def _list_pairs(
-    pair_lists: Pointer,  # [experts, tokens] each expert's pairs
+    pair_lists: Pointer,  # [pairs], sorted by expert
     counts: Pointer,
     chosen: Pointer,
     tokens: Value,
@@ -98,16 +98,20 @@ def _list_pairs(
     LANES: tl.constexpr,
 ) -> None:
     expert = tl.program_id(0)
-    count = 0
+    first, count = 0, 0
+    for start in range(0, tokens * TOP_K, LANES):
+        pair = start + tl.arange(0, LANES)
+        theirs = tl.load(chosen + pair, pair < tokens * TOP_K, -1)
+        first += tl.sum(((theirs >= 0) & (theirs < expert)).to(tl.int32), 0)
     for start in range(0, tokens * TOP_K, LANES):
         pair = start + tl.arange(0, LANES)
         own = tl.load(chosen + pair, pair < tokens * TOP_K, -1) == expert
-        tl.store(pair_lists + expert * tokens + count + tl.cumsum(own.to(tl.int32), 0) - 1, pair, own)
+        tl.store(pair_lists + first + count + tl.cumsum(own.to(tl.int32), 0) - 1, pair, own)
         count += tl.sum(own.to(tl.int32), 0)
     tl.store(counts + expert, count)
 
 
-@kernel("adapters", "tokens", "pairs_per_input")
+@kernel("adapters", "pairs_per_input")
 def _grouped_matmul(
     out: Pointer,
     x: Pointer,
@@ -118,7 +122,6 @@ def _grouped_matmul(
     pair_lists: Pointer,
     counts: Pointer,
     adapters: Pointer,
-    tokens: Value,
     pairs_per_input: Value,
     out_stride: Value,
     columns: Value,
@@ -135,13 +138,14 @@ def _grouped_matmul(
     column_tiles = (columns + COLUMNS - 1) // COLUMNS
     row_tile, column_tile = tile_position(tl.num_programs(0) // column_tiles, column_tiles)
     lane = tl.arange(0, LANES)
-    tiles = (tl.load(counts + lane, lane < EXPERTS, 0) + ROWS - 1) // ROWS
+    sizes = tl.load(counts + lane, lane < EXPERTS, 0)
+    tiles = (sizes + ROWS - 1) // ROWS
     earlier = tl.cumsum(tiles, 0) <= row_tile
     expert = tl.sum(earlier.to(tl.int32), 0)
     if expert < EXPERTS:  # the grid is sized for the worst case
         at = (row_tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
         row_mask = at < tl.load(counts + expert)
-        pair = tl.load(pair_lists + expert * tokens + at, row_mask, 0)
+        pair = tl.load(pair_lists + tl.sum(tl.where(earlier, sizes, 0), 0) + at, row_mask, 0)
         row = (pair // pairs_per_input).to(tl.int64)
         column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
         column_mask = column < columns

@@ -27,10 +27,11 @@ def select_tokens(
         count = min(at_once, tokens - first)
         _score_positions[count, min(cdiv(2 * num_sms, count), cdiv(longest, _CHUNK))](
             ranks, queries, weights, weights.stride(0), as_bytes(cache.rows), *paged_arguments(batch), first, top_k,
-            heads, width, cache.block_size, _CHUNK, max(16, next_power_of_2(heads)), max(16, next_power_of_2(width)),
+            cache.rate, cache.stride, heads, width, cache.block_size, _CHUNK,
+            max(16, next_power_of_2(heads)), max(16, next_power_of_2(width)),
             num_stages=2,
         )  # fmt: skip
-        _keep_best[(count,)](selected, ranks, *paged_arguments(batch), first, top_k, cache.block_size, 512)
+        _keep_best[(count,)](selected, ranks, *paged_arguments(batch), first, top_k, cache.rate, cache.block_size, 512)
 
 
 @kernel(*PAGED_ARGUMENTS, "first_token")
@@ -48,6 +49,8 @@ def _score_positions(
     sequences: Value,
     first_token: Value,
     TOP_K: tl.constexpr,
+    RATE: tl.constexpr,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     D: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -57,6 +60,7 @@ def _score_positions(
 ) -> None:
     token = first_token + tl.program_id(0)
     blocks, count = find_context(token, starts, lengths, table_rows, table, table_width, sequences)
+    count //= RATE
     if count <= TOP_K:
         return
     ranks += tl.program_id(0).to(tl.int64) * table_width * BLOCK
@@ -66,7 +70,7 @@ def _score_positions(
     for first in range(tl.program_id(1) * CHUNK, count, tl.num_programs(1) * CHUNK):
         positions = first + tl.arange(0, CHUNK)
         seen = positions < count
-        rows = cache + find_slots(blocks, positions, seen, BLOCK)[:, None] * D
+        rows = cache + (find_slots(blocks, positions * RATE + (RATE - 1), seen, BLOCK) // STRIDE)[:, None] * D
         keys = load_latents(rows + d, seen[:, None] & (d < D), q.dtype)
         products = dot(q, tl.trans(keys), tl.full((ROWS, CHUNK), 0.0, tl.float32))
         bits = tl.sum(tl.maximum(products, 0.0) * weight, 0).to(tl.int32, bitcast=True)
@@ -85,11 +89,13 @@ def _keep_best(
     sequences: Value,
     first_token: Value,
     TOP_K: tl.constexpr,
+    RATE: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     token = first_token + tl.program_id(0)
     _, count = find_context(token, starts, lengths, table_rows, table, table_width, sequences)
+    count //= RATE
     selected += token.to(tl.int64) * TOP_K
     ranks += tl.program_id(0).to(tl.int64) * table_width * BLOCK
     lane = tl.arange(0, LANES)

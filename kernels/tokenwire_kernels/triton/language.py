@@ -69,3 +69,10 @@ def first_max(scores: Value, ids: Value) -> tuple[Value, Value]:
     """The highest score, and the lowest id that has it."""
     best = tl.max(scores, 0)
     return best, tl.min(tl.where(scores == best, ids, 0x7FFFFFFF), 0)
+
+
+@inline
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)). Where exp(-|x|) is small, a series keeps the digits that adding 1 would lose."""
+    e = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))

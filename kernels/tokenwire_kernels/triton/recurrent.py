@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenwire_kernels.ops import RecurrenceParams, TokenBatch
 from tokenwire_kernels.triton.epilogue import activate
-from tokenwire_kernels.triton.language import Pointer, Value, cdiv, inline, kernel, next_power_of_2
+from tokenwire_kernels.triton.language import Pointer, Value, cdiv, inline, kernel, next_power_of_2, softplus
 
 _CHANNELS, _COLUMNS = 128, 32
 _MAX_DT = 1e30  # stands for no limit
@@ -31,6 +31,14 @@ def recurrence(
         params.a_log, params.dt_bias, params.skip, *(float(min(limit, _MAX_DT)) for limit in params.dt_limit),
         params.num_heads, params.num_key_heads, params.key_dim, params.value_dim, next_power_of_2(params.key_dim),
         _COLUMNS, enable_fp_fusion=False,
+    )  # fmt: skip
+
+
+def compress(out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, bias: Tensor) -> None:
+    size = out.shape[1]
+    _compress[len(batch.context_lens), cdiv(size, _CHANNELS)](
+        out, x, x.stride(0), states, batch.query_starts, batch.state_sources, batch.state_targets, batch.positions,
+        bias, *bias.shape, size, _CHANNELS, enable_fp_fusion=False,
     )  # fmt: skip
 
 
@@ -73,13 +81,6 @@ def _causal_conv(
             tl.store(states + target * 3 * C + 2 * C + c, x2, c < C)
 
 
-@inline
-def _softplus(x: Value) -> Value:
-    """log(1 + exp(x)). Where exp(-|x|) is small, a series keeps the digits that adding 1 would lose."""
-    e = tl.exp(-tl.abs(x))
-    return tl.maximum(x, 0.0) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))
-
-
 @kernel("starts", "sources", "targets")
 def _recurrence(
     out: Pointer,
@@ -115,7 +116,7 @@ def _recurrence(
         q = tl.load(row + key_head * K + d, d < K, 0.0).to(tl.float32)
         k = tl.load(row + (KEY_HEADS + key_head) * K + d, d < K, 0.0).to(tl.float32)
         v = tl.load(row + 2 * KEY_HEADS * K + head * V + column, column < V, 0.0).to(tl.float32)
-        dt = tl.minimum(tl.maximum(_softplus(tl.load(own_gates).to(tl.float32) + offset), dt_min), dt_max)
+        dt = tl.minimum(tl.maximum(softplus(tl.load(own_gates).to(tl.float32) + offset), dt_min), dt_max)
         state *= tl.exp(-rate * dt)
         if skip is None:
             q *= tl.rsqrt((tl.sum(q * q, 0) + 1e-6) * K)
@@ -132,3 +133,61 @@ def _recurrence(
         target = tl.load(targets + token).to(tl.int64)
         if target >= 0:
             tl.store(states + target * (HEADS * K * V) + within, state, mask)
+
+
+@inline
+def _with_token(
+    highest: Value, total: Value, values: Value, x: Pointer, bias: Pointer, mask: Value, W: tl.constexpr
+) -> tuple[Value, Value, Value]:
+    score = tl.load(x + W, mask, 0.0).to(tl.float32) + tl.load(bias, mask, 0.0)
+    new_highest = tl.maximum(highest, score)
+    kept, weight = tl.exp(highest - new_highest), tl.exp(score - new_highest)
+    return new_highest, total * kept + weight, values * kept + weight * tl.load(x, mask, 0.0).to(tl.float32)
+
+
+@kernel("starts", "sources", "targets", "positions")
+def _compress(
+    out: Pointer,
+    x: Pointer,
+    x_row: Value,
+    states: Pointer,
+    starts: Pointer,
+    sources: Pointer,
+    targets: Pointer,
+    positions: Pointer,
+    bias: Pointer,
+    RATE: tl.constexpr,
+    W: tl.constexpr,
+    D: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    sequence, c = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    source = tl.load(sources + sequence).to(tl.int64)
+    state, resumes = states + source * 6 * D + c, (c < D) & (source >= 0)
+    highest, next_highest = tl.load(state, resumes, -1e30), tl.load(state + 3 * D, resumes, -1e30)
+    total, next_total = tl.load(state + D, resumes, 0.0), tl.load(state + 4 * D, resumes, 0.0)
+    values, next_values = tl.load(state + 2 * D, resumes, 0.0), tl.load(state + 5 * D, resumes, 0.0)
+    start = tl.load(starts + sequence).to(tl.int64)
+    for index in range(tl.load(starts + sequence + 1) - start):
+        token = start + index
+        place = tl.load(positions + token) % RATE
+        if place == 0:
+            highest, total, values = next_highest, next_total, next_values
+            next_highest = tl.full((LANES,), -1e30, tl.float32)
+            next_total, next_values = tl.full((LANES,), 0.0, tl.float32), tl.full((LANES,), 0.0, tl.float32)
+        row, offsets = x + token * x_row + c, bias + place * W + c
+        highest, total, values = _with_token(highest, total, values, row + (W - D), offsets + (W - D), c < D, W)
+        if W > D:
+            next_highest, next_total, next_values = _with_token(
+                next_highest, next_total, next_values, row, offsets, c < D, W
+            )
+        tl.store(out + token * D + c, values / total, c < D)
+        target = tl.load(targets + token).to(tl.int64)
+        if target >= 0:
+            saved = states + target * 6 * D + c
+            tl.store(saved, highest, c < D)
+            tl.store(saved + D, total, c < D)
+            tl.store(saved + 2 * D, values, c < D)
+            tl.store(saved + 3 * D, next_highest, c < D)
+            tl.store(saved + 4 * D, next_total, c < D)
+            tl.store(saved + 5 * D, next_values, c < D)

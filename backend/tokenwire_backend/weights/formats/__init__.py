@@ -54,6 +54,8 @@ def read_quantization(folder: Path | None, *sections: JsonConfig) -> Quantizatio
         quantization = QuantizationConfig()
     else:
         quantization = settings.choice("quant_method", FORMATS, method)(settings)
+    if isinstance(quantization, Fp8Config) and any(each.get("expert_dtype") == "fp4" for each in (*sections, settings)):
+        quantization.expect_fp4_experts()
     quantization.settings = settings.values
     return quantization
 

@@ -79,12 +79,12 @@ class Mxfp4Layout(Layout):
         groups = num_groups(width, 32)
         shape = (height, groups, 16) if self.in_blocks else (height, -(-width // 2))
         return {
-            self.codes_name: TensorType(shape, (torch.uint8,)),
+            self.codes_name: TensorType(shape, (torch.uint8, torch.int8)),
             self.scale_name: TensorType((height, groups), EXPONENTS),
         }
 
     def read(self, tensors: Mapping[str, Tensor], width: int, rows: slice) -> Weight:
-        codes = unpack_stream(tensors[self.codes_name][rows].flatten(1), 4, width)
+        codes = unpack_stream(tensors[self.codes_name][rows].flatten(1).view(torch.uint8), 4, width)
         return Weight(codes, "fp4", _exponents(tensors[self.scale_name], rows), group_size=32)
 
 

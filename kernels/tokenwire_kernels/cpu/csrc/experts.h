@@ -30,28 +30,31 @@ static void route_row(const void *job, int64_t row, struct workspace *workspace)
     const float *logits = op->logits.data + row * op->logits.stride;
     float *scores = workspace->scratch, *keys = scores + count, *merits = keys + count;
     int32_t *chosen = op->chosen + row * top_k, *best_groups = (int32_t *)(merits + op->groups);
-    bool *taken = memset(best_groups + op->groups, 0, count);
+    int32_t *taken = memset(best_groups + op->groups, 0, count * sizeof *taken); /* a preset may name an expert twice */
 
     int32_t highest = 0;
-    if (!op->sigmoid) find_largest(logits, count, &highest, 1);
+    const bool softmax = op->scoring == BY_SOFTMAX;
+    if (softmax) find_largest(logits, count, &highest, 1);
     for (int64_t i = 0; i < count; i += LANES) {
         vec x = load_at(logits, i, count, -INFINITY);
-        store_at(scores, i, count, op->sigmoid ? activate(x, SIGMOID) : exp_of(x - logits[highest]));
+        store_at(scores, i, count, softmax ? exp_of(x - logits[highest]) : op->scoring == BY_SIGMOID ? activate(x, SIGMOID) : softplus_of(x));
     }
-    float divisor = op->sigmoid; /* a softmax's scores are not yet divided by their sum */
-    for (int64_t expert = 0; !op->sigmoid && expert < count; expert++) divisor += scores[expert];
+    for (int64_t expert = 0; op->scoring == BY_SQRT_SOFTPLUS && expert < count; expert++) scores[expert] = sqrtf(scores[expert]);
+    float divisor = !softmax; /* a softmax's scores are not yet divided by their sum */
+    for (int64_t expert = 0; softmax && expert < count; expert++) divisor += scores[expert];
     for (int64_t i = 0; i < count; i += LANES)
         store_at(keys, i, count,
                  op->bias ? load_at(scores, i, count, 0) / divisor + load_at(op->bias, i, count, 0)
                           : load_at(logits, i, count, 0));
     if (op->groups > 1) keep_best_groups(op, keys, merits, best_groups);
     find_largest(keys, count, chosen, top_k);
+    for (int64_t rank = 0; op->preset && rank < top_k; rank++) chosen[rank] = op->preset[row * top_k + rank];
 
     if (op->normalize) {
-        for (int64_t rank = 0; rank < top_k; rank++) taken[chosen[rank]] = true;
+        for (int64_t rank = 0; rank < top_k; rank++) taken[chosen[rank]]++;
         divisor = 0;
         for (int64_t expert = 0; expert < count; expert++)
-            if (taken[expert]) divisor += scores[expert];
+            if (taken[expert]) divisor += taken[expert] * scores[expert];
         divisor += 1e-20f;
     }
     for (int64_t rank = 0; rank < top_k; rank++) {
@@ -61,7 +64,9 @@ static void route_row(const void *job, int64_t row, struct workspace *workspace)
 }
 
 static failure route(struct pool *pool, const struct route_op *op) {
-    const size_t scratch = op->logits.size * (2 * sizeof(float) + sizeof(bool)) + op->groups * 2 * sizeof(float);
+    for (int64_t i = 0; op->preset && i < op->logits.count * op->top_k; i++)
+        if (!(op->preset[i] >= 0 && op->preset[i] < op->logits.size)) return "route: a preset expert does not exist";
+    const size_t scratch = (3 * op->logits.size + 2 * op->groups) * sizeof(float);
     return parallel_for(pool, route_row, op, op->logits.count, scratch);
 }
 

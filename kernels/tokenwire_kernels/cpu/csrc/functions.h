@@ -67,7 +67,7 @@ INLINE vec gelu_of(vec x) {
     return x * blend(x < 0, tail, 1 - tail);
 }
 
-static const float SWIGLU_ALPHA = 1.702f, SWIGLU_LIMIT = 7; /* as in ops.py */
+static const float SWIGLU_ALPHA = 1.702f, SWIGLU_LIMIT = 7, SILU_LIMIT = 10; /* as in ops.py */
 
 INLINE vec activate(vec x, enum activation activation) {
     switch (activation) {
@@ -79,9 +79,13 @@ INLINE vec activate(vec x, enum activation activation) {
     case SIGMOID: return times_sigmoid(splat(1), x);
     case CLAMPED_GATE: x = min_vec(splat(SWIGLU_LIMIT), x); return times_sigmoid(x, SWIGLU_ALPHA * x);
     case CLAMPED_UP: return max_vec(splat(-SWIGLU_LIMIT), min_vec(splat(SWIGLU_LIMIT), x)) + 1;
+    case LIMITED_GATE: x = min_vec(splat(SILU_LIMIT), x); return times_sigmoid(x, x);
+    case LIMITED_UP: return max_vec(splat(-SILU_LIMIT), min_vec(splat(SILU_LIMIT), x));
     default: return x;
     }
 }
 
 /* What is applied to the other half of a gated matrix. */
-INLINE enum activation up_activation(enum activation gate) { return gate == CLAMPED_GATE ? CLAMPED_UP : IDENTITY; }
+INLINE enum activation up_activation(enum activation gate) {
+    return gate == CLAMPED_GATE ? CLAMPED_UP : gate == LIMITED_GATE ? LIMITED_UP : IDENTITY;
+}

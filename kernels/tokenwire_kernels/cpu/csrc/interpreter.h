@@ -20,6 +20,7 @@
 #include "latent.h"
 #include "indexer.h"
 #include "recurrent.h"
+#include "streams.h"
 
 #include "logits.h"
 #include "sample.h"
@@ -57,6 +58,8 @@ static failure run_op(struct pool *pool, struct header header, const char *field
         OP(LATENT_ATTENTION, latent_attention)
         OP(CAUSAL_CONV, causal_conv)
         OP(RECURRENCE, recurrence)
+        OP(COMPRESS, compress)
+        OP(STREAM_WEIGHTS, stream_weights)
     }
     return MALFORMED;
 }

@@ -11,7 +11,7 @@ enum {
 };
 
 INLINE char *latent_at(const struct latent_cache *cache, int64_t slot) {
-    return cache->rows + slot * cache->width * element_bytes(cache->type);
+    return cache->rows + (slot >> __builtin_ctzll(cache->stride)) * cache->width * element_bytes(cache->type);
 }
 
 INLINE void write_latent(enum type type, char *to, const float *x, int64_t size) {
@@ -22,7 +22,7 @@ static void cache_latents_piece(const void *job, int64_t piece, struct workspace
     (void)workspace;
     const struct cache_latents_op *op = job;
     FOR_GROUPS_OF_PIECE(&op->x, piece) {
-        if (op->slots[row] < 0) continue;
+        if (op->slots[row] < 0 || ((int64_t)op->positions[row] + 1) % op->cache.rate) continue;
         char *to = latent_at(&op->cache, op->slots[row]);
         WITH_SLAB_TYPE(op->cache.type, write_latent, to, group_at(&op->x, row, group), op->x.size);
     }
@@ -34,10 +34,11 @@ static failure cache_latents(struct pool *pool, const struct cache_latents_op *o
     return parallel_for(pool, cache_latents_piece, op, view_pieces(&op->x), 0);
 }
 
-/* The positions that a token sees. A padding token has none. */
+/* The rows that a token sees: the last `recent` tokens up to its own, and then entries. A padding token sees none. */
 struct latent_context {
-    const int32_t *blocks, *selected; /* with no selection, they are the first `count` */
-    int64_t count;
+    const int32_t *blocks, *selected; /* with no selection, the entries are the first ones */
+    const struct latent_cache *recent_cache;
+    int64_t length, recent, count; /* `length` is its position + 1, and `count` all that it sees */
 };
 
 static failure list_contexts(const struct paged_batch *batch, const struct latent_cache *cache, int64_t tokens,
@@ -53,14 +54,20 @@ static failure list_contexts(const struct paged_batch *batch, const struct laten
         const int32_t *blocks = batch->block_table + batch->table_rows[s] * batch->table_width;
         for (int64_t i = 0; i * cache->block_size < length; i++)
             if (!in_range(blocks[i], cache->slots / cache->block_size)) return "a latent cache: a block is outside it";
-        for (int64_t token = start; token < end; token++)
-            contexts[token] = (struct latent_context){blocks, NULL, length - (end - 1 - token)};
+        for (int64_t token = start, seen = length - (end - 1 - start); token < end; token++, seen++)
+            contexts[token] = (struct latent_context){blocks, .length = seen, .count = cache->rows ? seen / cache->rate : 0};
     }
     return NULL;
 }
 
 INLINE const char *context_row(const struct latent_cache *cache, const struct latent_context *context, int64_t index) {
-    const int64_t position = context->selected ? context->selected[index] : index;
+    int64_t position = context->length - context->recent + index;
+    if (index < context->recent) {
+        cache = context->recent_cache;
+    } else {
+        const int64_t entry = context->selected ? context->selected[index - context->recent] : index - context->recent;
+        position = (entry + 1) * cache->rate - 1;
+    }
     const int64_t block = context->blocks[position >> __builtin_ctzll(cache->block_size)];
     return latent_at(cache, block * cache->block_size + (position & (cache->block_size - 1)));
 }
@@ -179,9 +186,12 @@ static void attend_span(const struct latent_plan *plan, const struct latent_cont
     }
 }
 
-static void write_latent_result(const struct view *out, int64_t token, int64_t first, const struct latent_state *state) {
+static void write_latent_result(const struct latent_attention_op *op, int64_t token, int64_t first, const struct latent_state *state) {
+    const struct view *out = &op->out;
     for (int64_t lane = 0; lane < min_int(PANEL, out->groups - first); lane++) {
-        const float factor = 1 / state->totals[lane / LANES][lane % LANES];
+        float total = state->totals[lane / LANES][lane % LANES], highest = state->max_scores[lane / LANES][lane % LANES];
+        if (op->sinks) total += exp_of(min_vec(splat(88), splat(op->sinks[first + lane] - highest)))[0];
+        const float factor = 1 / total;
         float *to = group_at(out, token, first + lane);
         for (int64_t i = 0; i < out->size; i++) to[i] = state->values[i * PANEL + lane] * factor;
     }
@@ -210,7 +220,7 @@ static void latent_piece(const void *job, int64_t piece, struct workspace *works
         attend_span(plan, context, span, queries, rows, latest);
         merge_latent_states(merged, latest, op->out.size);
     }
-    write_latent_result(&op->out, token, first, merged);
+    write_latent_result(op, token, first, merged);
 }
 
 static void merge_latent_task(const void *job, int64_t task, struct workspace *workspace) {
@@ -221,7 +231,7 @@ static void merge_latent_task(const void *job, int64_t task, struct workspace *w
         const void *state = plan->states + (task * plan->spans + span) * plan->state_bytes;
         merge_latent_states(workspace->scratch, state, plan->op->out.size);
     }
-    if (count) write_latent_result(&plan->op->out, token, task % plan->panels * PANEL, workspace->scratch);
+    if (count) write_latent_result(plan->op, token, task % plan->panels * PANEL, workspace->scratch);
 }
 
 static failure latent_attention(struct pool *pool, const struct latent_attention_op *op) {
@@ -239,6 +249,8 @@ static failure latent_attention(struct pool *pool, const struct latent_attention
             for (int64_t i = 0; i < context->count; i++)
                 if (!in_range(context->selected[i], visible)) return "latent_attention: a selected position is not visible";
         }
+        context->recent_cache = &op->recent;
+        context->count += context->recent = min_int(op->window, context->length);
         longest = max_int(longest, context->count);
     }
 

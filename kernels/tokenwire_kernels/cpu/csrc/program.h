@@ -24,13 +24,14 @@ enum {
 
 /* FLOAT8 is E4M3 and FLOAT4 is E2M1. Only scale tables have the last two types. */
 enum type { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, FLOAT4, UINT4, UINT5, UINT6, UINT8, E8M0 };
-/* The last two are the halves of gpt-oss's clamped SwiGLU. */
-enum activation { IDENTITY, SILU, GELU_TANH, RELU_SQUARED, SIGMOID, CLAMPED_GATE, CLAMPED_UP, GELU };
+enum scoring { BY_SOFTMAX, BY_SIGMOID, BY_SQRT_SOFTPLUS };
+/* CLAMPED is the two halves of gpt-oss's gated activation, and LIMITED those of DeepSeek V4's. */
+enum activation { IDENTITY, SILU, GELU_TANH, RELU_SQUARED, SIGMOID, CLAMPED_GATE, CLAMPED_UP, GELU, LIMITED_GATE, LIMITED_UP };
 // clang-format off
 enum kind {
     PACK, EMBED, GATHER, NORM, LINEAR, EXPERTS, ROPE, ATTENTION, ADJUST, MASK, LOG_SOFTMAX, SAMPLE,
     NORM_GROUPS, MULTIPLY_ADD, ROTATE, LINEAR_BY_HEAD, ROUTE,
-    CACHE_LATENTS, SELECT_TOKENS, LATENT_ATTENTION, CAUSAL_CONV, RECURRENCE,
+    CACHE_LATENTS, SELECT_TOKENS, LATENT_ATTENTION, CAUSAL_CONV, RECURRENCE, COMPRESS, STREAM_WEIGHTS,
 };
 // clang-format on
 
@@ -146,8 +147,8 @@ struct route_op {
     struct rows logits;
     int32_t *chosen;
     float *weights;
-    const float *bias, *expert_scales;
-    int64_t top_k, sigmoid, normalize, groups, top_groups;
+    const float *bias, *expert_scales, *preset;
+    int64_t top_k, scoring, normalize, groups, top_groups;
     double scale;
 };
 
@@ -190,8 +191,8 @@ struct attention_op {
 };
 
 struct latent_cache {
-    char *rows;
-    int64_t type, slots, width, block_size;
+    char *rows; /* NULL for none */
+    int64_t type, slots, width, block_size, rate, stride;
 };
 
 struct paged_batch {
@@ -202,7 +203,7 @@ struct paged_batch {
 struct cache_latents_op {
     struct latent_cache cache;
     struct view x;
-    const int32_t *slots;
+    const int32_t *slots, *positions;
 };
 
 struct select_tokens_op {
@@ -214,11 +215,12 @@ struct select_tokens_op {
 };
 
 struct latent_attention_op {
-    struct latent_cache cache;
+    struct latent_cache cache, recent;
     struct paged_batch batch;
     struct view out, queries, rope_queries;
     const int32_t *selected; /* NULL if a token sees every position up to its own */
-    int64_t top_k;
+    const float *sinks;
+    int64_t top_k, window;
     double scale;
 };
 
@@ -239,6 +241,20 @@ struct recurrence_op {
     struct view out, queries, keys, values, gates;
     const float *a_log, *dt_bias, *skip; /* with no `skip`, it is Gated DeltaNet */
     double dt_min, dt_max;
+};
+
+struct compress_op {
+    struct recurrent_batch batch;
+    struct view out, x;
+    struct rows bias;
+    const int32_t *positions;
+};
+
+struct stream_weights_op {
+    struct rows x;
+    const float *scales, *bias;
+    int64_t streams, rounds;
+    double eps;
 };
 
 struct adjust_op {

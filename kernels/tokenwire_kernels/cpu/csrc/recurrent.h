@@ -1,4 +1,4 @@
-/* The ops with recurrent state: `causal_conv` and `recurrence`. Both go token by token, in prefill too, so a
+/* The ops with recurrent state: `causal_conv`, `recurrence` and `compress`. All go token by token, in prefill too, so a
  * result never depends on where a step ends. A piece of work is some columns of one sequence's state. */
 
 enum { CONV_TAPS = 4, CONV_CHANNELS = 1024, MAX_STATE_VECTORS = 4 };
@@ -112,4 +112,49 @@ static failure recurrence(struct pool *pool, const struct recurrence_op *op) {
     failure failed = check_states(&op->batch, op->out.count);
     const int64_t width = strip_vectors(op) * LANES, pieces = op->batch.sequences * op->out.groups * op->out.size / width;
     return failed ? failed : parallel_for(pool, recurrence_piece, op, pieces, op->keys.size * width * sizeof(float));
+}
+
+/* An online softmax of LANES channels. */
+struct run {
+    vec highest, total, values;
+};
+
+INLINE struct run with_token(struct run run, const float *x, const float *bias, int64_t width, int64_t at, int64_t size) {
+    vec score = load_at(x + width, at, size, 0) + load_at(bias, at, size, 0), highest = max_vec(run.highest, score);
+    vec kept = exp_of(run.highest - highest), weight = exp_of(score - highest);
+    return (struct run){highest, fmadd(run.total, kept, weight), fmadd(run.values, kept, weight * load_at(x, at, size, 0))};
+}
+
+static void compress_piece(const void *job, int64_t piece, struct workspace *workspace) {
+    (void)workspace;
+    const struct compress_op *op = job;
+    const struct recurrent_batch *batch = &op->batch;
+    const int64_t size = op->out.size, width = op->bias.size, panels = divide_up(size, PANEL), s = piece / panels;
+    const struct run empty = {splat(-1e30f), splat(0), splat(0)};
+    for (int64_t at = piece % panels * PANEL; at < (piece % panels + 1) * PANEL; at += LANES) {
+        struct run runs[2] = {empty, empty}; /* this one, and the next */
+        for (int i = 0; batch->sources[s] >= 0 && i < 2; i++) {
+            const float *from = batch->states + (batch->sources[s] * 2 + i) * 3 * size;
+            runs[i] = (struct run){load_at(from, at, size, 0), load_at(from + size, at, size, 0), load_at(from + 2 * size, at, size, 0)};
+        }
+        for (int64_t token = batch->query_starts[s]; token < batch->query_starts[s + 1]; token++) {
+            const int64_t place = (uint32_t)op->positions[token] % op->bias.count;
+            const float *x = group_at(&op->x, token, 0), *bias = op->bias.data + place * op->bias.stride;
+            if (place == 0) runs[0] = runs[1], runs[1] = empty;
+            runs[0] = with_token(runs[0], x + width - size, bias + width - size, width, at, size);
+            if (width > size) runs[1] = with_token(runs[1], x, bias, width, at, size);
+            store_at(group_at(&op->out, token, 0), at, size, runs[0].values / runs[0].total);
+            for (int i = 0; batch->targets[token] >= 0 && i < 2; i++) {
+                float *to = batch->states + (batch->targets[token] * 2 + i) * 3 * size;
+                store_at(to, at, size, runs[i].highest);
+                store_at(to + size, at, size, runs[i].total);
+                store_at(to + 2 * size, at, size, runs[i].values);
+            }
+        }
+    }
+}
+
+static failure compress(struct pool *pool, const struct compress_op *op) {
+    failure failed = check_states(&op->batch, op->out.count);
+    return failed ? failed : parallel_for(pool, compress_piece, op, op->batch.sequences * divide_up(op->out.size, PANEL), 0);
 }
