@@ -15,7 +15,14 @@ from tokenwire_backend.models import build_model, read_config
 
 FACTORS = {"short_factor": [1.5] * 8, "long_factor": [1 + pair for pair in range(8)]}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-NO_USABLE_DEFAULTS = ("ministral3", "gpt_oss", "gemma4", "nemotron_h", "deepseek_v2")  # some key must be given
+NO_USABLE_DEFAULTS = (
+    "ministral3",
+    "gpt_oss",
+    "gemma4",
+    "gemma4_small",
+    "nemotron_h",
+    "deepseek_v2",
+)  # some key must be given
 LLAMA_70B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

@@ -107,7 +107,20 @@ def test_dynamic_rope_stretches_to_a_longer_context_only_when_asked(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma2", "gpt2", "mixtral", "glm_moe_dsa", "qwen3_5", "qwen3_next", "nemotron_h", "gemma4"]
+    "family",
+    [
+        "llama",
+        "gemma2",
+        "gpt2",
+        "mixtral",
+        "glm_moe_dsa",
+        "qwen3_5",
+        "qwen3_next",
+        "nemotron_h",
+        "gemma4",
+        "gemma4_small",
+        "deepseek_v4",
+    ],
 )
 def test_only_the_wanted_rows_come_out_and_every_token_is_cached(checkpoint, family, cpu_kernels):
     tokens = SEQUENCES[0]
@@ -133,6 +146,16 @@ def test_real_weights_agree_with_transformers(model, cpu_kernels):
     folder = locate(model, weights=True)
     tokens = AutoTokenizer.from_pretrained(folder).encode("The tide came in, and the boats that lay on the sand rose.")
     assert_agrees(folder, cpu_kernels, [tokens], tolerance=2e-3)
+
+
+@pytest.mark.slow
+def test_the_text_model_of_a_real_multimodal_checkpoint_agrees_with_transformers(cpu_kernels):
+    from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+    folder = locate("HuggingFaceTB/SmolVLM-256M-Instruct", weights=True)
+    tokens = AutoTokenizer.from_pretrained(folder).encode("The tide came in, and the boats that lay on the sand rose.")
+    expected = oracle_logits(AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32), tokens)
+    assert_close(Stepper(folder, cpu_kernels).logits([tokens])[0], expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gpt2", "qwen3_moe", "deepseek_v32", "nemotron_h", "gpt_oss"])

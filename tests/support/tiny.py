@@ -90,6 +90,10 @@ FAMILIES = {
         "layer_types": ["sliding_attention", "full_attention"],
         "hidden_size_per_layer_input": 0,
     },
+    "gemma4_small": _LLAMA
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {"head_dim": 16, "global_head_dim": 32, "sliding_window": WINDOW, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB_SIZE},
     "llama4": _LLAMA
     | {"head_dim": 16, "no_rope_layer_interval": 2, "attention_chunk_size": WINDOW, "floor_scale": 8, "attn_scale": 0.5}
     | {"num_local_experts": 4, "interleave_moe_layer_step": 2, "intermediate_size": 48, "intermediate_size_mlp": 112},
@@ -100,7 +104,8 @@ def tiny_model(family="llama", seed=0, **config_overrides):
     """A transformers model in fp32. Pass `dtype="bfloat16"` for another type."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    kind = f"{family}_text" if family in _TEXT_TYPES else family
+    kind = family.removesuffix("_small")
+    kind += "_text" * (kind in _TEXT_TYPES)
     config = AutoConfig.for_model(kind, **copy.deepcopy(_COMMON | FAMILIES[family] | config_overrides))
     return randomize(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed)
 

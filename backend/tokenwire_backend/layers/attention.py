@@ -205,3 +205,27 @@ class GroupedQueryAttention(Layer):
             self.prepare(step, *by_head.split_with_sizes([heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], 1))
         gate = self.gate_proj(step, x) if self.gate_proj else None
         return self.out_proj(step, self.attention(step, qkv, gate))  # [T, H]
+
+
+class SharedCacheAttention(Layer):
+    """A layer with only queries of its own. It attends to what the earlier layer `source` has cached."""
+
+    def __init__(
+        self, scope: Scope, hidden_size: int, heads: AttentionHeads, source: PagedAttention, q_norm: Norm, *, bias: bool
+    ) -> None:
+        queries, _ = heads.shard(scope)
+        self.source = source
+        self.q_proj = ColumnParallelLinear(column_parallel(scope, ["q_proj"], hidden_size, [queries], bias=bias))
+        self.q_norm = q_norm
+        self.out_proj = RowParallelLinear(row_parallel(scope / "o_proj", queries, hidden_size, bias=bias))
+
+    def forward(self, step: StepContext, x: Tensor) -> Tensor:
+        params, batch, norm = self.source.params, step.batch.for_group(self.source.group), self.q_norm.params
+        qkv = step.scratch("queries alone", (params.num_heads + 2 * params.num_kv_heads) * params.head_dim)
+        queries = qkv.view(len(x), -1, params.head_dim)[:, : params.num_heads]
+        step.kernels.norm_groups(queries, self.q_proj(step, x).view(queries.shape), norm.weight, norm.eps)
+        if params.rope is not None:
+            step.kernels.rotate(queries, params.rope, batch.positions, params.rope_interleaved)
+        out = step.scratch("attention", params.num_heads * params.head_dim)
+        step.kernels.attention(out, qkv, step.caches[self.source], batch, params)
+        return self.out_proj(step, out)

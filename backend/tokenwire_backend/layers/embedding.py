@@ -22,7 +22,10 @@ class TokenEmbedding(Layer):
 
     weight: PackedWeight
 
-    def __init__(self, scope: Scope, vocab_size: int, hidden_size: int, *, scale: float = 1.0) -> None:
+    def __init__(
+        self, scope: Scope, vocab_size: int, hidden_size: int, *, scale: float = 1.0, output: str = "residual"
+    ) -> None:
+        self._output = output
         self.spec = _vocabulary_table(scope, "embedding", vocab_size, hidden_size)
         self._scale = scale
         self._row_of_token: Tensor | None = None
@@ -42,7 +45,7 @@ class TokenEmbedding(Layer):
             self._row_of_token = rows.to(loader.store.kernels.device)
 
     def forward(self, step: StepContext) -> Tensor:
-        rows, out = step.batch.token_ids, step.scratch("residual", self.weight.in_features)
+        rows, out = step.batch.token_ids, step.scratch(self._output, self.weight.in_features)
         if self._row_of_token is not None:
             rows = step.scratch("embedding rows", 1, torch.int32).view(-1)
             step.kernels.between_ops(partial(self._find_rows, rows, step.batch.token_ids))

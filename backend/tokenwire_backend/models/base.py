@@ -52,6 +52,7 @@ class CausalLM(Layer):
     classifier: Classifier | None = None
     num_token_types = 0
     max_positions: int
+    needs_every_row = False  # even after the last layer with state; see `StepContext.tokens_mixed`
     quantization: str | None = None  # once loaded: the checkpoint's method, or the one applied at load
     store: WeightStore  # once loaded
     hidden: Tensor  # after `run`, its first R rows are the final states of the batch's output rows
@@ -135,7 +136,7 @@ class CausalLM(Layer):
         self.hidden = workspace.buffer("output", self.config.hidden_size)
         # A kernel finds a row's adapter by the row's index, so no row is dropped ahead of a layer that needs that.
         last_layers = layers[layers.index(self._stateful_layers[-1]) :]
-        self._may_drop_rows = not any(layer.is_adapted for layer in last_layers)
+        self._may_drop_rows = not self.needs_every_row and not any(layer.is_adapted for layer in last_layers)
 
     def new_caches(self, num_blocks: int, block_size: int, dtype: torch.dtype, num_states: int = 0) -> list[Any]:
         """One for each layer with state. Groups share theirs, with `num_blocks` blocks for each group."""

@@ -2,6 +2,7 @@
 
 It is Gemma 3 with plain norm weights, a norm on values, and a factor on each layer's output. The layers that see the
 whole context have larger heads, and may use their keys as values too. A mixture of experts may run beside each MLP.
+The small models, E2B and E4B, feed each layer an embedding of its own, and their last layers share earlier caches.
 """
 
 from dataclasses import replace
@@ -22,6 +23,8 @@ from tokenwire_backend.layers import (
     TokenEmbedding,
     Vector,
 )
+from tokenwire_backend.layers.attention import PagedAttention, SharedCacheAttention
+from tokenwire_backend.layers.linear import ColumnParallelLinear, Sharded, column_parallel
 from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.models.rope import ROPE_TYPES, build_rope
@@ -59,21 +62,60 @@ class ExpertsBesideMLP(Layer):
         return dense
 
 
+class PerLayerEmbedding(Layer):
+    """An input for every layer: the mean, kept at unit size, of a table's row and a projection of the embedding."""
+
+    def __init__(self, config: ModelConfig, scope: Scope, size: int) -> None:
+        config.require("vocab_size_per_layer_input", config.vocab_size)
+        self._size, hidden_size, width = size, config.hidden_size, config.num_layers * size
+        table, scale = scope / "embed_tokens_per_layer", (size / 2) ** 0.5
+        self.table = TokenEmbedding(table, config.vocab_size, width, scale=scale, output="layer inputs")
+        self.proj = _whole_linear(scope, "per_layer_model_projection", hidden_size, width)
+        # The model divides by sqrt(hidden_size) ahead of this norm, which is the same as a larger eps.
+        eps = config.number("rms_norm_eps") * hidden_size
+        self.norm = RMSNorm(scope / "per_layer_projection_norm", size, eps, factor=0.5**0.5)
+
+    def forward(self, step: StepContext, embedded: Tensor) -> Tensor:
+        """[T, layers, size]"""
+        out, projected = (
+            each.view(len(embedded), -1, self._size) for each in (self.table(step), self.proj(step, embedded))
+        )
+        self.norm.by_group(step, projected, projected)
+        step.kernels.multiply_add(out, projected, addend=out)
+        return out
+
+
+class PerLayerInput(Layer):
+    def __init__(self, config: ModelConfig, scope: Scope, size: int) -> None:
+        self._activation = config.activation("hidden_activation")
+        self.gate = _whole_linear(scope, "per_layer_input_gate", config.hidden_size, size)
+        self.proj = _whole_linear(scope, "per_layer_projection", size, config.hidden_size)
+        self.norm = _norm(config, scope / "post_per_layer_input_norm")
+
+    def forward(self, step: StepContext, residual: Tensor, own_input: Tensor) -> Tensor:
+        gated = self.gate(step, residual)
+        step.kernels.multiply_add(gated, own_input, gated, self._activation)
+        return self.norm.in_place(step, self.proj(step, gated))
+
+
 class Gemma4DecoderLayer(Layer):
-    def __init__(self, config: ModelConfig, scope: Scope, attention: Layer) -> None:
+    def __init__(self, config: ModelConfig, scope: Scope, attention: Layer, input_size: int) -> None:
         self.input_norm = _norm(config, scope / "input_layernorm")
         self.attention = attention
         self.post_attention_norm = _norm(config, scope / "post_attention_layernorm")
         self.pre_mlp_norm = _norm(config, scope / "pre_feedforward_layernorm")
         inner, activation = config.count("intermediate_size"), config.activation("hidden_activation")
+        if config.flag("use_double_wide_mlp") and isinstance(attention, SharedCacheAttention):
+            inner *= 2
         self.mlp = MLP(
             scope / "mlp", config.hidden_size, inner, activation, up=("gate_proj", "up_proj"), down="down_proj"
         )
         self.experts = ExpertsBesideMLP(config, scope) if config.flag("enable_moe_block") else None
         self.post_mlp_norm = _norm(config, scope / "post_feedforward_layernorm")
+        self.own_input = PerLayerInput(config, scope, input_size) if input_size else None
         self.factor = Vector(VectorSpec((scope / "layer_scalar").name, 1, identity=1.0))
 
-    def forward(self, step: StepContext, residual: Tensor) -> Tensor:
+    def forward(self, step: StepContext, residual: Tensor, own_input: Tensor | None) -> Tensor:
         update = self.attention(step, self.input_norm(step, None, residual))
         update = self.post_attention_norm.in_place(step, update)
         update = self.mlp(step, self.pre_mlp_norm(step, update, residual))
@@ -81,6 +123,8 @@ class Gemma4DecoderLayer(Layer):
             update = self.experts(step, update, residual)
         residual = step.live_rows("residual", residual)
         step.kernels.multiply_add(residual, self.post_mlp_norm.in_place(step, update), addend=residual)
+        if self.own_input:
+            step.kernels.multiply_add(residual, self.own_input(step, residual, own_input), addend=residual)
         step.kernels.multiply_add(residual, residual, self.factor.values)
         return residual
 
@@ -88,12 +132,12 @@ class Gemma4DecoderLayer(Layer):
 class Gemma4(CausalLM):
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
         super().__init__(config, scope)
-        for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):  # of the E2B and E4B models
-            if config.count(key, low=0):
-                config.refuse(key, "only 0 is supported")
+        input_size, num_shared = (
+            config.count(key, low=0) for key in ("hidden_size_per_layer_input", "num_kv_shared_layers")
+        )
+        self.needs_every_row = bool(input_size or num_shared)
         config.require("use_bidirectional_attention", "vision")  # which leaves text causal
-        config.skip("vocab_size_per_layer_input", "use_double_wide_mlp")  # these only go with the two above
-        config.skip("num_experts", "top_k_experts", "moe_intermediate_size")  # and these with enable_moe_block
+        config.skip("vocab_size_per_layer_input", "num_experts", "top_k_experts", "moe_intermediate_size")  # if unused
         size, soft_cap = config.hidden_size, config.optional("final_logit_softcapping")
         self.embed_tokens = TokenEmbedding(scope / "embed_tokens", config.vocab_size, size, scale=size**0.5)
         self.lm_head = LMHead(scope / "lm_head", self.embed_tokens, tied=config.tie_word_embeddings, soft_cap=soft_cap)
@@ -104,16 +148,25 @@ class Gemma4(CausalLM):
         kinds = ROPE_TYPES | {"proportional": "proportional"}
         self.local_rope = build_rope(config, ropes.section("sliding_attention"), 1e4, config.heads.head_dim, kinds)
         self.global_rope = build_rope(config, ropes.section("full_attention"), 1e6, self.global_heads.head_dim, kinds)
+        self.per_layer_embedding = PerLayerEmbedding(config, scope, input_size) if input_size else None
         self.layers = []
+        latest: dict[bool, PagedAttention] = {}  # the last layer with a cache, with a window and without
         for index in range(config.num_layers):
             layer = scope / "layers" / index
-            self.layers.append(Gemma4DecoderLayer(config, layer, self.build_attention(layer / "self_attn", index)))
+            attention: Layer
+            if index < config.num_layers - num_shared:
+                attention = self.build_attention(layer / "self_attn", index)
+                latest[self.is_sliding(index)] = attention.attention
+            else:
+                attention = self.build_shared_attention(layer / "self_attn", index, latest.get(self.is_sliding(index)))
+            self.layers.append(Gemma4DecoderLayer(config, layer, attention, input_size))
         self.norm = _norm(config, scope / "norm")
 
     def forward(self, step: StepContext) -> Tensor:
         residual = self.embed_tokens(step)
-        for layer in self.layers:
-            residual = layer(step, residual)
+        inputs = self.per_layer_embedding(step, residual) if self.per_layer_embedding else None
+        for index, layer in enumerate(self.layers):
+            residual = layer(step, residual, None if inputs is None else inputs[:, index])
         return self.norm(step, None, residual)
 
     def is_sliding(self, index: int) -> bool:
@@ -140,7 +193,7 @@ class Gemma4(CausalLM):
             config.refuse("num_global_key_value_heads", f"it must divide the {heads.num_heads} heads, of an even size")
         return replace(heads, num_kv_heads=num_kv_heads, head_dim=head_dim)
 
-    def build_attention(self, scope: Scope, index: int) -> Layer:
+    def build_attention(self, scope: Scope, index: int) -> GroupedQueryAttention:
         config, sliding = self.config, self.is_sliding(index)
         heads = config.heads if sliding else self.global_heads
         return GroupedQueryAttention(
@@ -158,6 +211,20 @@ class Gemma4(CausalLM):
             qkv_bias=config.flag("attention_bias"),
             out_bias=config.flag("attention_bias"),
         )
+
+    def build_shared_attention(self, scope: Scope, index: int, source: PagedAttention | None) -> Layer:
+        config, heads = self.config, self.config.heads if self.is_sliding(index) else self.global_heads
+        if source is None:
+            config.refuse("num_kv_shared_layers", "each of those layers needs an earlier one of its kind")
+        self.unused_tensors += rf"|^layers\.{index}\.self_attn\.[kv]_"
+        q_norm = _norm(config, scope / "q_norm", heads.head_dim)
+        return SharedCacheAttention(
+            scope, config.hidden_size, heads, source, q_norm, bias=config.flag("attention_bias")
+        )
+
+
+def _whole_linear(scope: Scope, name: str, in_features: int, out_features: int) -> ColumnParallelLinear:
+    return ColumnParallelLinear(column_parallel(scope, [name], in_features, [Sharded.whole(out_features)]), output=name)
 
 
 def _norm(config: ModelConfig, scope: Scope, size: int | None = None) -> RMSNorm:
