@@ -76,7 +76,7 @@ def check_ops(
         plan.append(("select_tokens", partial(checks.select_tokens, LatentShape(16, size, min(size, 128)), rate)))
     if streams:
         plan.append(("stream_weights", partial(checks.stream_weights, streams)))
-    for params in recurrences[:1]:  # a model's are all of one shape
+    for params in {(each.qkv_size, each.skip is None): each for each in recurrences}.values():
         plan += [
             ("causal_conv", partial(checks.causal_conv, params)),
             ("recurrence", partial(checks.recurrence, params)),

@@ -102,7 +102,8 @@ static void rope_token(const void *job, int64_t token, struct workspace *workspa
         float *x = row + head * size;
         if (norm->weight) normalize(x, x, size, norm);
         if (op->table.data)
-            apply_rope(x, op->table.data + op->positions[token] * op->table.stride, op->table.size / 2, op->interleaved);
+            apply_rope(x, op->table.data + op->positions[token] * op->table.stride, op->table.size / 2,
+                       op->interleaved);
     }
     for (int64_t head = 0; slot >= 0 && head < layer->kv_heads; head++) {
         const float *key = row + (layer->heads + head) * size;

@@ -111,7 +111,7 @@ struct queries {
     const float *x;         /* [head_dim / PANEL][rows][PANEL], already scaled */
     const int64_t *offsets; /* of the slabs in a page */
     int64_t rows;
-    struct span spans[TILE_ROWS]; /* from the start of the chunk; both ends are sorted by row */
+    struct span spans[TILE_ROWS];   /* from the start of the chunk; both ends are sorted by row */
     const float *biases[TILE_ROWS]; /* each row's bias at the start of the chunk, if the op has one */
 };
 

@@ -37,9 +37,13 @@ static void route_row(const void *job, int64_t row, struct workspace *workspace)
     if (softmax) find_largest(logits, count, &highest, 1);
     for (int64_t i = 0; i < count; i += LANES) {
         vec x = load_at(logits, i, count, -INFINITY);
-        store_at(scores, i, count, softmax ? exp_of(x - logits[highest]) : op->scoring == BY_SIGMOID ? activate(x, SIGMOID) : softplus_of(x));
+        store_at(scores, i, count,
+                 softmax                     ? exp_of(x - logits[highest])
+                 : op->scoring == BY_SIGMOID ? activate(x, SIGMOID)
+                                             : softplus_of(x));
     }
-    for (int64_t expert = 0; op->scoring == BY_SQRT_SOFTPLUS && expert < count; expert++) scores[expert] = sqrtf(scores[expert]);
+    for (int64_t expert = 0; op->scoring == BY_SQRT_SOFTPLUS && expert < count; expert++)
+        scores[expert] = sqrtf(scores[expert]);
     float divisor = !softmax; /* a softmax's scores are not yet divided by their sum */
     for (int64_t expert = 0; softmax && expert < count; expert++) divisor += scores[expert];
     for (int64_t i = 0; i < count; i += LANES)

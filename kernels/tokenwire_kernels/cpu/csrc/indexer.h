@@ -35,7 +35,8 @@ static void score_span(const void *job, int64_t piece, struct workspace *workspa
             for (int part = 0; part < PARTS; part++) {
                 vec weights = load_at(group_at(&op->weights, token, 0), head + part * LANES, op->weights.size, 0);
                 for (int64_t r = 0; r < count; r++)
-                    sums[r][part] = fmadd(max_vec(load(scores + r * PANEL + part * LANES), splat(0)), weights, sums[r][part]);
+                    sums[r][part] =
+                        fmadd(max_vec(load(scores + r * PANEL + part * LANES), splat(0)), weights, sums[r][part]);
             }
         }
         for (int64_t r = 0; r < count; r++)

@@ -7,7 +7,9 @@
 enum {
     LATENT_CHUNK = 32, /* rows that are widened to fp32 at a time */
     LATENT_SPAN = 512,
-    LATENT_TILE = TILE_ROWS >= 8 ? 8 : TILE_ROWS >= 4 ? 4 : 2,
+    LATENT_TILE = TILE_ROWS >= 8   ? 8
+                  : TILE_ROWS >= 4 ? 4
+                                   : 2,
 };
 
 INLINE char *latent_at(const struct latent_cache *cache, int64_t slot) {
@@ -21,7 +23,7 @@ INLINE void write_latent(enum type type, char *to, const float *x, int64_t size)
 static void cache_latents_piece(const void *job, int64_t piece, struct workspace *workspace) {
     (void)workspace;
     const struct cache_latents_op *op = job;
-    FOR_GROUPS_OF_PIECE(&op->x, piece) {
+    FOR_GROUPS_OF_PIECE (&op->x, piece) {
         if (op->slots[row] < 0 || ((int64_t)op->positions[row] + 1) % op->cache.rate) continue;
         char *to = latent_at(&op->cache, op->slots[row]);
         WITH_SLAB_TYPE(op->cache.type, write_latent, to, group_at(&op->x, row, group), op->x.size);
@@ -55,7 +57,8 @@ static failure list_contexts(const struct paged_batch *batch, const struct laten
         for (int64_t i = 0; i * cache->block_size < length; i++)
             if (!in_range(blocks[i], cache->slots / cache->block_size)) return "a latent cache: a block is outside it";
         for (int64_t token = start, seen = length - (end - 1 - start); token < end; token++, seen++)
-            contexts[token] = (struct latent_context){blocks, .length = seen, .count = cache->rows ? seen / cache->rate : 0};
+            contexts[token] =
+                (struct latent_context){blocks, .length = seen, .count = cache->rows ? seen / cache->rate : 0};
     }
     return NULL;
 }
@@ -88,8 +91,8 @@ static void widen_chunk(const struct latent_cache *cache, const struct latent_co
                         int64_t count, float *rows) {
     for (int64_t r = 0; r < count; r++) {
         const char *later = context_row(cache, context, min_int(first + r + LATENT_CHUNK, context->count - 1));
-        WITH_SLAB_TYPE(cache->type, widen_latent, rows + r * cache->width, context_row(cache, context, first + r), later,
-                       cache->width);
+        WITH_SLAB_TYPE(cache->type, widen_latent, rows + r * cache->width, context_row(cache, context, first + r),
+                       later, cache->width);
     }
     memset(rows + count * cache->width, 0, (round_up(count, LATENT_TILE) - count) * cache->width * sizeof(float));
 }
@@ -186,10 +189,12 @@ static void attend_span(const struct latent_plan *plan, const struct latent_cont
     }
 }
 
-static void write_latent_result(const struct latent_attention_op *op, int64_t token, int64_t first, const struct latent_state *state) {
+static void write_latent_result(const struct latent_attention_op *op, int64_t token, int64_t first,
+                                const struct latent_state *state) {
     const struct view *out = &op->out;
     for (int64_t lane = 0; lane < min_int(PANEL, out->groups - first); lane++) {
-        float total = state->totals[lane / LANES][lane % LANES], highest = state->max_scores[lane / LANES][lane % LANES];
+        float total = state->totals[lane / LANES][lane % LANES],
+              highest = state->max_scores[lane / LANES][lane % LANES];
         if (op->sinks) total += exp_of(min_vec(splat(88), splat(op->sinks[first + lane] - highest)))[0];
         const float factor = 1 / total;
         float *to = group_at(out, token, first + lane);
@@ -212,7 +217,8 @@ static void latent_piece(const void *job, int64_t piece, struct workspace *works
     }
     workspace->scratch_tag = task;
     if (plan->states) {
-        attend_span(plan, context, piece % plan->spans, queries, rows, (void *)(plan->states + piece * plan->state_bytes));
+        attend_span(plan, context, piece % plan->spans, queries, rows,
+                    (void *)(plan->states + piece * plan->state_bytes));
         return;
     }
     clear_latent_state(plan, merged);
@@ -247,7 +253,8 @@ static failure latent_attention(struct pool *pool, const struct latent_attention
             context->selected = op->selected + token * op->top_k;
             context->count = min_int(visible, op->top_k);
             for (int64_t i = 0; i < context->count; i++)
-                if (!in_range(context->selected[i], visible)) return "latent_attention: a selected position is not visible";
+                if (!in_range(context->selected[i], visible))
+                    return "latent_attention: a selected position is not visible";
         }
         context->recent_cache = &op->recent;
         context->count += context->recent = min_int(op->window, context->length);

@@ -26,7 +26,18 @@ enum {
 enum type { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, FLOAT4, UINT4, UINT5, UINT6, UINT8, E8M0 };
 enum scoring { BY_SOFTMAX, BY_SIGMOID, BY_SQRT_SOFTPLUS };
 /* CLAMPED is the two halves of gpt-oss's gated activation, and LIMITED those of DeepSeek V4's. */
-enum activation { IDENTITY, SILU, GELU_TANH, RELU_SQUARED, SIGMOID, CLAMPED_GATE, CLAMPED_UP, GELU, LIMITED_GATE, LIMITED_UP };
+enum activation {
+    IDENTITY,
+    SILU,
+    GELU_TANH,
+    RELU_SQUARED,
+    SIGMOID,
+    CLAMPED_GATE,
+    CLAMPED_UP,
+    GELU,
+    LIMITED_GATE,
+    LIMITED_UP
+};
 // clang-format off
 enum kind {
     PACK, EMBED, GATHER, NORM, LINEAR, EXPERTS, ROPE, ATTENTION, ADJUST, MASK, LOG_SOFTMAX, SAMPLE,
@@ -55,8 +66,8 @@ struct scaling {
 
 struct matrix {
     char *data;
-    float *scale; /* of int8 that `pack` made from floats */
-    const float *bias; /* [count][columns] */
+    float *scale;                               /* of int8 that `pack` made from floats */
+    const float *bias;                          /* [count][columns] */
     int64_t type, columns, depth, gated, count; /* `count` matrices of [columns, depth], or 0 for none */
     struct scaling scaling;
 };

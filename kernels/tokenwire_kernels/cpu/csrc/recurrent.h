@@ -22,7 +22,8 @@ static void conv_piece(const void *job, int64_t piece, struct workspace *workspa
     const int64_t slot_size = (CONV_TAPS - 1) * channels;
     float(*history)[CONV_CHANNELS] = memset(workspace->scratch, 0, (CONV_TAPS - 1) * sizeof *history);
     for (int tap = 0; batch->sources[s] >= 0 && tap < CONV_TAPS - 1; tap++)
-        memcpy(history[tap], batch->states + batch->sources[s] * slot_size + tap * channels + first, size * sizeof(float));
+        memcpy(history[tap], batch->states + batch->sources[s] * slot_size + tap * channels + first,
+               size * sizeof(float));
 
     for (int64_t token = batch->query_starts[s]; token < batch->query_starts[s + 1]; token++) {
         const float *x = group_at(&op->x, token, 0) + first;
@@ -45,7 +46,8 @@ static void conv_piece(const void *job, int64_t piece, struct workspace *workspa
 static failure causal_conv(struct pool *pool, const struct causal_conv_op *op) {
     failure failed = check_states(&op->batch, op->out.count);
     const int64_t pieces = op->batch.sequences * divide_up(op->out.size, CONV_CHANNELS);
-    return failed ? failed : parallel_for(pool, conv_piece, op, pieces, (CONV_TAPS - 1) * CONV_CHANNELS * sizeof(float));
+    return failed ? failed
+                  : parallel_for(pool, conv_piece, op, pieces, (CONV_TAPS - 1) * CONV_CHANNELS * sizeof(float));
 }
 
 /* A head's state is [strips][key_dim][the strip's columns]. A strip stays in L1 while a prompt goes through it. */
@@ -60,13 +62,14 @@ INLINE void scan_strip(int vectors, const struct recurrence_op *op, int64_t piec
     const int64_t key_head = head / (heads / op->keys.groups), slot_size = heads * depth * op->out.size;
     const float rate = exp_of(min_vec(splat(88), splat(op->a_log[head])))[0];
     float *states = batch->states + piece % (heads * strips) * depth * width;
-    const float *from =
-        batch->sources[s] >= 0 ? states + batch->sources[s] * slot_size : memset(scratch, 0, depth * width * sizeof(float));
+    const float *from = batch->sources[s] >= 0 ? states + batch->sources[s] * slot_size
+                                               : memset(scratch, 0, depth * width * sizeof(float));
 
     for (int64_t token = batch->query_starts[s]; token < batch->query_starts[s + 1]; token++) {
         const float *query = group_at(&op->queries, token, key_head), *key = group_at(&op->keys, token, key_head),
                     *value = group_at(&op->values, token, head) + first, *gates = group_at(&op->gates, token, 0);
-        const vec dt = min_vec(splat(op->dt_max), max_vec(splat(op->dt_min), softplus_of(splat(gates[head] + op->dt_bias[head]))));
+        const vec dt =
+            min_vec(splat(op->dt_max), max_vec(splat(op->dt_min), softplus_of(splat(gates[head] + op->dt_bias[head]))));
         const vec decay = exp_of(-rate * dt);
         vec update[MAX_STATE_VECTORS], sums[MAX_STATE_VECTORS] = {0};
         if (op->skip) {
@@ -96,7 +99,8 @@ INLINE void scan_strip(int vectors, const struct recurrence_op *op, int64_t piec
         float *out = group_at(&op->out, token, head) + first;
         const float factor = op->skip ? op->skip[head] : 1 / sqrtf((sum_of_squares(query, depth) + 1e-6f) * depth);
         FOR_UNROLLED (int v = 0; v < vectors; v++)
-            store(out + v * LANES, op->skip ? fmadd(splat(factor), load(value + v * LANES), sums[v]) : sums[v] * factor);
+            store(out + v * LANES,
+                  op->skip ? fmadd(splat(factor), load(value + v * LANES), sums[v]) : sums[v] * factor);
     }
 }
 
@@ -110,7 +114,8 @@ static void recurrence_piece(const void *job, int64_t piece, struct workspace *w
 
 static failure recurrence(struct pool *pool, const struct recurrence_op *op) {
     failure failed = check_states(&op->batch, op->out.count);
-    const int64_t width = strip_vectors(op) * LANES, pieces = op->batch.sequences * op->out.groups * op->out.size / width;
+    const int64_t width = strip_vectors(op) * LANES,
+                  pieces = op->batch.sequences * op->out.groups * op->out.size / width;
     return failed ? failed : parallel_for(pool, recurrence_piece, op, pieces, op->keys.size * width * sizeof(float));
 }
 
@@ -119,10 +124,12 @@ struct run {
     vec highest, total, values;
 };
 
-INLINE struct run with_token(struct run run, const float *x, const float *bias, int64_t width, int64_t at, int64_t size) {
+INLINE struct run with_token(struct run run, const float *x, const float *bias, int64_t width, int64_t at,
+                             int64_t size) {
     vec score = load_at(x + width, at, size, 0) + load_at(bias, at, size, 0), highest = max_vec(run.highest, score);
     vec kept = exp_of(run.highest - highest), weight = exp_of(score - highest);
-    return (struct run){highest, fmadd(run.total, kept, weight), fmadd(run.values, kept, weight * load_at(x, at, size, 0))};
+    return (struct run){highest, fmadd(run.total, kept, weight),
+                        fmadd(run.values, kept, weight * load_at(x, at, size, 0))};
 }
 
 static void compress_piece(const void *job, int64_t piece, struct workspace *workspace) {
@@ -135,7 +142,8 @@ static void compress_piece(const void *job, int64_t piece, struct workspace *wor
         struct run runs[2] = {empty, empty}; /* this one, and the next */
         for (int i = 0; batch->sources[s] >= 0 && i < 2; i++) {
             const float *from = batch->states + (batch->sources[s] * 2 + i) * 3 * size;
-            runs[i] = (struct run){load_at(from, at, size, 0), load_at(from + size, at, size, 0), load_at(from + 2 * size, at, size, 0)};
+            runs[i] = (struct run){load_at(from, at, size, 0), load_at(from + size, at, size, 0),
+                                   load_at(from + 2 * size, at, size, 0)};
         }
         for (int64_t token = batch->query_starts[s]; token < batch->query_starts[s + 1]; token++) {
             const int64_t place = (uint32_t)op->positions[token] % op->bias.count;
@@ -156,5 +164,6 @@ static void compress_piece(const void *job, int64_t piece, struct workspace *wor
 
 static failure compress(struct pool *pool, const struct compress_op *op) {
     failure failed = check_states(&op->batch, op->out.count);
-    return failed ? failed : parallel_for(pool, compress_piece, op, op->batch.sequences * divide_up(op->out.size, PANEL), 0);
+    return failed ? failed
+                  : parallel_for(pool, compress_piece, op, op->batch.sequences * divide_up(op->out.size, PANEL), 0);
 }

@@ -11,7 +11,7 @@ INLINE int64_t view_rows_per_piece(const struct view *view) {
 INLINE int64_t view_pieces(const struct view *view) { return divide_up(view->count, view_rows_per_piece(view)); }
 
 #define FOR_GROUPS_OF_PIECE(view, piece)                                                                               \
-    for (int64_t rows = view_rows_per_piece(view), row = (piece) * rows;                                               \
+    for (int64_t rows = view_rows_per_piece(view), row = (piece)*rows;                                                 \
          row < min_int(((piece) + 1) * rows, (view)->count); row++)                                                    \
         for (int64_t group = 0; group < (view)->groups; group++)
 
@@ -30,8 +30,9 @@ static void norm_groups_piece(const void *job, int64_t piece, struct workspace *
     (void)workspace;
     const struct norm_groups_op *op = job;
     const int64_t size = op->out.size;
-    FOR_GROUPS_OF_PIECE(&op->out, piece) {
-        const float *x = group_at(&op->x, row, group), *weight = op->weight.data ? group_at(&op->weight, 0, group) : NULL;
+    FOR_GROUPS_OF_PIECE (&op->out, piece) {
+        const float *x = group_at(&op->x, row, group),
+                    *weight = op->weight.data ? group_at(&op->weight, 0, group) : NULL;
         const float factor = 1 / sqrtf(sum_of_squares(x, size) / size + (float)op->eps);
         float *out = group_at(&op->out, row, group);
         for (int64_t i = 0; i < size; i += LANES) {
@@ -49,7 +50,7 @@ static void multiply_add_piece(const void *job, int64_t piece, struct workspace 
     (void)workspace;
     const struct multiply_add_op *op = job;
     const int64_t size = op->out.size;
-    FOR_GROUPS_OF_PIECE(&op->out, piece) {
+    FOR_GROUPS_OF_PIECE (&op->out, piece) {
         const float *x = group_at(&op->x, row, group), *gate = op->gate.data ? group_at(&op->gate, row, group) : NULL,
                     *addend = op->addend.data ? group_at(&op->addend, row, group) : NULL;
         float *out = group_at(&op->out, row, group);
@@ -69,7 +70,7 @@ static failure multiply_add(struct pool *pool, const struct multiply_add_op *op)
 static void rotate_piece(const void *job, int64_t piece, struct workspace *workspace) {
     (void)workspace;
     const struct rotate_op *op = job;
-    FOR_GROUPS_OF_PIECE(&op->x, piece) {
+    FOR_GROUPS_OF_PIECE (&op->x, piece) {
         const float *angles = op->table.data + op->positions[row] * op->table.stride;
         apply_rope(group_at(&op->x, row, group), angles, op->table.size / 2, op->interleaved);
     }
