@@ -102,6 +102,28 @@ def test_padded_replays_in_the_overlapped_loop_give_transformers_tokens(overlapp
     assert overlapped.runner.replays - before >= 5
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_5", {"linear_num_key_heads": 1, "linear_num_value_heads": 1}),
+        ("deepseek_v32", {"num_hidden_layers": 1}),
+        ("gemma3", {}),
+    ],
+)
+def test_graphs_replay_recurrent_state_latents_and_groups_of_layers(tmp_path, options, family, settings, monkeypatch):
+    monkeypatch.setattr(KernelChoice, "check_ops", lambda self, *_: setattr(self, "capturable", True))
+    monkeypatch.setattr(warmup, "warm_up", lambda *_: None)
+    monkeypatch.setattr(warmup, "largest_step", lambda *_: None)
+    flags = {"lora_modules": (), "num_speculative_tokens": 0, "max_num_seqs": 4}
+    options = dataclasses.replace(options, model=str(tiny_checkpoint(tmp_path, family, **settings)), **flags)
+    engine = build_backend(options, Gpu()).engine
+    asks = [request(id, range(10, 10 + length), 4, logprobs=0, ignore_eos=True) for id, length in enumerate((14, 2, 1))]
+    before = engine.runner.replays
+    for ask, result in zip(asks, run(engine, *asks), strict=True):
+        assert_greedy(options, ask, result)
+    assert engine.overlap and engine.runner.replays - before >= 3
+
+
 def test_steps_with_drafts_are_replayed_too(backend, runner, options):
     engine, before = backend.engine, runner.replays
     asks = [request(0, [50] * 5, 6, logprobs=0, logit_bias={50: 100}), request(1, [30], 4, logprobs=0, ignore_eos=True)]

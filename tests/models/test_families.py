@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from tests.support import SMOL
 from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_tokens
-from tests.support.tiny import FAMILIES, WINDOW, tiny_checkpoint
+from tests.support.tiny import FAMILIES, WINDOW, randomize, tiny_checkpoint
 from tokenwire._common.checkpoint import locate
 from tokenwire_backend.models import read_config
 
@@ -83,6 +84,22 @@ def test_a_rope_scaling_agrees_with_transformers(tmp_path, family, settings, ker
 )
 def test_a_setting_takes_effect(tmp_path, family, settings, cpu_kernels):
     assert_agrees(tiny_checkpoint(tmp_path, family, **settings), cpu_kernels)
+
+
+def test_glm_with_latent_attention_agrees_with_transformers(tmp_path, cpu_kernels):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model("glm4_moe_lite", **FAMILIES["deepseek_v2"] | {"vocab_size": 256, "topk_method": None})
+    randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    assert_agrees(tmp_path, cpu_kernels)
+
+
+def test_a_drafting_head_is_skipped_however_it_stores_its_experts(copy, cpu_kernels):
+    for family, name in (("qwen3_next", "mtp.layers.0"), ("deepseek_v3", "model.layers.2")):
+        path = copy(family) / "model.safetensors"
+        expected = Stepper(path.parent, cpu_kernels).logits(SEQUENCES)[0]
+        save_file(load_file(path) | {f"{name}.mlp.experts.gate_up_proj": torch.ones(2, 2, 2)}, path)
+        assert torch.equal(Stepper(path.parent, cpu_kernels).logits(SEQUENCES)[0], expected)
 
 
 def test_the_reference_takes_a_head_size_that_is_no_multiple_of_16(tmp_path):

@@ -91,6 +91,7 @@ def shrunk(config):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_a_shrunk_config_agrees_with_transformers(tmp_path, name, cpu_kernels):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -121,6 +122,6 @@ def test_most_published_configs_are_served_natively():
             assert "which is not supported" in str(error)
             refused.add(json.loads(path.read_text())["model_type"])
     assert refused <= {
-        *("bert", "olmo3", "mimo_v2_flash", "minimax_m3", "kimi_k3", "nemotron-nas", "step3p7"),
+        *("olmo3", "mimo_v2_flash", "minimax_m3", "kimi_k3", "nemotron-nas", "step3p7"),
         "deepseek_ref",
     }

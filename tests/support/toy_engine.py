@@ -63,6 +63,7 @@ class ToyStore:
 class ToyModel:
     vocab_size = VOCAB + 1
     attention_break_even = 1000
+    is_encoder = False
 
     def __init__(self, num_blocks, block_size, max_tokens, recurrent, windows):
         self.cache_windows = (Window(), *windows)

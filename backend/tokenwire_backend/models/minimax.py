@@ -65,6 +65,8 @@ class MiniMaxM2(Llama):
         config = self.config
         config.require("use_qk_norm", True)
         config.require("qk_norm_type", "per_layer")
+        for block in ("full_attention", "linear_attention", "mlp"):
+            config.require(f"layernorm_{block}_beta", 1)
         config.layer_kind("attn_type_list", index, (1,), 1)  # 0 would be the linear attention of MiniMax M1
         return GroupedQueryAttention(
             scope,
@@ -81,6 +83,7 @@ class MiniMaxM2(Llama):
         config.require("scoring_func", "sigmoid")
         config.require("use_routing_bias", True)
         config.require("shared_intermediate_size", 0)
+        config.skip("mlp_intermediate_size")  # it has no dense layer
         (num_experts, top_k), routing = config.num_experts(), RoutingParams("sigmoid", normalize=True)
         inner, activation = config.count("intermediate_size"), config.activation("hidden_act")
         return MixtureOfExperts(

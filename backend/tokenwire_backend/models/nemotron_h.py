@@ -69,7 +69,8 @@ class NemotronH(CausalLM):
         super().__init__(config, scope)
         # Published configs carry these, though they are only for training or for other kernels, or are never read.
         config.skip("rope_theta", "partial_rotary_factor", "norm_eps", "num_logits_to_keep", "rescale_prenorm_residual")
-        config.skip("moe_shared_expert_overlap", "num_nextn_predict_layers")
+        config.skip("moe_shared_expert_overlap", "num_nextn_predict_layers", "rms_norm_eps")
+        config.require("attention_head_dim", config.heads.head_dim)
         size, self.eps = config.hidden_size, config.number("layer_norm_epsilon")
         self.embed_tokens = TokenEmbedding(scope / "embeddings", config.vocab_size, size)
         self.lm_head = LMHead(scope / "lm_head", self.embed_tokens, tied=config.tie_word_embeddings)

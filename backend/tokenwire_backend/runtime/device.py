@@ -32,7 +32,9 @@ class Device:
         self.torch = torch.device("cpu")
         self.name = "cpu"
 
-    untouched_bytes = 0  # allocated beside the weights and the cache's blocks, but not yet counted as in use
+    # The last model's sizing, which goes from its weights to its recurrent state to its blocks.
+    spare_bytes = 0  # what it may use beside its weights
+    untouched_bytes = 0  # its recurrent state, where allocating that takes no memory yet
 
     def bind(self) -> None:
         """Makes this the calling thread's device."""

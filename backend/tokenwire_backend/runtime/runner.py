@@ -5,6 +5,7 @@ as an op list that the CPU kernels recorded for its exact shape; or op by op.
 """
 
 import functools
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -21,9 +22,11 @@ from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.runtime.device import Device
 from tokenwire_backend.runtime.graphs import GraphSet, Replay
 from tokenwire_backend.runtime.inputs import InputBuffers, StepLimits, StepShape
-from tokenwire_backend.runtime.sizing import count_state_slots
+from tokenwire_backend.runtime.sizing import count_state_slots, format_bytes
 from tokenwire_backend.weights.loaded_adapter import LoadedAdapter
 from tokenwire_kernels.ops import Kernels
+
+log = logging.getLogger(__name__)
 
 _MAX_RECORDINGS = 128
 
@@ -50,7 +53,12 @@ class ModelRunner:
         self.windows = model.cache_windows  # of each group of layers
         self.num_states = 0  # slots of recurrent state
         if model.state_bytes:
-            self.num_states = group.all_reduce_min(count_state_slots(device, limits, model.state_bytes, group.size))
+            self.num_states = group.all_reduce_min(count_state_slots(device, limits, model.state_bytes))
+            if group.rank == 0:
+                size = format_bytes(model.state_bytes)
+                log.info(
+                    "Running sequences, their drafts and saved prefixes share %d states of %s", self.num_states, size
+                )
         device.untouched_bytes = 0 if device.asynchronous else self.num_states * model.state_bytes
         self.graphs = GraphSet()
         self.replays = 0

@@ -11,7 +11,7 @@ from tokenwire_backend.runtime.inputs import StepLimits
 # or one full context if that is more.
 CPU_CACHE_TOKENS = 16384
 _GRAPH_ALLOWANCE = 512 << 20  # graphs are captured after the cache exists, so their memory can't be profiled
-_STATE_SHARE = 1 / 4  # the most that recurrent state takes of the memory that is free beside the weights
+_STATE_SHARE = 1 / 4  # the most that recurrent state takes of the memory that the weights leave
 _MIN_SAVED_STATES = 64
 
 
@@ -27,14 +27,13 @@ def require_host_memory(num_bytes: int, purpose: str) -> None:
         )
 
 
-def count_state_slots(device: Device, limits: StepLimits, state_bytes: int, num_ranks: int) -> int:
+def count_state_slots(device: Device, limits: StepLimits, state_bytes: int) -> int:
     """Slots of recurrent state: enough for every sequence and its drafts, and for saved states, if those fit.
 
     With fewer, fewer sequences run at once. Two are the least that can go on from a saved state.
     """
     wanted = limits.max_seqs * (1 + limits.max_drafts) + max(_MIN_SAVED_STATES, 2 * limits.max_seqs)
-    free = device.memory().free // (num_ranks if device.kind == "cpu" else 1)
-    return max(2, min(wanted, int(free * _STATE_SHARE) // state_bytes))
+    return max(2, min(wanted, int(device.spare_bytes * _STATE_SHARE) // state_bytes))
 
 
 class MemoryBudget:
@@ -50,6 +49,7 @@ class MemoryBudget:
 
     def reserve_weights(self, weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
+        self._device.spare_bytes = self._limit - weight_bytes
         if weight_bytes > self._limit:
             raise SetupError(f"the weights need {format_bytes(weight_bytes)}, but {self._explain()}. {self._advice()}")
 

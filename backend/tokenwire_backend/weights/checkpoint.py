@@ -46,7 +46,8 @@ class CheckpointWeights:
         self._dtype = dtype
         self._quantization = quantization
         # transformers 5 stores all of a layer's experts in two tensors. Earlier versions store each expert apart.
-        self._stacked_experts = any(re.search(r"\.experts\.(gate_)?up_proj", name) for name in files.tensors)
+        matches = (re.match(r"(.+\.experts)\.(gate_)?up_proj", name) for name in files.tensors)
+        self._stacked_experts = {match[1] for match in matches if match}
         self._stacks_transposed = self._find_orientation(weights)
         self._layouts: dict[str, Layout] = {}  # of the modules that are quantized
         self._check(weights)
@@ -125,7 +126,7 @@ class CheckpointWeights:
         return _StoredModule(name, (count * height, width), spec.experts), rows
 
     def _is_stacked(self, spec: MatrixSpec) -> bool:
-        return bool(spec.experts and not spec.head_stride and self._stacked_experts)
+        return spec.slices[0].module.partition(".{}.")[0] in self._stacked_experts
 
     def _is_transposed(self, spec: MatrixSpec) -> bool:
         if not spec.experts:

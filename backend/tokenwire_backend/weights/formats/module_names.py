@@ -11,7 +11,10 @@ from tokenwire_backend.weights.specs import without_prefix
 T = TypeVar("T")
 
 # Our module names lack the prefix that a config's patterns were written for.
-_WRAPPERS = ("", "model.", "transformer.", "language_model.", "language_model.model.", "model.language_model.")
+_WRAPPERS = (
+    *("", "model.", "transformer.", "backbone."),
+    *("language_model.", "language_model.model.", "model.language_model."),
+)
 
 
 class ModuleTable(Generic[T]):
