@@ -21,7 +21,14 @@ from tests.support.weight_cases import LAYOUTS, random_weight
 from tokenwire_kernels.cpu import CpuKernels
 from tokenwire_kernels.cpu.memory import untouched
 from tokenwire_kernels.cpu.threads import usable_cores
-from tokenwire_kernels.ops import AttentionParams, PackedWeight, SamplingTensors, TokenBatch
+from tokenwire_kernels.ops import (
+    AttentionParams,
+    LatentCache,
+    PackedWeight,
+    RecurrenceParams,
+    SamplingTensors,
+    TokenBatch,
+)
 from tokenwire_kernels.weight import Quantization, Weight, packed_bytes
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "int8": torch.bfloat16}
@@ -151,6 +158,50 @@ def attention_case(
     )
 
 
+def mixer_cases(kernels: CpuKernels, layers: int = 8) -> Iterator[KernelCase]:
+    """At the sizes of DeepSeek V2 Lite's latent attention, V3.2's indexer and Qwen3.5's Gated DeltaNet."""
+    length, zeros = 4096, torch.zeros(32)
+    table = torch.arange(length // BLOCK_SIZE, dtype=torch.int32)[None]
+    latents, keys = (
+        [LatentCache(torch.randn(length, width).bfloat16(), BLOCK_SIZE) for _ in range(layers)] for width in (576, 128)
+    )
+    states, params = torch.zeros(layers, 1, 32, 128 * 128), RecurrenceParams(32, 16, 128, 128, zeros, zeros)
+    for count in (1, 64):
+        ids, ends = torch.zeros(count, dtype=torch.int32), torch.tensor([0, count, length], dtype=torch.int32)
+        targets = torch.cat([ids[1:] - 1, ids[:1]])
+        batch = TokenBatch(ids, ids, ids, ids, ends[:2], ends[2:], ids[:1], table, ids, count, ids[:1], targets)
+        pairs, selected = count * (2 * length - count + 1) // 2, torch.empty(count, 2048, dtype=torch.int32)
+        queries, gates = [torch.randn(count, 16, size) for size in (512, 512, 64)], torch.randn(count, 64)
+        index_queries, out, qkv = torch.randn(count, 64, 128), torch.empty(count, 4096), torch.randn(count, 8192)
+        ops: dict[str, tuple[list[Callable[[], None]], int, int]] = {
+            f"latent attention, {count} queries, context {length}": (
+                [
+                    partial(kernels.latent_attention, queries[0], queries[1], queries[2], each, batch, 0.1)
+                    for each in latents
+                ],
+                latents[0].rows.nbytes,
+                2 * pairs * 16 * (576 + 512),
+            ),
+            f"indexer, {count} queries, context {length}": (
+                [partial(kernels.select_tokens, selected, index_queries, gates, each, batch) for each in keys],
+                keys[0].rows.nbytes,
+                2 * pairs * 64 * 128,
+            ),
+            f"Gated DeltaNet, {count} tokens": (
+                [partial(kernels.recurrence, out, qkv, gates, each, batch, params) for each in states],
+                states[0].nbytes,
+                7 * count * states[0].numel(),
+            ),
+        }
+        for name, (calls, size, flops) in ops.items():
+            yield KernelCase(name, kernels.record(partial(_call_each, calls)), layers * size, layers * flops)
+
+
+def _call_each(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
+
+
 def sample_cases(kernels: CpuKernels, shape: ModelShape, rows: int = 16) -> Iterator[KernelCase]:
     logits = 3 * torch.randn(rows, shape.vocabulary)
     for name, temperature, top_k, top_p in [
@@ -172,13 +223,15 @@ def cases(kernels: CpuKernels, arguments: argparse.Namespace) -> Iterator[Kernel
     if "attention" in arguments.ops:
         for settings in [(1, 1, 128, 0), (1, 1, 4096, 0), (16, 1, 168, 0), (8, 1, 824, 768), (1, 512, 1024, 0)]:
             yield attention_case(kernels, shape, CACHE_DTYPES[arguments.cache_dtype], *settings)
+    if "mixers" in arguments.ops:
+        yield from mixer_cases(kernels)
     if "sample" in arguments.ops:
         yield from sample_cases(kernels, shape)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    ops = ["linear", "attention", "sample"]
+    ops = ["linear", "attention", "mixers", "sample"]
     parser.add_argument("--ops", nargs="+", choices=ops, default=ops)
     parser.add_argument("--shape", choices=SHAPES, default="135m")
     parser.add_argument("--dtypes", nargs="+", choices=[*DTYPES, *LAYOUTS], default=["bfloat16", "int8"])

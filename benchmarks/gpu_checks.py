@@ -10,8 +10,8 @@ import torch
 from benchmarks.gpu_setup import config, make_engine, open_device
 from tokenwire_backend.engine.loop import Engine
 from tokenwire_backend.engine.request import EngineRequest, SamplingParams
-from tokenwire_kernels.ops import AttentionParams, NormParams
-from tokenwire_kernels.selfcheck import check_ops
+from tokenwire_kernels.ops import AttentionParams, NormParams, RecurrenceParams, RoutingParams
+from tokenwire_kernels.selfcheck import LatentShape, check_ops
 from tokenwire_kernels.weight import Weight
 
 _LLAMA: dict[str, Any] = {
@@ -33,6 +33,15 @@ KERNELS: dict[str, dict[str, Any]] = {
     | {"deterministic": True, "int8": True, "heads": [(14, 2, 64), (8, 4, 256, 300, 20.0)]},
     "deterministic quantized weights and an fp8 cache": _ODD
     | {"deterministic": True, "quantized": True, "cache_dtype": torch.float8_e4m3fn, "heads": [(32, 8, 128)]},
+    "deterministic latent attention, indexers, recurrent layers, grouped routing and head size 512": _ODD
+    | {
+        "deterministic": True,
+        "heads": [(8, 2, 512)],
+        "recurrent": True,
+        "routing": RoutingParams(groups=4, top_groups=2),
+    }
+    | {"latents": [LatentShape(32, 512, 576), LatentShape(32, 512, 512)], "indexers": [LatentShape(64, 128, 128)]}
+    | {"pooling": [(4, 512, 1024)], "streams": 4},
 }
 _TINY = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 100, "heads": [(1, 1, 16, 30, 5.0)], "norms": True}
 SMOKE_KERNELS: dict[str, dict[str, Any]] = {"tiny": _TINY}
@@ -74,6 +83,9 @@ def check_kernels(name: str, smoke: bool) -> None:
     settings["heads"] = [heads(*shape) for shape in settings["heads"]]
     if settings.pop("quantized", False):
         settings["matrices"] = [kernels.pack(weight) for weight in quantized_layouts()]
+    if settings.pop("recurrent", False):
+        a_log, dt_bias, skip = torch.randn(3, 32, device=device)
+        settings["recurrences"] = [RecurrenceParams(32, 8, 128, 64, a_log, dt_bias, each) for each in (None, skip)]
     if failures := check_ops(kernels, **settings):
         raise SystemExit("\n".join(f"        {name}: {op}: {why}" for op, why in failures.items()))
 
