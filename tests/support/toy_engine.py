@@ -64,6 +64,7 @@ class ToyModel:
     vocab_size = VOCAB + 1
     attention_break_even = 1000
     is_encoder = False
+    classifier = None
 
     def __init__(self, num_blocks, block_size, max_tokens, recurrent, windows):
         self.cache_windows = (Window(), *windows)
