@@ -67,6 +67,20 @@ def test_a_key_that_has_used_its_tokens_is_told_how_long_to_wait(start, fleet):
     assert complete(server, "b").status_code == 200
 
 
+def test_a_batch_of_chats_needs_a_key_and_spends_its_tokens(start, fleet):
+    backend = start(FakeBackend())
+    server = fleet([backend], "--api-key", "a", "--max-tokens-per-minute-per-key", 60)
+
+    def batch(key):
+        body = {"messages": [[{"role": "user", "content": "x" * 100}]] * 3, "max_tokens": 1}
+        return httpx.post(f"{server.url}/v1/chat/completions/batch", json=body, headers=dict(bearer(key)), timeout=60)
+
+    assert [batch(key).status_code for key in ("wrong", "a")] == [401, 200]
+    assert [bool(each.tenant_key) for each in backend.submits] == [True] * 3
+    refused = batch("a")
+    assert refused.status_code == 429 and int(refused.headers["retry-after"]) > 200
+
+
 def test_a_request_of_too_many_values_is_refused_before_it_is_parsed(start, fleet):
     server = fleet([start(FakeBackend())])
     many = b'{"prompt": "Hi", "metadata": [' + b"{}," * 2_000_000 + b"{}]}"

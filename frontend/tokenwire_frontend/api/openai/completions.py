@@ -159,12 +159,15 @@ def _metrics(metrics: pb.RequestMetrics) -> Json:
 
 
 def completion_reply(completion: CompletionRequest, responses: Sequence[pb.GenerateResponse]) -> Json:
-    """The body for either route, from the joined response to each of `completion.requests`."""
+    """The body for any of the routes, from the joined response to each of `completion.requests`."""
     reply: Json = _head(completion, responses[0], "chat.completion") | {"choices": []}
     for index, response in enumerate(responses):
         writer = _ChoiceWriter(completion, index)
         writer.keep_prompt_fields(response)
-        if completion.is_chat:
+        if completion.is_chat_batch:
+            fields = _NO_CHOICE_FIELDS | _NO_PROMPT_FIELDS | writer.prompt_fields()
+            reply["choices"] += [fields | writer.chat_message(choice) for choice in response.choices]
+        elif completion.is_chat:
             reply["choices"] = [_NO_CHOICE_FIELDS | writer.chat_message(choice) for choice in response.choices]
             reply |= _NO_PROMPT_FIELDS | writer.prompt_fields()
         else:
@@ -182,7 +185,8 @@ class ChunkEncoder:
 
     def __init__(self, completion: CompletionRequest) -> None:
         self._completion = completion
-        self._is_chat = self._owes_prompt_fields = completion.is_chat
+        self._is_chat = completion.is_chat
+        self._owes_prompt_fields = completion.is_chat and not completion.is_chat_batch
         self._writers = [_ChoiceWriter(completion, index) for index in range(len(completion.requests))]
         self._include_usage = completion.body.stream_options.include_usage
         self._continuous_usage = completion.requests[0].sampling.continuous_usage_stats
@@ -204,6 +208,8 @@ class ChunkEncoder:
             self._usages[index] = pb.Usage(prompt_tokens=count, total_tokens=count)
         for choice in choices if self._is_chat else ():
             if opening := writer.chat_opening(choice):
+                if self._completion.is_chat_batch:
+                    opening |= writer.prompt_fields()
                 events.append(self._event(index, opening, writer.prompt_fields() if self._owes_prompt_fields else {}))
                 self._owes_prompt_fields = False
         if response.HasField("usage"):

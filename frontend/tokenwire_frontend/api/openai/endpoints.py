@@ -15,6 +15,7 @@ from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_frontend.api.http_gate import STATUSES, body_of, context_of
 from tokenwire_frontend.api.http_responses import event, event_stream, json_response
 from tokenwire_frontend.api.openai import completions, prompts, replies, requests
+from tokenwire_frontend.api.openai.chat_batch import read_chat_batch
 from tokenwire_frontend.api.openai.requests import CompletionRequest
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
@@ -27,8 +28,10 @@ ROOTS = ("", "/openai")  # KServe serves OpenAI's routes under /openai
 
 def routes(service: Service) -> list[Route]:
     api = _OpenAIRoutes(service)
+    read_batch = partial(read_chat_batch, max_messages=service.options.max_messages)
     table: list[tuple[str, str, Callable[..., Any]]] = [
         ("POST", "/v1/chat/completions", partial(api.complete, requests.read_chat_completion)),
+        ("POST", "/v1/chat/completions/batch", partial(api.complete, read_batch)),
         ("POST", "/v1/completions", partial(api.complete, requests.read_completion)),
         ("POST", "/v1/embeddings", api.embeddings),
         ("POST", "/v1/chat/completions/render", partial(api.render_as_vllm, requests.read_chat_completion)),

@@ -28,7 +28,8 @@ async def start(service: Service, completion: CompletionRequest, ctx: RequestCon
             with named_as_sent(completion.names):
                 return await service.generate(request, ctx)
         except RequestError as error:
-            raise RequestError(f"{error.message} (at prompt {index})", field=error.field, code=error.code) from None
+            message = f"{error.message} (at {'conversation' if completion.is_chat else 'prompt'} {index})"
+            raise RequestError(message, field=error.field, code=error.code, retry_after=error.retry_after) from None
 
     tasks = []
     try:

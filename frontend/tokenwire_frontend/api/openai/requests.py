@@ -24,15 +24,16 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions; a chat has none
 
 @dataclass(frozen=True)
 class CompletionRequest:
-    """A request to /v1/completions or /v1/chat/completions."""
+    """A request to /v1/completions, /v1/chat/completions or its /batch."""
 
     requests: list[pb.GenerateRequest]
-    """One for each prompt. A chat has one."""
+    """One for each prompt or conversation."""
     body: bodies.GenerationFields
     """Has the fields that only shape the reply's JSON."""
     names: Mapping[str, str]
     """For `named_as_sent`."""
     uses_functions: bool = False
+    is_chat_batch: bool = False
 
     @property
     def stream(self) -> bool:
@@ -52,6 +53,12 @@ class EmbeddingsRequest:
 def read_chat_completion(body: Body, reader: JsonReader | None = None) -> CompletionRequest:
     reader = reader or JsonReader()
     chat, fields = reader.read_both(reader.parse(body), bodies.ChatFields, bodies.ChatCompletionBody)
+    return chat_completion(reader, chat, fields)
+
+
+def chat_completion(
+    reader: JsonReader, chat: bodies.ChatFields, fields: bodies.ChatCompletionBody
+) -> CompletionRequest:
     names: dict[str, str] = {}
     sampling = to_sampling(reader, fields, names)
     if isinstance(chat.reasoning, bodies.ReasoningOptions) and chat.reasoning.exclude:
@@ -75,9 +82,7 @@ def read_completion(body: Body, reader: JsonReader | None = None) -> CompletionR
         shared.sampling.max_tokens = max(_COMPLETION_TOKENS, shared.sampling.min_tokens)
     if fields.echo and fields.truncate_prompt_tokens is not None:
         shared.sampling.return_prompt_text = True  # `text_offset` needs the text that was kept
-    # Each prompt gets a copy of the settings, so a small body could otherwise ask for gigabytes.
-    if (len(prompts) - 1) * shared.ByteSize() > _MAX_COPIED_BYTES:
-        refuse("prompt", f"has too many entries ({len(prompts)}) for settings this large; send fewer at a time")
+    check_copies(shared, len(prompts), "prompt")
     requests = [
         pb.GenerateRequest(prompt=prompt) if isinstance(prompt, str) else pb.GenerateRequest(token_ids=prompt)
         for prompt in prompts
@@ -86,6 +91,12 @@ def read_completion(body: Body, reader: JsonReader | None = None) -> CompletionR
         request.MergeFrom(shared)
     requests[0].notes.extend(reader.notes)
     return CompletionRequest(requests, fields, names)
+
+
+def check_copies(shared: pb.GenerateRequest, count: int, field: str) -> None:
+    """Each prompt gets a copy of the settings, so a small body could otherwise ask for gigabytes."""
+    if (count - 1) * shared.ByteSize() > _MAX_COPIED_BYTES:
+        refuse(field, f"has too many entries ({count}) for settings this large; send fewer at a time")
 
 
 def read_chat_or_completion(body: Body) -> CompletionRequest:
