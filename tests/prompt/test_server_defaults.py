@@ -49,3 +49,30 @@ def test_a_request_overrides_default_template_variables():
     assert [prepare(with_defaults, kwargs).prompt for kwargs in ("", '{"b": 3}')] == ["12Hi", "13Hi"]
     assert not any("kwargs" in warning for warning in with_defaults.warnings)
     assert "sets c, which the template does not read" in model(default_chat_template_kwargs={"c": 1}).warnings[-1]
+
+
+def test_an_effort_is_mapped_once_before_the_template_sees_it():
+    def prompts(template, *efforts):
+        template += "{% for message in messages %}{{ message.content }}{% endfor %}"
+        mapped = model(chat_template=template, reasoning_effort_map={"max": "high", "high": "low", "minimal": "none"})
+        return [prepare(mapped, json.dumps({"reasoning_effort": effort})).prompt for effort in efforts]
+
+    assert prompts("{{ reasoning_effort }}", "max", "high", "medium", [1]) == ["highHi", "lowHi", "mediumHi", "[1]Hi"]
+    assert prompts("{{ enable_thinking }}", "minimal", "low") == ["FalseHi", "TrueHi"]
+
+
+def test_tokenizing_has_a_limit_of_its_own():
+    text = "Hello world " * 9
+    ids = model().tokenize(pb.TokenizeRequest(prompt=text)).token_ids
+    limited = model(max_tokenize_tokens=len(ids))
+    assert limited.tokenize(pb.TokenizeRequest(prompt=text)).token_ids == ids
+    assert limited.detokenize(pb.DetokenizeRequest(token_ids=ids)).text.endswith(text)
+    assert len(limited.prepare(pb.GenerateRequest(prompt=text * 2), seed=0).token_ids) > len(ids)
+    for call, request in [
+        (limited.tokenize, pb.TokenizeRequest(prompt=text + "?!")),
+        (limited.tokenize, pb.TokenizeRequest(prompt=text * 10_000)),
+        (limited.tokenize, pb.TokenizeRequest(chat={"messages": [{"role": "user", "content": text}]})),
+        (limited.detokenize, pb.DetokenizeRequest(token_ids=[*ids, 1])),
+    ]:
+        with pytest.raises(RequestError, match=f"more than {len(ids)} tokens.*--max-tokenize-tokens"):
+            call(request)

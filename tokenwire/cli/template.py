@@ -36,6 +36,7 @@ _SERVER_ONLY = (
     "max_n",
     "max_logprobs",
     "max_stop_strings",
+    "max_tokenize_tokens",
     "enable_prompt_token_ids",
 )
 

@@ -26,7 +26,7 @@ from tokenwire_frontend.output.schema_check import OutputCollector, ReplySchemas
 from tokenwire_frontend.prompt import limits
 from tokenwire_frontend.prompt.beams import ask_for_candidates
 from tokenwire_frontend.prompt.chat import ChatRenderer
-from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids
+from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, too_long
 from tokenwire_frontend.prompt.grammar import answer_forms, build_grammar
 from tokenwire_frontend.prompt.images import ChatImages
 from tokenwire_frontend.prompt.options import PromptOptions
@@ -253,15 +253,18 @@ class ServedModel:
         """Goes past the context length, since clients use it to find out whether a text fits."""
         self._adapter(request.model)
         notes = Notes(request.notes)
-        if request.HasField("chat"):
-            own_ids = self._chat_for(request.model).tokenize(request.chat, self._tokens.tokenize_limit, notes, images)
-        elif request.HasField("prompt"):
-            own_ids = self._tokens.of_text(request.prompt, self._tokens.tokenize_limit, "prompt")
-        else:
-            raise RequestError("the request has no input: set prompt or chat", field="prompt")
+        with self._tokens.tokenizing(self._options.max_tokenize_tokens) as limit:
+            if request.HasField("chat"):
+                field, own_ids = "messages", self._chat_for(request.model).tokenize(request.chat, limit, notes, images)
+            elif request.HasField("prompt"):
+                field, own_ids = "prompt", self._tokens.of_text(request.prompt, limit, "prompt")
+            else:
+                raise RequestError("the request has no input: set prompt or chat", field="prompt")
+            special = _adds_special_tokens(request, default=request.HasField("prompt"))
+            token_ids, _ = self._tokens.with_special_tokens(own_ids, special, None)
+            if self._options.max_tokenize_tokens and len(token_ids) > limit:
+                raise too_long(len(token_ids), limit, field)
         self._refuse_if_strict(notes)
-        special = _adds_special_tokens(request, default=request.HasField("prompt"))
-        token_ids, _ = self._tokens.with_special_tokens(own_ids, special, None)
         return pb.TokenizeResponse(
             token_ids=token_ids,
             token_strs=map(self.encoder.tokenizer.id_to_token, token_ids if request.return_token_strs else ()),
@@ -272,7 +275,8 @@ class ServedModel:
     def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         self._adapter(request.model)
         self._refuse_if_strict(notes := Notes(request.notes))
-        token_ids = self._tokens.of_ids(request.token_ids, self._tokens.tokenize_limit, "token_ids")
+        with self._tokens.tokenizing(self._options.max_tokenize_tokens) as limit:
+            token_ids = self._tokens.of_ids(request.token_ids, limit, "token_ids")
         check_token_ids(token_ids, self.info.vocab_size, "token_ids")
         text = self.detokenizer.decode(token_ids, skip_special_tokens=request.skip_special_tokens)
         return pb.DetokenizeResponse(text=text, notes=notes)

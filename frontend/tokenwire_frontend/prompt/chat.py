@@ -18,7 +18,7 @@ from tokenwire_frontend.prompt.encoder import TextEncoder
 from tokenwire_frontend.prompt.images import ChatImage, ChatImages, expand, places_in
 from tokenwire_frontend.prompt.options import PromptOptions
 from tokenwire_frontend.prompt.templates import ChatTemplate, Rendering, read_flag, refused
-from tokenwire_frontend.prompt.variables import fit_variables
+from tokenwire_frontend.prompt.variables import fit_variables, with_mapped_effort
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,8 @@ class ChatRenderer:
         conversation = read_conversation(chat, self._options, notes, images)
         tools = read_tool_use(chat, conversation.tools, self._options)
         template = chat_format.template
-        variables = fit_variables(conversation.variables, template.program, notes)
+        variables = with_mapped_effort(conversation.variables, self._options.reasoning_effort_map)
+        variables = fit_variables(variables, template.program, notes)
         conversation.variables = (self._options.default_chat_template_kwargs or {}) | variables
         if conversation.tools and not tools and not template.capabilities.tools:
             conversation.tools = ()

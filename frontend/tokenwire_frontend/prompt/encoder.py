@@ -87,10 +87,14 @@ def _return_freed_memory() -> None:
         _MALLOC_TRIM(0)
 
 
-def too_long(count: int | str, limit: int, field: str) -> RequestError:
+class TooManyTokens(RequestError):
+    """An input is longer than the limit that it was read with."""
+
+
+def too_long(count: int | str, limit: int, field: str) -> TooManyTokens:
     if limit == MAX_TOKENIZE_TOKENS:
-        return RequestError(f"{field} has {count} tokens, and the limit is {limit} tokens: shorten it", field=field)
-    return overflow(limit, f"{field} has {count} tokens: shorten it", field)
+        return TooManyTokens(f"{field} has {count} tokens, and the limit is {limit} tokens: shorten it", field=field)
+    return TooManyTokens(overflow(limit, f"{field} has {count} tokens: shorten it", field).message, field=field)
 
 
 def overflow(context: int, problem: str, field: str) -> RequestError:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from tokenwire._common.flags import flag
+from tokenwire.errors import SetupError
 from tokenwire_frontend.formats.registry import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES
 
 # The choices come from the tables of formats, which a type checker cannot evaluate.
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 else:
     ToolParserName = Literal["auto", "none", *TOOL_PARSER_NAMES]
     ReasoningParserName = Literal["auto", "none", *REASONING_PARSER_NAMES]
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class PromptOptions:
         None, "A Jinja file, a template's text, or the name of one of the model's templates", metavar="TEMPLATE"
     )
     default_chat_template_kwargs: dict[str, Any] | None = flag(None, "Template variables that a request may override")
+    reasoning_effort_map: dict[str, Any] | None = flag(
+        None, 'Replaces a request\'s reasoning effort with one that the template knows, as in {"xhigh": "high"}'
+    )
     generation_config: str = flag(
         "auto", "Sampling defaults: auto for the model's, vllm for none, or a folder's", metavar="auto|vllm|FOLDER"
     )
@@ -51,3 +57,13 @@ class PromptOptions:
     max_logprobs: int = flag(20, "The most alternatives that a request may ask for at each token; -1 for 1024", low=-1)
     max_stop_strings: int = flag(64, "The most stop strings in a request", low=0)
     max_schema_bytes: int = flag(1 << 20, "The largest schema or grammar, and the most for all tools together", low=1)
+    max_tokenize_tokens: int | None = flag(
+        None, "The most tokens to tokenize, detokenize or count; by default about a million", low=1, unset=("0", "-1")
+    )
+
+    def __post_init__(self) -> None:
+        for effort, replacement in (self.reasoning_effort_map or {}).items():
+            if effort not in _EFFORTS:
+                raise SetupError(f"--reasoning-effort-map has {effort!r}, but the efforts are {', '.join(_EFFORTS)}")
+            if not replacement or not isinstance(replacement, str):
+                raise SetupError(f"--reasoning-effort-map must map {effort} to a name, not to {replacement!r}")

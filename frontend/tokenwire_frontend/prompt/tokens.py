@@ -1,11 +1,12 @@
 """A request's texts and ids as the model's input: special tokens, truncation, and the checks of length and range."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
 from tokenwire_frontend.prompt import limits
-from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, too_long
+from tokenwire_frontend.prompt.encoder import TextEncoder, TooManyTokens, check_token_ids, too_long
 from tokenwire_frontend.prompt.truncation import Truncation
 
 
@@ -19,6 +20,20 @@ class InputTokens:
     def limit(self, truncation: Truncation | None) -> int:
         """The most tokens that an input may have before it is cut."""
         return self.tokenize_limit if truncation else self.max_model_len
+
+    @contextmanager
+    def tokenizing(self, max_tokenize_tokens: int | None) -> Iterator[int]:
+        """Yields the limit for a request that runs no model. Passing the flag's is told as vLLM's clients expect."""
+        try:
+            yield max_tokenize_tokens or self.tokenize_limit
+        except TooManyTokens as error:
+            if max_tokenize_tokens is None:
+                raise
+            message = (
+                f"{error.field} has more than {max_tokenize_tokens} tokens, which is the maximum context length for "
+                "tokenizing (--max-tokenize-tokens on the server): shorten it"
+            )
+            raise RequestError(message, field="input_tokens") from None
 
     def of_text(self, text: str, limit: int, field: str) -> list[int]:
         self.encoder.refuse_if_far_too_long(text, limit, field)

@@ -10,6 +10,13 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")
 _NO_EFFORT = ("none", "off", "false", "disable", "disabled")
 
 
+def with_mapped_effort(given: dict[str, Any], effort_map: dict[str, str] | None) -> dict[str, Any]:
+    effort = given.get("reasoning_effort")
+    if effort_map and isinstance(effort, str) and effort in effort_map:
+        return given | {"reasoning_effort": effort_map[effort]}
+    return given
+
+
 def fit_variables(given: dict[str, Any], program: SandboxedTemplate, notes: Notes) -> dict[str, Any]:
     """Turns `reasoning_effort` into the template's own switch for thinking, and tells of variables that it ignores."""
     variables, read = dict(given), program.names

@@ -48,7 +48,8 @@ _HONOURED: tuple[Rule, ...] = (
         --ssl-cert-reqs --enable-ssl-refresh --enable-force-include-usage --return-tokens-as-token-ids
         --enable-log-requests --disable-log-requests --max-log-len --otlp-traces-endpoint
         --enable-per-request-metrics --enable-prompt-token-ids --enable-lora --max-loras
-        --speculative-model-quantization""",
+        --speculative-model-quantization --language-model-only --allowed-media-domains --mm-processor-kwargs
+        --mm-processor-cache-gb --reasoning-effort-map --max-tokenize-tokens""",
     ),
     Widened("NAME=PATH, or JSON with a name and a path", "--lora-modules", translators.lora_modules),
     Widened("a JSON list, or words", "--allowed-origins --allowed-methods --allowed-headers", translators.json_list),
@@ -67,6 +68,12 @@ _HONOURED: tuple[Rule, ...] = (
     Widened(
         "[ngram], or an EAGLE, MTP or Medusa head, means no model", "--speculative-model", translators.draft_model_name
     ),
+    Translated("as --max-images, for its count of images", "--limit-mm-per-prompt=", translators.media_limits),
+    Translated(
+        "with a note, since the checkpoint decides the tasks; reward and the like are refused",
+        "--task= --runner= --convert=",
+        translators.task,
+    ),
     Translated("as rope_scaling in --hf-overrides", "--rope-scaling=", translators.rope_scaling),
     Translated("as rope_theta in --hf-overrides", "--rope-theta=", translators.rope_theta),
     Translated("as --log-level and --log-format", "--logging-config=", translators.logging_config),
@@ -74,6 +81,11 @@ _HONOURED: tuple[Rule, ...] = (
         "for the methods ngram and draft_model; another method is left out, with a note",
         "--speculative-config=",
         translators.speculative_config,
+    ),
+    Translated(
+        "with a note for video and audio; a setting for images is refused",
+        "--media-io-kwargs=",
+        translators.media_io_kwargs,
     ),
     Translated(
         "as --reasoning-parser for that key; a setting that would change replies is refused",
@@ -87,7 +99,11 @@ _NOT_NEEDED: tuple[Rule, ...] = (
     NotNeeded("no code from a checkpoint is ever run", "--trust-remote-code --code-revision="),
     NotNeeded(
         "the config, the tokenizer and the chat template come from the model's Hugging Face files",
-        "--tokenizer-mode= --config-format= --skip-tokenizer-init",
+        "--tokenizer-mode= --config-format=",
+    ),
+    NotNeeded(
+        "token ids are always taken, but a tokenizer is still loaded; if the model has none, name one with --tokenizer",
+        "--skip-tokenizer-init",
     ),
     NotNeeded(
         "the loader fetches only the files that it needs, and has no settings",
@@ -103,26 +119,34 @@ _NOT_NEEDED: tuple[Rule, ...] = (
         --enable-lora-embedding-modules --max-lora-cls-labels= --lora-extra-vocab-size= --enable-lora-bias""",
     ),
     NotNeeded(
-        "only text is served, and a request with an image, a sound or embeddings as input is refused",
-        """--language-model-only --limit-mm-per-prompt= --allowed-local-media-path= --allowed-media-domains=...
-        --enable-mm-embeds --enable-prompt-embeds --media-io-kwargs= --mm-processor-kwargs= --mm-processor-cache-gb=
-        --mm-processor-cache-type= --mm-processor-device= --disable-mm-preprocessor-cache --mm-hasher-algorithm=
-        --mm-shm-cache-max-object-size-mb= --mm-shm-cache-buffer-name= --mm-encoder-tp-mode= --mm-encoder-attn-backend=
-        --mm-encoder-attn-dtype= --mm-encoder-fp8-scale-path= --mm-encoder-fp8-scale-save-path=
-        --mm-encoder-fp8-scale-save-margin= --mm-encoder-fp8-scale-save-every-wrap --interleave-mm-strings
-        --skip-mm-profiling --video-pruning-rate= --video-pruning-method= --mm-tensor-ipc= --mm-ipc-gpu-memory-gb=
-        --mm-device-do-normalize --mm-tensor-refs-config= --trust-request-mm-kwargs --enable-tower-connector-lora
-        --default-mm-loras= --disable-chunked-mm-input --encoder-cache-size= --enable-shm-tensor-arena
-        --ec-events-config= --ec-manager-config=""",
-    ),
-    NotNeeded(
-        "it is for a kind of model that is not served",
+        "it tunes vLLM's kernels or cache for Mamba and DeltaNet layers; ours have no settings",
         """--mamba-backend= --mamba-ssu-algorithm= --mamba-prefill-backend= --enable-mamba-cache-stochastic-rounding
         --mamba-cache-philox-rounds= --mamba-cache-dtype= --mamba-ssm-cache-dtype= --mamba-block-size=
         --mamba-cache-mode= --enable-mamba-shared-prefix-checkpoint --replayssm-buffer-len= --use-replayssm
-        --gdn-prefill-backend= --kda-prefill-backend= --kda-decode-backend= --sparse-indexer-topk-backend=
-        --kv-sharing-fast-prefill --swa-bounded-replay --enable-hc-sp --engram-config= --diffusion-config=
-        --cohere-is-reasoning-model --cohere-format= --enable-flash-late-interaction""",
+        --gdn-prefill-backend=""",
+    ),
+    NotNeeded(
+        "it tunes vLLM's own code for one kind of model",
+        """--kda-prefill-backend= --kda-decode-backend= --sparse-indexer-topk-backend= --kv-sharing-fast-prefill
+        --swa-bounded-replay --enable-hc-sp --engram-config= --diffusion-config= --cohere-is-reasoning-model
+        --cohere-format= --enable-flash-late-interaction""",
+    ),
+    # Images
+    NotNeeded(
+        "it tunes how vLLM encodes and caches images; see --mm-processor-kwargs and --mm-processor-cache-gb",
+        """--mm-processor-cache-type= --mm-processor-device= --disable-mm-preprocessor-cache --mm-hasher-algorithm=
+        --mm-shm-cache-max-object-size-mb= --mm-shm-cache-buffer-name= --mm-encoder-tp-mode= --mm-encoder-attn-backend=
+        --mm-encoder-attn-dtype= --mm-encoder-fp8-scale-path= --mm-encoder-fp8-scale-save-path=
+        --mm-encoder-fp8-scale-save-margin= --mm-encoder-fp8-scale-save-every-wrap --skip-mm-profiling --mm-tensor-ipc=
+        --mm-ipc-gpu-memory-gb= --mm-device-do-normalize --mm-tensor-refs-config= --disable-chunked-mm-input
+        --encoder-cache-size= --enable-shm-tensor-arena --ec-events-config= --ec-manager-config=""",
+    ),
+    NotNeeded("an image always keeps its place among a message's parts", "--interleave-mm-strings"),
+    NotNeeded("local files are never read; send an image as a data URL", "--allowed-local-media-path="),
+    NotNeeded("a request can never change how images are read", "--trust-request-mm-kwargs"),
+    NotNeeded(
+        "a request with video, audio or embeddings as input is refused",
+        "--video-pruning-rate= --video-pruning-method= --enable-mm-embeds --enable-prompt-embeds",
     ),
     # Speed and memory
     NotNeeded(
@@ -230,8 +254,8 @@ _NOT_NEEDED: tuple[Rule, ...] = (
         --tokenizer-pool-extra-config=""",
     ),
     NotNeeded(
-        "headers and /tokenize have fixed limits, and --max-request-bytes limits a body",
-        "--h11-max-incomplete-event-size= --h11-max-header-count= --max-tokenize-tokens=",
+        "headers have a fixed limit, and --max-request-bytes limits a body",
+        "--h11-max-incomplete-event-size= --h11-max-header-count=",
     ),
     # Logs and metrics
     NotNeeded(
@@ -253,10 +277,6 @@ _NOT_NEEDED: tuple[Rule, ...] = (
 
 _REFUSED: tuple[Rule, ...] = (
     # The model
-    RefusedFlag(
-        "every model both generates and embeds, and none classifies or scores",
-        "--task=auto|generate|embed|embedding --runner=auto|generate|pooling --convert=auto|embed",
-    ),
     RefusedFlag("only our own models and those of transformers run", "--model-class-overrides="),
     RefusedFlag("the config comes from the model itself; change it with --hf-overrides", "--hf-config-path="),
     RefusedFlag("the model's window is always applied; set --max-model-len to its size", "--disable-sliding-window"),
@@ -268,6 +288,10 @@ _REFUSED: tuple[Rule, ...] = (
     RefusedFlag(
         "an adapter is a LoRA, and is applied as its own config says",
         "--lora-target-modules=... --long-lora-scaling-factors=... --prompt-adapters=... --qlora-adapter-name-or-path=",
+    ),
+    RefusedFlag(
+        "an adapter changes only the language model, and only for a request that names it",
+        "--default-mm-loras= --enable-tower-connector-lora",
     ),
     # Several devices
     RefusedFlag(
@@ -304,8 +328,8 @@ _REFUSED: tuple[Rule, ...] = (
     RefusedFlag("a tool is enforced where the request marks it strict or requires it", "--tool-strict-level=auto"),
     RefusedFlag("the server calls no tools; run them in the client", "--tool-server="),
     RefusedFlag(
-        "the template decides what an effort means; pass your own with --chat-template",
-        "--reasoning-effort-map= --anthropic-disabled-thinking-effort=auto",
+        "disabled thinking sets the template's own switch; pass another template with --chat-template",
+        "--anthropic-disabled-thinking-effort=auto",
     ),
     RefusedFlag("the markers of reasoning come from the template or from --reasoning-parser", "--reasoning-config="),
     RefusedFlag(

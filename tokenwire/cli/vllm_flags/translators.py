@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from tokenwire._common.flags import read_json_object
+from tokenwire._common.notes import misspelling_of
 from tokenwire.cli.vllm_flags.rules import Tell, Translator
 from tokenwire.errors import SetupError
 
@@ -13,6 +14,8 @@ _OTHER_LOADERS = ("hf", "pt", "npcache", "mistral", "runai_streamer", "fastsafet
 _LOG_LEVELS = {"critical": "error", "fatal": "error", "warn": "warning", "trace": "debug", "notset": "debug"}
 _NGRAM_METHODS = ("ngram", "ngram_gpu", "[ngram]")
 _DRAFT_HEAD = re.compile(r"eagle|medusa|mtp|speculator|accelerator|dflash", re.IGNORECASE)
+_TASKS = ("auto", "none", "generate", "pooling", "embed", "embedding")
+_CLASSIFIER_TASKS = ("classify", "score")
 _DRAFT_KEYS = {"revision": "speculative_model_revision", "quantization": "speculative_model_quantization"}
 
 
@@ -36,6 +39,48 @@ def rope_scaling(text: str, tell: Tell) -> dict[str, Any]:
 
 def rope_theta(text: str, tell: Tell) -> dict[str, Any]:
     return {"hf_overrides": json.dumps({"rope_theta": _number(text)})}
+
+
+def task(name: str, tell: Tell) -> dict[str, Any]:
+    if name not in (*_TASKS, *_CLASSIFIER_TASKS):
+        raise SetupError(f"the tasks here are generate, embed, classify and score, and not {name}")
+    hint = "; a classifier's architecture ends in ForSequenceClassification, in config.json or in --hf-overrides"
+    tell("is not needed: the checkpoint decides the tasks" + (hint if name in _CLASSIFIER_TASKS else ""))
+    return {}
+
+
+def media_limits(text: str, tell: Tell) -> dict[str, Any]:
+    """Takes `image=2,video=0`, `{"image": 2}` or `{"image": {"count": 2}}`."""
+    limits: dict[str, Any]
+    if re.fullmatch(r"\s*\w+\s*=[^,=]*(,\s*\w+\s*=[^,=]*)*", text):
+        limits = dict(pair.split("=") for pair in "".join(text.split()).split(","))
+    else:
+        limits = read_json_object("its value", text)
+    count = limits.pop("image", None)
+    if isinstance(count, dict):
+        sizes, count = count, count.pop("count", None)
+        if sizes:
+            tell(f"does not need the image's {', '.join(sizes)}: no memory is set aside by an image's size")
+    _tell_of_other_media(limits, tell)
+    if count is not None and not re.fullmatch(r"[0-9]+", str(count)):
+        raise SetupError(f"its count of images must be a whole number, 0 or more, not {count!r}")
+    return {} if count is None else {"max_images": str(count)}
+
+
+def media_io_kwargs(text: str, tell: Tell) -> dict[str, Any]:
+    settings = read_json_object("its value", text)
+    if settings.pop("image", None):
+        raise SetupError("an image is always read as RGB, with anything transparent on white. Leave image out")
+    _tell_of_other_media(settings, tell)
+    return {}
+
+
+def _tell_of_other_media(settings: dict[str, Any], tell: Tell) -> None:
+    for kind in settings:
+        if misspelling_of(kind, ["image"]):
+            raise SetupError(f"it has {kind}: did you mean image?")
+    if settings:
+        tell(f"does not need {', '.join(settings)}: a request with any medium but images is refused")
 
 
 def speculative_config(text: str, tell: Tell) -> dict[str, Any]:

@@ -23,6 +23,7 @@ VARIABLE_RULES: tuple[Rule, ...] = (
     Translated("as --max-request-bytes", "VLLM_HTTP_MAX_REQUEST_BODY_SIZE=", same_as("max_request_bytes")),
     Translated("as --max-n", "VLLM_MAX_N_SEQUENCES=", same_as("max_n")),
     Translated("as --max-stop-strings", "VLLM_MAX_STOP_STRINGS=", same_as("max_stop_strings")),
+    Translated("as --max-tokenize-tokens", "VLLM_MAX_TOKENIZE_TOKENS=", same_as("max_tokenize_tokens")),
     NotNeeded("no usage data is ever sent", "VLLM_NO_USAGE_STATS= VLLM_DO_NOT_TRACK= VLLM_USAGE_SOURCE="),
     NotNeeded("--threads sets the number of threads, and taskset their cores", "VLLM_CPU_OMP_THREADS_BIND="),
     NotNeeded(
@@ -41,7 +42,7 @@ VARIABLE_RULES: tuple[Rule, ...] = (
     NotNeeded("nothing from a request is ever unpickled", "VLLM_ALLOW_INSECURE_SERIALIZATION="),
     NotNeeded(
         "these sizes have fixed limits, and --max-request-bytes limits a whole request",
-        """VLLM_MAX_COMPLETION_PROMPTS= VLLM_MAX_STOP_TOKEN_IDS= VLLM_MAX_TOKENIZE_TOKENS= VLLM_MAX_NUM_BAD_WORDS=
+        """VLLM_MAX_COMPLETION_PROMPTS= VLLM_MAX_STOP_TOKEN_IDS= VLLM_MAX_NUM_BAD_WORDS=
         VLLM_MAX_BAD_WORDS_TOTAL_TOKENS=""",
     ),
     RefusedFlag(
