@@ -46,7 +46,13 @@ def _optional_properties() -> dict[str, Any]:
     return {"type": "object", "properties": {f"property_{n}": {"type": "string"} for n in range(600)}}
 
 
+def _conversations() -> bytes:
+    messages = [[{"role": "user", "content": f"What is {n} and {n}?"}] for n in range(2048)]
+    return json.dumps({"messages": messages, "max_tokens": 1}).encode()
+
+
 CASES: dict[str, Callable[[], bytes]] = {
+    "choices": lambda: _completion(n=128),  # what the next two would cost with no biases or bad words
     "biases": lambda: _completion(n=128, logit_bias=dict.fromkeys(range(VOCAB_SIZE), 0.5)),
     "bad-words": lambda: _completion(n=128, bad_words=_long_words()),
     "chained-rules": lambda: _completion(n=4, structured_outputs={"grammar": _chained_rules()}),
@@ -56,6 +62,7 @@ CASES: dict[str, Callable[[], bytes]] = {
     "wide-schema": lambda: _completion(structured_outputs={"json": _optional_properties()}),
     "nested-regex": lambda: _completion(structured_outputs={"regex": r"(\w{1,30}\s?){1,200}"}),
     "messages": lambda: json.dumps({"messages": [{"role": "user", "content": ""}] * 900_000}).encode(),
+    "conversations": _conversations,
     "huge-bias": lambda: _completion(logit_bias=dict.fromkeys(range(2_000_000), 1)),
     "metadata": lambda: b'{"prompt": "Hi", "metadata": [' + b"{}," * 10_000_000 + b"{}]}",
     "prompt-logprobs": lambda: _completion(prompt=_tokens(2000), prompt_logprobs=20, max_tokens=1),
@@ -74,11 +81,16 @@ def _resident_mib(server: Server) -> float:
     return sum(each.memory_info().rss for each in (parent, *parent.children(recursive=True))) / 2**20
 
 
+def _route_of(body: bytes) -> str:
+    if body.startswith(b'{"messages": [['):
+        return "/v1/chat/completions/batch"
+    return "/v1/chat/completions" if body.startswith(b'{"messages"') else "/v1/completions"
+
+
 def _send(server: Server, body: bytes) -> str:
-    path = "/v1/chat/completions" if body.startswith(b'{"messages"') else "/v1/completions"
     started = time.perf_counter()
     try:
-        outcome = str(httpx.post(server.url + path, content=body, timeout=PATIENCE).status_code)
+        outcome = str(httpx.post(server.url + _route_of(body), content=body, timeout=PATIENCE).status_code)
     except httpx.TimeoutException:
         outcome = "cancelled"
     return f"{outcome} after {time.perf_counter() - started:.1f} s"
