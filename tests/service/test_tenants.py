@@ -67,6 +67,16 @@ def test_a_key_that_has_used_its_tokens_is_told_how_long_to_wait(start, fleet):
     assert complete(server, "b").status_code == 200
 
 
+def test_a_users_requests_with_several_prompts_queue_as_one_more_user(start, fleet):
+    backend = start(FakeBackend())
+    server = fleet([backend], "--api-key", "a")
+    for user, prompt in [("ada", "Hi"), ("ada", ["a", "b"]), ("ada", ["c", "d"]), ("bob", ["a", "b"])]:
+        complete(server, "a", user=user, prompt=prompt)
+    single, *several, bob, _ = [each.tenant_user for each in backend.submits]
+    assert len(set(several)) == 1 and len({single, several[0], bob}) == 3
+    assert len({each.tenant_key for each in backend.submits}) == 1
+
+
 def test_a_batch_of_chats_needs_a_key_and_spends_its_tokens(start, fleet):
     backend = start(FakeBackend())
     server = fleet([backend], "--api-key", "a", "--max-tokens-per-minute-per-key", 60)
