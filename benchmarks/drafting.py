@@ -27,6 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft")
+    parser.add_argument("--only", default="", help="run the cases that have this in their name")
     parser.add_argument("--repeats", type=int, default=4)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -41,7 +42,8 @@ def main() -> None:
             for name, texts, settings in cases:
                 prompts = [[{"role": "user", "content": text}] for text in texts]
                 measure = partial(rate, prompts=prompts, max_tokens=64, **settings)
-                compare(name, args.repeats, partial(measure, drafting), partial(measure, plain))
+                if args.only in name:
+                    compare(name, args.repeats, partial(measure, drafting), partial(measure, plain))
 
 
 def _small_model_in_4_bits(folder: Path) -> Path:

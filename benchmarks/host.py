@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire_backend.build import assemble_engine, freeze_heap
+from tokenwire_backend.cache.groups import Window
 from tokenwire_backend.engine.adapter_registry import AdapterRegistry
 from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.engine.loop import Engine
@@ -48,6 +49,10 @@ CASES = [  # sequences, their length, the queue's length, temperature
 class FreeModel:
     vocab_size = VOCAB
     attention_break_even = 1e9
+    cache_windows = (Window(),)
+    state_bytes = 0
+    is_encoder = False
+    classifier = None
     hidden = torch.zeros(1024, 1)
 
     def run(self, batch: TokenBatch, caches: Sequence[KVCache], slots_with_copies: frozenset[int]) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks import host
 from tests.support.engines import advance, assert_idle, request, run, submit
 from tests.support.toy_engine import toy_engine
 from tokenwire_backend.engine.sequence import Sequence
@@ -150,3 +151,7 @@ def test_one_call_drafts_for_the_whole_batch_within_the_budget():
     submit(engine, *(request(id, [id + 1], 9, ignore_eos=True) for id in range(3)))
     advance(engine, {}, steps=1)
     assert calls == [[4, 4, 4]] and engine.stats.draft_tokens == 4
+
+
+def test_the_host_benchmark_drives_todays_engine():
+    assert len(host.step_seconds(sequences=2, length=16, queue=1, temperature=0.0)) > 0
