@@ -153,5 +153,6 @@ def test_one_call_drafts_for_the_whole_batch_within_the_budget():
     assert calls == [[4, 4, 4]] and engine.stats.draft_tokens == 4
 
 
-def test_the_host_benchmark_drives_todays_engine():
-    assert len(host.step_seconds(sequences=2, length=16, queue=1, temperature=0.0)) > 0
+def test_the_host_benchmark_drives_todays_engine(monkeypatch):
+    monkeypatch.setattr(host, "freeze_heap", lambda: None)
+    assert len(host.step_seconds(sequences=2, length=16, queued=1, temperature=0.0)) == host.STEPS

@@ -226,7 +226,8 @@ class Scheduler:
         if self.cache.states:
             chunk.states = self.cache.states.advance(sequence, start, stop)
         sequence.account.charge(stop - start)
-        self.cache.commit(sequence)
+        if stop - sequence.num_committed >= self.cache.block_size:
+            self.cache.commit(sequence)
         return chunk
 
     def _release(self, sequence: Sequence) -> None:

@@ -20,6 +20,16 @@ _NO_ACCOUNT = Account()
 
 
 class Sequence:
+    # With over 30 attributes and no slots, CPython reads each more slowly, and a step reads thousands.
+    __slots__ = (
+        *("id", "request", "params", "adapter", "adapter_digest", "adapter_slot", "stop_ids", "tokens", "prompt_len"),
+        *("max_len", "images", "second_segment", "ended", "unsent_output"),
+        *("priority", "account", "arrival", "created", "started", "is_heavy"),
+        *("num_reserved", "num_computed", "num_committed", "num_shared", "blocks", "prompt_hashes", "output_hashes"),
+        *("table_row", "table_len", "processors", "packed_sampling", "in_flight_row", "proposer_state"),
+        *("hidden_positions", "pooler_state", "__weakref__"),
+    )
+
     def __init__(
         self, request: EngineRequest, *, max_len: int, stop_ids: frozenset[int], adapter: "LoadedAdapter | None" = None
     ) -> None:
