@@ -69,8 +69,8 @@ def test_it_agrees_with_start_up(inspect, tiny, flags):
 
 
 def test_it_gives_every_reason_and_note(inspect):
-    report = inspect("-pp", 2, "--uds", "s", "--max-n", 0, "--hf-overrides.model_type", "bert", "--swap-space", 4)
-    causes = ["--pipeline-parallel-size", "--uds", "--max-n", "'bert'"]
+    report = inspect("-pp", 2, "--uds", "s", "--max-n", 0, "--hf-overrides.model_type", "t5", "--swap-space", 4)
+    causes = ["--pipeline-parallel-size", "--uds", "--max-n", "'t5'"]
     assert all(cause in reason for cause, reason in zip(causes, report["refusals"], strict=True))
     assert [note.split()[0] for note in report["notes"]] == ["--swap-space"]
 
