@@ -80,7 +80,7 @@ def test_dummy_weights_with_another_tokenizer_need_only_a_config(tiny, tmp_path,
 def test_pooler_config(tiny):
     given = {"pooling_type": "MEAN", "use_activation": False}
     assert plan_model(options(tiny, pooler_config=given)).pooling == PoolingConfig("mean", normalize=False)
-    for refused in ({"pooling_type": "CLS"}, {"step_tag_id": 3}):
+    for refused in ({"pooling_type": "STEP"}, {"step_tag_id": 3}):
         with pytest.raises(SetupError, match=f"--pooler-config sets {min(refused)}"):
             plan_model(options(tiny, pooler_config=refused))
 

@@ -181,8 +181,9 @@ def test_the_commands_take_a_file(write, tokenwire, tmp_path):
 
 def test_pooling_follows_the_file(write):
     assert read_pooling(write(metadata={"llama.pooling_type": 1})).mode == "mean"
-    with pytest.raises(SetupError, match="pooling_type to 2"):
-        read_pooling(write(metadata={"llama.pooling_type": 2}))
+    assert read_pooling(write(metadata={"llama.pooling_type": 2})).mode == "cls"
+    with pytest.raises(SetupError, match="pooling_type to 4"):
+        read_pooling(write(metadata={"llama.pooling_type": 4}))
 
 
 def test_a_setting_that_is_not_applied_is_logged(write, caplog):

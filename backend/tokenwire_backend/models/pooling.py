@@ -87,7 +87,8 @@ def saved_max_length(folder: Path | None) -> int:
 
 def pooling_notes(folder: Path) -> list[str]:
     """What sentence-transformers would do for this checkpoint, and is not done here."""
-    if "message" not in _json_config(folder / "sentence_bert_config.json").section("modality_config"):
+    path = folder / "sentence_bert_config.json"
+    if is_gguf(folder) or "message" not in _json_config(path).section("modality_config"):
         return []
     return ["sentence-transformers puts this model's texts through its chat template. Here they are embedded as given"]
 
