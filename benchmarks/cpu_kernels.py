@@ -5,21 +5,18 @@ Every figure is the best of several runs. Measuring the limits needs a C compile
 """
 
 import argparse
-import ctypes
-import subprocess
-import tempfile
-import time
+import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
+from benchmarks.cpu_limits import best_time, measure_limits
 from tests.support.weight_cases import LAYOUTS, random_weight
 from tokenwire_kernels.cpu import CpuKernels
-from tokenwire_kernels.cpu.memory import untouched
+from tokenwire_kernels.cpu.arithmetic import BFLOAT16_UNITS, INTEGER_UNITS, Arithmetic, available_units
+from tokenwire_kernels.cpu.program import PanelWeight
 from tokenwire_kernels.cpu.threads import usable_cores
 from tokenwire_kernels.ops import (
     AttentionParams,
@@ -33,7 +30,6 @@ from tokenwire_kernels.weight import Quantization, Weight, packed_bytes
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "int8": torch.bfloat16}
 CACHE_DTYPES = {"bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
-VECTOR_BYTES = {"avx512": 64, "avx2": 32}
 BLOCK_SIZE = 16
 
 
@@ -51,6 +47,7 @@ class ModelShape:
 SHAPES = {
     "135m": ModelShape(30, 576, 1536, 9, 3, 64, 49152),
     "360m": ModelShape(32, 960, 2560, 15, 5, 64, 49152),
+    "1b": ModelShape(16, 2048, 8192, 32, 8, 64, 49152),
     "8b-layer": ModelShape(1, 4096, 14336, 32, 8, 128, 128256),
 }
 
@@ -61,36 +58,7 @@ class KernelCase:
     step: Callable[[], object]
     bytes_read: int
     flops: int = 0
-
-
-def best_time(run: Callable[[], object], repeats: int, threads: int) -> float:
-    clock = time.process_time if threads == 1 else time.perf_counter  # the first ignores other processes
-    times = []
-    for _ in range(repeats):
-        start = clock()
-        run()
-        times.append(clock() - start)
-    return min(times)
-
-
-def measure_limits(kernels: CpuKernels, size: int, repeats: int) -> tuple[float, float]:
-    """Bytes and floating-point operations a second, with the kernels' threads and vector width."""
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O2", "-march=native", "-ffp-contract=fast", f"-DBYTES={VECTOR_BYTES.get(kernels.isa, 16)}"]
-        source, built = Path(__file__).with_name("cpu_limits.c"), f"{folder}/limits.so"
-        subprocess.run(["cc", "-shared", "-fPIC", *flags, source, "-o", built], check=True)
-        library = ctypes.CDLL(built)
-    library.read_all.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    library.multiply_add.argtypes = [ctypes.c_size_t, ctypes.c_float]
-    threads, flops = kernels.threads, 10**9
-    data = untouched((threads, size // threads // 4096 * 4096), torch.uint8).fill_(0)
-    with ThreadPoolExecutor(threads) as pool:
-
-        def timed(work: Callable[[int], object]) -> float:
-            return best_time(lambda: list(pool.map(work, range(threads))), repeats, threads)
-
-        reading = timed(lambda thread: library.read_all(data[thread].data_ptr(), data.shape[1]))
-        return data.numel() / reading, threads * flops / timed(lambda _: library.multiply_add(flops, 0.5))
+    unit: str | None = None  # the dot unit that does them
 
 
 def linear_cases(kernels: CpuKernels, shape: ModelShape, dtype: str, row_counts: list[int]) -> Iterator[KernelCase]:
@@ -121,10 +89,14 @@ def linear_cases(kernels: CpuKernels, shape: ModelShape, dtype: str, row_counts:
             for matrix, (out, x) in zip(layer, buffers, strict=True):
                 kernels.linear(out, x, matrix, activation="silu" if matrix.gated else None)
 
+    first = layers[0][0]
+    assert isinstance(first, PanelWeight)
     for count in row_counts:
         buffers = [(torch.empty(count, n // (1 + gated)), torch.randn(count, k)) for n, k, gated in sizes]
         flops = 2 * count * shape.layers * sum(n * k for n, k, _ in sizes)
-        yield KernelCase(f"linear, {dtype}, {count} rows", kernels.record(partial(step, layers, buffers)), size, flops)
+        yield KernelCase(
+            f"linear, {dtype}, {count} rows", kernels.record(partial(step, layers, buffers)), size, flops, first.unit
+        )
 
 
 def attention_case(
@@ -155,6 +127,7 @@ def attention_case(
         kernels.record(step),
         shape.layers * (shared + sequences * (length - shared)) * shape.kv_heads * shape.head_dim * 2 * dtype.itemsize,
         shape.layers * pairs * shape.heads * shape.head_dim * 4,
+        kernels.arithmetic.bfloat16 if dtype is torch.bfloat16 else None,
     )
 
 
@@ -221,7 +194,14 @@ def cases(kernels: CpuKernels, arguments: argparse.Namespace) -> Iterator[Kernel
         for dtype in arguments.dtypes:
             yield from linear_cases(kernels, shape, dtype, arguments.rows)
     if "attention" in arguments.ops:
-        for settings in [(1, 1, 128, 0), (1, 1, 4096, 0), (16, 1, 168, 0), (8, 1, 824, 768), (1, 512, 1024, 0)]:
+        for settings in [
+            (1, 1, 128, 0),
+            (1, 1, 4096, 0),
+            (16, 1, 168, 0),
+            (8, 1, 824, 768),
+            (1, 512, 1024, 0),
+            (1, 128, 6144, 0),
+        ]:
             yield attention_case(kernels, shape, CACHE_DTYPES[arguments.cache_dtype], *settings)
     if "mixers" in arguments.ops:
         yield from mixer_cases(kernels)
@@ -239,17 +219,22 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 8, 16, 64, 512])
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--isa", choices=CpuKernels.available_isas())
+    units = available_units(BFLOAT16_UNITS + INTEGER_UNITS)
+    parser.add_argument("--units", nargs="*", choices=units, default=units, help="with none, all arithmetic is fp32")
     parser.add_argument("--repeats", type=int, default=7)
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)
-    kernels = CpuKernels(arguments.threads, arguments.isa)
-    bandwidth, peak = measure_limits(kernels, 256 << 20, arguments.repeats)
-    print(f"{kernels.isa}, {kernels.threads} threads: reads {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} GFLOP/s")
-    print(f"{'':56}{'ms':>9}{'GB/s':>8}{'GFLOP/s':>9}{'of limit':>10}")
+    chosen = (
+        next((unit for unit in kind if unit in arguments.units), None) for kind in (BFLOAT16_UNITS, INTEGER_UNITS)
+    )
+    kernels = CpuKernels(arguments.threads, arguments.isa, Arithmetic(*chosen))
+    limits = measure_limits(kernels, arguments.repeats)
+    print(f"{kernels.isa}, {kernels.threads} threads: {limits}")
+    print(f"{'':56}{'ms':>9}{'GB/s':>8}{'Gop/s':>9}{'of limit':>10}")
     for case in cases(kernels, arguments):
         seconds = best_time(case.step, arguments.repeats, kernels.threads)
-        share = max(case.bytes_read / bandwidth, case.flops / peak) / seconds
+        share = max(case.bytes_read / limits.bandwidth, case.flops / limits.peaks.get(case.unit, math.inf)) / seconds
         rates = f"{case.bytes_read / seconds / 1e9:8.1f}{case.flops / seconds / 1e9:9.0f}"
         print(f"{case.name:56}{seconds * 1e3:9.2f}{rates}{share:10.0%}", flush=True)
 

@@ -1,6 +1,7 @@
 """How much quantization raises perplexity: `python -m benchmarks.perplexity [MODEL [QUANTIZED ...]]`.
 
-Each QUANTIZED is a quantized copy of MODEL, or int8 or fp8 to quantize MODEL as it loads.
+Each QUANTIZED is a quantized copy of MODEL, or int8 or fp8 to quantize MODEL as it loads. Each is scored in fp32
+arithmetic, and then in this processor's fastest.
 
 The text is Python's own reference manual (`pydoc_data.topics`), so it differs a little between Python
 versions. Windows are spread evenly over it and scored from an empty context, on the CPU kernels.
@@ -22,6 +23,7 @@ from tokenwire_backend.models import build_model, load_weights, read_config
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.weights.formats.base import APPLIED_AT_LOAD
 from tokenwire_kernels.cpu import CpuKernels
+from tokenwire_kernels.cpu.choice import choose_kernels
 from tokenwire_kernels.cpu.threads import usable_cores
 from tokenwire_kernels.ops import Kernels, TokenBatch
 
@@ -38,21 +40,25 @@ def manual_windows(folder: Path, count: int, length: int) -> list[list[int]]:
 
 
 def perplexity(
-    folder: Path, kernels: Kernels, windows: Sequence[Sequence[int]], quantization: str | None = None
+    folder: Path,
+    kernels: Kernels,
+    windows: Sequence[Sequence[int]],
+    quantization: str | None = None,
+    dtype: torch.dtype | None = None,
 ) -> float:
     config, length = read_config(folder), len(windows[0])
-    model = build_model(config)
+    model, dtype = build_model(config), dtype or config.dtype
     load_weights(
         model,
         folder,
         kernels,
         TensorParallelGroup(),
-        dtype=config.dtype,
+        dtype=dtype,
         quantization=quantization,
         max_tokens=length,
         max_model_len=length,
     )
-    caches = model.new_caches(-(-length // _BLOCK), _BLOCK, config.dtype)
+    caches = model.new_caches(-(-length // _BLOCK), _BLOCK, dtype)
     logits, losses = torch.empty(length - 1, config.vocab_size), []
     for window in windows:
         model.run(_prefill(window[:-1]), caches)
@@ -86,6 +92,7 @@ def main() -> None:
     parser.add_argument("quantized", nargs="*", default=["int8", "fp8"])
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--length", type=int, default=512, help="tokens in a window")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="by default the checkpoint's")
     parser.add_argument("--threads", type=int, default=usable_cores())
     args = parser.parse_args()
 
@@ -94,14 +101,15 @@ def main() -> None:
     print(
         f"{args.model}: {len(windows)} windows of {args.length} tokens of Python {platform.python_version()}'s manual"
     )
-    full = perplexity(folder, kernels, windows)
-    print(f"{str(read_config(folder).dtype).removeprefix('torch.')} {full:.3f}", flush=True)
-    for name in args.quantized:
-        if name in APPLIED_AT_LOAD:
-            result = perplexity(folder, kernels, windows, name)
-        else:
-            result = perplexity(locate(name, weights=True), kernels, windows)
-        print(f"{name} {result:.3f}: {result / full - 1:+.2%}", flush=True)
+    fastest, dtype = choose_kernels(args.threads, False, print) or kernels, args.dtype and getattr(torch, args.dtype)
+    print(f"The fastest arithmetic has the units {fastest.arithmetic.units}")
+    full = 0.0
+    for name in [None, *args.quantized]:
+        copy, method = (folder, name) if name in (None, *APPLIED_AT_LOAD) else (locate(name, weights=True), None)
+        exact, fast = (perplexity(copy, each, windows, method, dtype) for each in (kernels, fastest))
+        full = full or exact
+        print(f"{name or 'as it is'} {exact:.3f}: {exact / full - 1:+.2%}", end="; ")
+        print(f"fastest {fast:.3f}: {fast / exact - 1:+.2%} more", flush=True)
 
 
 if __name__ == "__main__":

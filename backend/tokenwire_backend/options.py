@@ -55,6 +55,9 @@ class EngineOptions:
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "Where to run; auto takes a GPU if there is one")
     kernels: Literal["auto", "cpu", "triton", "reference"] = flag("auto", "The kernel set; only auto may fall back")
     threads: int | None = flag(None, "CPU threads for each rank; by default the cores that it may use", low=1)
+    cpu_arithmetic: Literal["auto", "float32"] = flag(
+        "auto", "auto multiplies bf16 and quantized weights in bf16 and in integers, where the processor can"
+    )
     tensor_parallel_size: int = flag(1, "Split the model over this many ranks", low=1)
     deterministic: bool = flag(False, "On a GPU, give the same tokens whatever the batch, as the CPU kernels always do")
     enforce_eager: bool = flag(False, "Launch each op on its own: no CUDA graphs or recorded steps")

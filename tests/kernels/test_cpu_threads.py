@@ -13,7 +13,7 @@ import torch
 
 from tests.support.kernel_cases import noise
 from tokenwire_kernels.cpu import CpuKernels
-from tokenwire_kernels.cpu.threads import usable_cores
+from tokenwire_kernels.cpu.threads import numa_placement, usable_cores
 from tokenwire_kernels.weight import Weight
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -110,6 +110,35 @@ def test_the_callers_floating_point_mode_is_left_as_it_was():
 def test_a_senseless_number_of_threads_is_refused(threads):
     with pytest.raises(ValueError, match="threads must be from 1"):
         CpuKernels(threads)
+
+
+@linux_only
+def test_workers_are_bound_to_their_processors_and_the_caller_is_not():
+    product(CpuKernels(1))()
+    allowed, before = os.sched_getaffinity(0), thread_ids()
+    kernels = CpuKernels(3)
+    kernels.bind_threads([{min(allowed)}, {max(allowed)}, {min(allowed)}])
+    masks = [os.sched_getaffinity(int(worker)) for worker in thread_ids() - before]
+    assert sorted(masks, key=min) == [{min(allowed)}, {max(allowed)}] and os.sched_getaffinity(0) == allowed
+    assert torch.equal(product(kernels)(), product(CpuKernels(1))())
+    assert kernels.shared_work()[0] == 2  # packing, and the product
+
+
+@pytest.mark.parametrize(
+    ("allowed", "threads", "rank", "ranks", "expected"),
+    [
+        (range(8), 4, 0, 1, [{0, 1, 4, 5}] * 2 + [{2, 3, 6, 7}] * 2),
+        (range(8), 3, 1, 2, [{2, 3, 6, 7}] * 3),
+        ([0, 1, 4, 7], 4, 0, 1, [{0, 1, 4}] * 3 + [{7}]),
+        ([0, 1, 4], 3, 0, 1, []),
+    ],
+)
+def test_threads_and_ranks_are_spread_over_numa_nodes(tmp_path, monkeypatch, allowed, threads, rank, ranks, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    for node, processors in {2: [0, 1, 4, 5], 3: [], 10: [2, 3, 6, 7]}.items():
+        for name in ["list", "map", *processors]:
+            (tmp_path / f"sys/devices/system/node/node{node}/cpu{name}").mkdir(parents=True)
+    assert numa_placement(threads, rank, ranks, tmp_path) == expected
 
 
 V1 = "sys/fs/cgroup/cpu/docker/cpu.cfs_"

@@ -1,4 +1,4 @@
-"""The CPU kernels, with their C side built another way and run in another process: for ARM, or with sanitizers."""
+"""The CPU kernels, with their C side built another way and run in another process: for ARM, or with emulation."""
 
 import ctypes
 import struct
@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 
 from tokenwire_kernels.cpu import CpuKernels
+from tokenwire_kernels.cpu.arithmetic import FLOAT32
 
 SOURCES = Path(__file__).parents[2] / "kernels/tokenwire_kernels/cpu/csrc"
 
 
 def build(folder, isa, compiler):
-    sources = [Path(__file__).with_suffix(".c"), SOURCES / "pool.c", SOURCES / f"isa_{isa}.c"]
+    sources = [Path(__file__).with_suffix(".c"), SOURCES / "pool.c", SOURCES / f"isa_{isa}.c", *SOURCES.glob("dot*.c")]
     flags = ["-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}", f"-DENTRY=run_{isa}"]
     subprocess.run([*compiler, *flags, *sources, "-lm", "-o", folder / isa], check=True)
     return folder / isa
@@ -33,8 +34,9 @@ def regions_of(program):
 class ForeignKernels(CpuKernels):
     """Sends each op, with the memory that it names, to `command`. It cannot record."""
 
-    def __init__(self, command):
+    def __init__(self, command, arithmetic=FLOAT32):
         super().__init__(1)
+        self.arithmetic = arithmetic
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def close(self):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 
 import torch
 
@@ -28,7 +29,11 @@ log = logging.getLogger(__name__)
 
 
 class KernelChoice:
-    def __init__(self, options: EngineOptions, device: Device, model: CausalLM, threads: int) -> None:
+    def __init__(
+        self, options: EngineOptions, device: Device, model: CausalLM, threads: int, placement: Sequence[set[int]] = ()
+    ) -> None:
+        """`placement` has the processors for each CPU thread, if it matters where they run."""
+        self._placement = placement
         self._options = options
         self._device = device
         self.fallbacks: list[str] = []  # the parts that run a slower way than they should
@@ -115,12 +120,23 @@ class KernelChoice:
 
     def _cpu(self, threads: int) -> Kernels:
         try:
-            from tokenwire_kernels.cpu import CpuKernels
+            from tokenwire_kernels.cpu.choice import choose_kernels
         except ImportError:
             raise _Unusable("the C kernels were not built (install a C compiler, then reinstall tokenwire)") from None
-        kernels = CpuKernels(threads)
-        self._hardware = kernels.isa
-        self.description = f"the cpu kernels ({kernels.isa}, {threads} thread{'s' * (threads > 1)})"
+
+        def report(path: str) -> None:
+            problem = f"the cpu kernels' {path} path gave a wrong result in its self-check"
+            self.fall_back(path, problem, "a slower one is used")
+
+        kernels = choose_kernels(threads, self._options.cpu_arithmetic == "float32", report)
+        if kernels is None:
+            raise _Unusable("no path of the cpu kernels passed its self-check")
+        kernels.bind_threads(self._placement)
+        self._hardware = " ".join([kernels.isa, *kernels.arithmetic.fingerprint])
+        details = [kernels.isa, *kernels.arithmetic.units, f"{threads} thread{'s' * (threads > 1)}"]
+        if self._placement:
+            details.append(f"bound to {len(set(map(frozenset, self._placement)))} of the NUMA nodes")
+        self.description = f"the cpu kernels ({', '.join(details)})"
         return kernels
 
     def _triton(self) -> Kernels:

@@ -24,7 +24,7 @@ from tokenwire_backend.runtime.sizing import MemoryBudget, fit_context, format_b
 from tokenwire_backend.sampling.sampler import Sampler
 from tokenwire_backend.weights.adapter_weights import LoraCapacity
 from tokenwire_backend.weights.adapters import LoraAdapter
-from tokenwire_kernels.cpu.threads import usable_cores
+from tokenwire_kernels.cpu.threads import numa_placement, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def start_worker(
     lora = lora_capacity(options, adapters)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
     threads = options.threads or max(1, usable_cores() // local_ranks)
-    choice = KernelChoice(options, device, model, threads)
+    choice = KernelChoice(options, device, model, threads, numa_placement(threads, group.local_rank, local_ranks))
     kernels = choice.kernels
     budget = MemoryBudget(device, options, sharers=local_ranks if device.kind == "cpu" else 1)
 

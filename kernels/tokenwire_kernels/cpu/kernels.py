@@ -4,14 +4,22 @@ Outside `record`, each op is a one-op program that runs at once, so eager and re
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, float32, int32
 
 from tokenwire_kernels.cpu import mixers, routing
-from tokenwire_kernels.cpu._native import isas, start
+from tokenwire_kernels.cpu._native import bind_thread, isas, start, usage
+from tokenwire_kernels.cpu.arithmetic import (
+    BFLOAT16_UNITS,
+    FLOAT32,
+    INTEGER_UNITS,
+    UNIT_NUMBERS,
+    Arithmetic,
+    available_units,
+)
 from tokenwire_kernels.cpu.guard import RecordingGuard, unguarded
 from tokenwire_kernels.cpu.memory import Arena, untouched
 from tokenwire_kernels.cpu.packer import FLOATS, PanelPacker
@@ -55,9 +63,12 @@ class CpuKernels(Kernels):
     batch_invariant = True
     device = torch.device("cpu")
 
-    def __init__(self, threads: int, isa: str | None = None) -> None:
+    def __init__(self, threads: int, isa: str | None = None, arithmetic: Arithmetic = FLOAT32) -> None:
         """`threads` includes the calling thread. `isa` is one of `available_isas()`, and by default the fastest."""
+        for unit, kind in (arithmetic.bfloat16, BFLOAT16_UNITS), (arithmetic.integer, INTEGER_UNITS):
+            require(unit in (None, *available_units(kind)), f"this processor cannot multiply with '{unit}'")
         self.threads = threads
+        self.arithmetic = arithmetic
         self.isa = isa or isas()[0]
         self._context = start(threads, self.isa)
         self._arena = Arena()
@@ -66,6 +77,16 @@ class CpuKernels(Kernels):
     @staticmethod
     def available_isas() -> tuple[str, ...]:
         return isas()
+
+    def bind_threads(self, processors: Sequence[Collection[int]]) -> None:
+        """Keeps each thread but the first, which is whichever one calls an op, on its own set of processors."""
+        for thread, allowed in enumerate(processors[1:], 1):
+            mask = sum(1 << processor for processor in allowed)
+            bind_thread(self._context, thread, mask.to_bytes(max(allowed) // 64 * 8 + 8, "little"))
+
+    def shared_work(self) -> tuple[int, float]:
+        """How many jobs the threads have shared so far, each of which ends in a barrier, and their seconds."""
+        return usage(self._context)
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return float32
@@ -85,7 +106,8 @@ class CpuKernels(Kernels):
         if lora is not None:
             dtype = lora_dtype(weight, dtype)
             lora = LoraStack(lora.a.to(dtype), lora.b.to(dtype))
-        return PanelPacker(self._arena, self._context, self._submit).pack(parts, bias, gated, lora, quantize == "int8")
+        packer = PanelPacker(self._arena, self._context, self._submit)
+        return packer.pack(parts, bias, gated, lora, quantize == "int8", self.arithmetic)
 
     def write_lora(self, matrix: PackedWeight, first: int, updates: LoraStack) -> None:
         PanelPacker(self._arena, self._context, self._submit).write_lora(matrix, first, updates)
@@ -267,7 +289,7 @@ class CpuKernels(Kernels):
         p.add(
             OpKind.ATTENTION,
             p.attention_layer(qkv, cache, params),
-            "9q2d5q",
+            "9q2d6q",
             p.address("out", out, float32, qkv.shape[0], params.num_heads * params.head_dim),
             p.address("query_starts", batch.query_starts, int32, sequences + 1),
             p.address("context_lens", batch.context_lens, int32, sequences),
@@ -284,6 +306,7 @@ class CpuKernels(Kernels):
             p.address("visible_ends", batch.visible_ends, int32, qkv.shape[0]),
             p.address("position_bias", params.position_bias, float32, params.num_heads, 2 * bias_reach),
             bias_reach,
+            UNIT_NUMBERS[self.arithmetic.bfloat16 if cache.keys.dtype is torch.bfloat16 else None],
         )
         self._submit(p)
 

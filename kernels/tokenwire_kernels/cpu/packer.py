@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenwire_kernels.codes import CODE_TYPES
-from tokenwire_kernels.cpu._native import PANEL, STRIP
+from tokenwire_kernels.cpu._native import GROUP, PANEL, STRIP
+from tokenwire_kernels.cpu.arithmetic import FLOAT32, Arithmetic, input_group_size
 from tokenwire_kernels.cpu.memory import Arena
 from tokenwire_kernels.cpu.program import TYPES, OpKind, PanelScaling, PanelWeight, Program, packed_shapes, require
 from tokenwire_kernels.ops import LoraStack, PackedWeight
@@ -28,9 +29,15 @@ class PanelPacker:
         self._arena, self._context, self._run = arena, context, run
 
     def pack(
-        self, parts: list[Weight], bias: Tensor | None, gated: bool, lora: LoraStack | None, int8: bool
+        self,
+        parts: list[Weight],
+        bias: Tensor | None,
+        gated: bool,
+        lora: LoraStack | None,
+        int8: bool,
+        arithmetic: Arithmetic,
     ) -> PanelWeight:
-        """`lora` already has the type to store it in."""
+        """`lora` already has the type to store it in, and is always multiplied in fp32."""
         shape, sizes = parts[0].shape, [part.shape[-2] for part in parts]
         require(
             bias is None or bias.shape == (*shape[:-2], sum(sizes)), f"the bias must be {[*shape[:-2], sum(sizes)]}"
@@ -47,7 +54,7 @@ class PanelPacker:
         for index, part in enumerate(parts):
             rows = slice(sum(sizes[:index]), sum(sizes[: index + 1]))
             own_bias = None if bias is None else bias[..., rows].detach().to(torch.float32, copy=True).contiguous()
-            matrix = replace(self._matrix(part, interleaved, int8), bias=own_bias)
+            matrix = replace(self._matrix(part, interleaved, int8, arithmetic), bias=own_bias)
             if a is not None and lora is not None:
                 b = self._matrix(Weight(lora.b[:, rows]), interleaved)
                 matrix = replace(matrix, lora=LoraStack(a.weight, b.weight), lora_stacks=(a, b))
@@ -64,7 +71,9 @@ class PanelPacker:
                 panels = self._matrix(Weight(values.to(stack.weight.dtype)), stack.gated).weight
                 stack.weight[first : first + len(values)].copy_(panels)
 
-    def _matrix(self, weight: Weight, gated: bool = False, int8: bool = False) -> PanelWeight:
+    def _matrix(
+        self, weight: Weight, gated: bool = False, int8: bool = False, arithmetic: Arithmetic = FLOAT32
+    ) -> PanelWeight:
         codes, quantized = weight.codes, weight.format != "float"
         on_cpu = all(tensor.is_cpu for tensor in (codes, *weight.tables.values()))
         require(on_cpu and (quantized or codes.dtype in FLOATS), f"cannot pack {codes.dtype} weights on {codes.device}")
@@ -74,6 +83,10 @@ class PanelPacker:
         require(not (gated and columns % 2), "a gated matrix needs an even number of rows")
         bits = CODE_TYPES[weight.format].bits if quantized else 8
         weight_shape, scale_shape = packed_shapes(count, columns, depth, gated, bits)
+        scaling, input_group = self._scaling(weight, gated) if quantized else None, 0
+        if arithmetic.integer and weight.format != "fp8":
+            input_group = input_group_size(scaling.groups) if scaling else GROUP * int8
+        is_bfloat16 = codes.dtype is torch.bfloat16 and not int8
         matrix = PanelWeight(
             out_features=columns,
             in_features=depth,
@@ -81,7 +94,9 @@ class PanelPacker:
             weight=self._arena.empty(weight_shape, torch.uint8 if quantized else torch.int8 if int8 else codes.dtype),
             scale=self._arena.empty(scale_shape, torch.float32) if int8 else None,
             experts=count if codes.ndim == 3 else 0,
-            scaling=self._scaling(weight, gated) if quantized else None,
+            scaling=scaling,
+            unit=arithmetic.integer if input_group else arithmetic.bfloat16 if is_bfloat16 else None,
+            input_group=input_group,
         )
         p = Program(self._context)  # runs at once, even while recording
         p.add(OpKind.PACK, p.matrix(matrix), "5q", p.hold(stack), TYPES[stack.dtype], *stack.stride())

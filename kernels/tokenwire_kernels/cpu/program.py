@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tokenwire_kernels.codes import CODE_TYPES, Format
 from tokenwire_kernels.cpu._native import GROUP, PANEL, STRIP, run
+from tokenwire_kernels.cpu.arithmetic import UNIT_NUMBERS
 from tokenwire_kernels.ops import AttentionParams, KVCache, NormParams, PackedWeight
 from tokenwire_kernels.weight import TABLES
 
@@ -43,7 +44,7 @@ ACTIVATIONS = {
 UP_ACTIVATIONS: dict[str | None, str] = {"clamped_swiglu": "clamped_up", "clamped_silu": "limited_up"}
 NO_ROWS = bytes(32)
 _NO_SCALING = bytes(128)
-_NO_MATRIX = bytes(64) + _NO_SCALING
+_NO_MATRIX = bytes(80) + _NO_SCALING
 NO_MATRIX_WITH_LORA = 3 * _NO_MATRIX
 _NO_NORM = bytes(32)
 _NO_VIEW = bytes(56)
@@ -134,6 +135,8 @@ class PanelWeight(PackedWeight):
 
     lora_stacks: "tuple[PanelWeight, PanelWeight] | None" = None  # `lora.a` and `lora.b`, with their shapes
     scaling: PanelScaling | None = None
+    unit: str | None = None  # of arithmetic.py
+    input_group: int = 0  # for an integer unit, the inputs that share a scale
 
     @cached_property
     def fields(self) -> bytes:
@@ -143,7 +146,7 @@ class PanelWeight(PackedWeight):
         require((self.scale is not None) == (dtype is torch.int8), "int8 weights, and only they, have scales")
         bias_shape = (count, self.out_features) if self.experts else (self.out_features,)
         return struct.pack(
-            "8q",
+            "10q",
             _checked("a packed weight", self.weight, dtype, weight_shape),
             0 if self.scale is None else _checked("scale", self.scale, torch.float32, scale_shape),
             0 if self.bias is None else _checked("bias", self.bias, torch.float32, bias_shape),
@@ -152,6 +155,8 @@ class PanelWeight(PackedWeight):
             self.in_features,
             self.gated,
             count,
+            UNIT_NUMBERS[self.unit],
+            self.input_group,
         ) + (_NO_SCALING if scaling is None else scaling.fields(*weight_shape[:3]))
 
 

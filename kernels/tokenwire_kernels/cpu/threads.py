@@ -1,4 +1,4 @@
-"""How many threads this process can keep busy."""
+"""How many threads this process can keep busy, and on which NUMA node each should stay."""
 
 import math
 import os
@@ -13,6 +13,22 @@ def usable_cores(root: Path = Path("/")) -> int:
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.floor(min([cores, *_quotas(root)])))
+
+
+def numa_placement(threads: int, rank: int = 0, ranks: int = 1, root: Path = Path("/")) -> list[set[int]]:
+    """For each thread, the processors of its NUMA node that this process may use. Empty if there is just one node.
+
+    The machine's `ranks` share its processors in the order of their nodes, and so do a rank's threads. A thread
+    packs the same part of each matrix that it later multiplies, and Linux puts a page on the node that first writes it.
+    """
+    folders = sorted((root / "sys/devices/system/node").glob("node[0-9]*"), key=lambda folder: int(folder.name[4:]))
+    nodes = [{int(link.name[3:]) for link in folder.glob("cpu[0-9]*")} & os.sched_getaffinity(0) for folder in folders]
+    if sum(map(bool, nodes)) < 2:
+        return []
+    by_processor = [node for node in nodes for _ in node]
+    return [
+        by_processor[(rank * threads + thread) * len(by_processor) // (ranks * threads)] for thread in range(threads)
+    ]
 
 
 def _quotas(root: Path) -> Iterator[float]:

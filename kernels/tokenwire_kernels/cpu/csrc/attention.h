@@ -78,7 +78,8 @@ INLINE const float *bias_of(const struct attention_plan *plan, const struct task
 
 /* A thread's scratch. */
 struct attention_scratch {
-    float *scores, *queries;
+    struct tile_scratch *tile;
+    void *queries;
     void *merged, *latest; /* softmax states: of the task's rows, and of one tile's */
     char *spare;
     int64_t *offsets;
@@ -86,12 +87,12 @@ struct attention_scratch {
 };
 
 INLINE struct attention_scratch lay_out_scratch(const struct attention_layer *layer, uintptr_t start) {
-    uintptr_t queries = start + TILE_ROWS * CHUNK * sizeof(float);
+    uintptr_t queries = start + sizeof(struct tile_scratch) + page_bytes(layer);
     uintptr_t merged = queries + TILE_ROWS * layer->head_dim * sizeof(float);
     uintptr_t latest = merged + TASK_ROWS * state_bytes(layer), spare = latest + TILE_ROWS * state_bytes(layer);
     uintptr_t offsets = spare + (layer->block_size < PANEL ? 2 * CHUNK_PAGES * page_bytes(layer) : 0);
     uintptr_t end = offsets + layer->head_dim / PANEL * sizeof(int64_t);
-    return (struct attention_scratch){(float *)start, (float *)queries,   (void *)merged, (void *)latest,
+    return (struct attention_scratch){(void *)start, (void *)queries,   (void *)merged, (void *)latest,
                                       (char *)spare,  (int64_t *)offsets, end - start};
 }
 
@@ -106,17 +107,23 @@ static void attend_segment(const struct attention_plan *plan, const struct segme
         struct queries q = {d->queries, d->offsets, .rows = segment->first_row + split_point(rows, tiles, t + 1) - row};
         for (int64_t r = 0; r < q.rows; r++) {
             const float *query = layer->qkv.data + head_offset(plan, task, row + r, layer->qkv.stride);
-            for (uint64_t i = 0; i < (uint64_t)size; i += LANES)
-                store(d->queries + (i / PANEL * q.rows + r) * PANEL + i % PANEL, load(query + i) * scale);
+            for (uint64_t i = 0; i < (uint64_t)size; i += LANES) {
+                const int64_t at = (i / PANEL * q.rows + r) * PANEL + i % PANEL;
+                if (plan->op->unit) {
+                    store_bfloat16((uint16_t *)d->queries + at, load(query + i) * scale);
+                } else {
+                    store((float *)d->queries + at, load(query + i) * scale);
+                }
+            }
             q.spans[r] = span_in(token_of(plan, row + r), segment->chunk);
             if (plan->op->position_bias) q.biases[r] = bias_of(plan, task, row + r) + segment->chunk * CHUNK;
         }
         const int64_t index = row - task->first_row;
         if (task->states >= 0) {
             int64_t at = task->states + (segment->chunk - task->first_chunk) * task->rows + index;
-            attend_chunk(plan->op, chunk, &q, d->scores, state_at(layer, plan->states, at));
+            attend_chunk(plan->op, chunk, &q, d->tile, state_at(layer, plan->states, at));
         } else {
-            attend_chunk(plan->op, chunk, &q, d->scores, d->latest);
+            attend_chunk(plan->op, chunk, &q, d->tile, d->latest);
             for (int64_t r = 0; r < q.rows; r++)
                 merge_states(state_at(layer, d->merged, index + r), state_at(layer, d->latest, r), size);
         }

@@ -66,8 +66,10 @@ INLINE void mask_scores(float *scores, int page, struct span span) {
     }
 }
 
-/* Turns a row's scores into weights. Its PANEL scores for each page are `stride` apart. */
-INLINE void softmax_chunk(float *scores, int64_t stride, struct span span, float cap, struct softmax_state *state) {
+/* Turns a row's scores into weights: in place, or else as bf16 in `rounded`. In both, its PANEL numbers for each
+ * page are `stride` apart. */
+INLINE void softmax_chunk(float *scores, uint16_t *rounded, int64_t stride, struct span span, float cap,
+ struct softmax_state *state) {
     const int first_page = span.first / PANEL, last_page = (span.end - 1) / PANEL;
     float *first = scores + first_page * stride, *last = scores + last_page * stride;
     for (float *at = first; cap && at <= last; at += stride) {
@@ -86,7 +88,8 @@ INLINE void softmax_chunk(float *scores, int64_t stride, struct span span, float
     for (float *at = first; at <= last; at += stride) {
         FOR_UNROLLED (int part = 0; part < PARTS; part++) {
             vec weights = exp_of(load(at + part * LANES) - max_score);
-            store(at + part * LANES, weights);
+            if (rounded) store_uint16(rounded + (at - scores) + part * LANES, ((uvec)weights + 0x8000) >> 16);
+            if (!rounded) store(at + part * LANES, weights);
             sums[part] += weights;
         }
     }
@@ -107,8 +110,27 @@ INLINE void add_values(enum type type, const struct chunk *chunk, const float *w
     }
 }
 
+/* A thread's scratch for one tile. */
+struct tile_scratch {
+    float scores[CHUNK * TILE_ROWS];     /* [CHUNK_PAGES][rows][PANEL] */
+    uint16_t weights[CHUNK * TILE_ROWS]; /* likewise, for a dot unit */
+    _Alignas(64) char page[];            /* bf16 values, with zeros for the tokens that a row does not see */
+};
+
+/* Fills `to` with a page of bf16 values, of which only those in the span are kept. */
+INLINE void mask_values(char *to, const char *page, struct span span, int64_t size) {
+    for (int k = 0; k < PANEL; k += 2) {
+        const uint32_t even = k >= span.first && k < span.end, odd = k + 1 >= span.first && k + 1 < span.end;
+        const uint32_t mask = even * 0xFFFF | odd * 0xFFFF0000;
+        for (int64_t at = 2 * k * PANEL; at < 2 * size * PANEL; at += slab_bytes(BFLOAT16)) {
+            FOR_UNROLLED (int i = 0; i < PANEL; i += LANES)
+                store(to + at + 4 * i, (vec)((uvec)load(page + at + 4 * i) & mask));
+        }
+    }
+}
+
 struct queries {
-    const float *x;         /* [head_dim / PANEL][rows][PANEL], already scaled */
+    const void *x;          /* [head_dim / PANEL][rows][PANEL], already scaled; bf16 for a dot unit */
     const int64_t *offsets; /* of the slabs in a page */
     int64_t rows;
     struct span spans[TILE_ROWS];   /* from the start of the chunk; both ends are sorted by row */
@@ -122,54 +144,97 @@ INLINE void add_bias(float *scores, int64_t stride, struct span span, const floa
     }
 }
 
-/* Writes a softmax state for each row. `scores` is scratch, and becomes [CHUNK_PAGES][rows][PANEL]. */
-static void attend_chunk(const struct attention_op *op, struct chunk *chunk, const struct queries *q, float *scores,
-                         void *states) {
+INLINE void multiply_pages(const struct attention_op *op, int64_t rows, int panels, const struct product *product) {
+    if (op->unit) {
+        DOT_UNITS[op->unit]->multiply_bfloat16(rows, panels, product);
+    } else {
+        multiply(op->layer.type, rows, panels, product);
+    }
+}
+
+/* Adds to the states from `first` on, for each pair of panels of the values. The rest of `product` is set. */
+INLINE void multiply_values(const struct attention_op *op, const char *values, int64_t rows, struct product *product,
+                            struct softmax_state *first) {
+    const int64_t steps = op->layer.head_dim / PANEL, slab = slab_bytes(op->layer.type);
+    product->y_row = state_bytes(&op->layer) / sizeof(float);
+    product->y_panel = PANEL;
+    product->resume = true;
+    for (int64_t step = 0; step < steps; step += 2) {
+        const int panels = min_int(2, steps - step);
+        product->panels[0] = values + step * slab;
+        product->panels[1] = values + (step + panels - 1) * slab;
+        product->y = first->values + step * PANEL;
+        multiply_pages(op, rows, panels, product);
+    }
+}
+
+/* Adds the values that some rows see at one ragged end of the chunk: each row's span, cut to `limits`. */
+static void add_ragged_values(const struct attention_op *op, const struct chunk *chunk, const struct queries *q,
+                              struct span limits, struct tile_scratch *scratch, void *states) {
     const struct attention_layer *layer = &op->layer;
-    const enum type type = layer->type;
-    const int64_t rows = q->rows, size = layer->head_dim, steps = size / PANEL, stride = rows * PANEL;
+    const int64_t stride = q->rows * PANEL;
+    for (int64_t r = 0, rows; r < q->rows; r += rows) {
+        const struct span span = {max_int(q->spans[r].first, limits.first), min_int(q->spans[r].end, limits.end)};
+        rows = 1;
+        if (!op->unit) {
+            WITH_SLAB_TYPE(layer->type, add_values, chunk, scratch->scores + r * PANEL, stride, span.first, span.end,
+                           state_at(layer, states, r)->values, layer->head_dim);
+            continue;
+        }
+        /* A dot unit takes whole pages. The heads of one token share a masked copy. */
+        while (r + rows < q->rows && !memcmp(&q->spans[r], &q->spans[r + rows], sizeof span)) rows++;
+        for (int at = span.first / PANEL * PANEL; span.first < span.end && at < span.end; at += PANEL) {
+            const struct span in_page = {span.first - at, span.end - at};
+            mask_values(scratch->page, chunk->values + chunk->pages[at / PANEL], in_page, layer->head_dim);
+            struct prefetcher nothing = {0};
+            struct product product = {scratch->weights + at * q->rows + r * PANEL, .offsets = &(int64_t){0}, .steps = 1,
+                                      .prefetch = &nothing};
+            multiply_values(op, scratch->page, rows, &product, state_at(layer, states, r));
+        }
+    }
+}
+
+/* Writes a softmax state for each row. */
+static void attend_chunk(const struct attention_op *op, struct chunk *chunk, const struct queries *q,
+                         struct tile_scratch *scratch, void *states) {
+    const struct attention_layer *layer = &op->layer;
+    const int64_t rows = q->rows, size = layer->head_dim, stride = rows * PANEL;
     const struct span *spans = q->spans, *last = &spans[rows - 1];
     for (int64_t r = 0; r < rows; r++) clear_state(state_at(layer, states, r), size);
     if (spans[0].first >= last->end) return;
 
-    struct product product = {q->x,           .offsets = q->offsets, .steps = steps,
+    struct product product = {q->x,           .offsets = q->offsets, .steps = size / PANEL,
                               .y_row = PANEL, .y_panel = stride,     .prefetch = &chunk->prefetch};
     for (int page = spans[0].first / PANEL, end = divide_up(last->end, PANEL); page < end; page += 2) {
         int panels = min_int(2, end - page);
         product.panels[0] = chunk->keys + chunk->pages[page];
         product.panels[1] = chunk->keys + chunk->pages[page + panels - 1];
-        product.y = scores + page * stride;
-        multiply(type, rows, panels, &product);
+        product.y = scratch->scores + page * stride;
+        multiply_pages(op, rows, panels, &product);
     }
 
-    /* The pages that every row sees whole go through the tile; the ragged ends go row by row. */
-    const int whole_first = round_up(last->first, PANEL),
-              whole_end = max_int(whole_first, spans[0].end / PANEL * PANEL);
     for (int64_t r = 0; r < rows; r++) {
         if (spans[r].first == spans[r].end) continue;
         struct softmax_state *state = state_at(layer, states, r);
-        if (op->position_bias) add_bias(scores + r * PANEL, stride, spans[r], q->biases[r]);
-        softmax_chunk(scores + r * PANEL, stride, spans[r], op->soft_cap, state);
-        WITH_SLAB_TYPE(type, add_values, chunk, scores + r * PANEL, stride, spans[r].first,
-                       min_int(spans[r].end, whole_first), state->values, size);
+        float *scores = scratch->scores + r * PANEL;
+        if (op->position_bias) add_bias(scores, stride, spans[r], q->biases[r]);
+        if (op->unit) {
+            softmax_chunk(scores, scratch->weights + r * PANEL, stride, spans[r], op->soft_cap, state);
+        } else {
+            softmax_chunk(scores, NULL, stride, spans[r], op->soft_cap, state);
+        }
     }
+
+    /* The pages that every row sees whole go through one tile, between the two ragged ends. */
+    const int whole_first = round_up(last->first, PANEL),
+              whole_end = max_int(whole_first, spans[0].end / PANEL * PANEL);
+    if (spans[0].first < whole_first) add_ragged_values(op, chunk, q, (struct span){0, whole_first}, scratch, states);
     product = (struct product){
-        .x = scores + whole_first * rows,
+        .x = op->unit ? (void *)(scratch->weights + whole_first * rows) : scratch->scores + whole_first * rows,
         .offsets = chunk->pages + whole_first / PANEL,
         .steps = (whole_end - whole_first) / PANEL,
-        .y_row = state_bytes(layer) / sizeof(float),
-        .y_panel = PANEL,
-        .resume = true,
         .prefetch = &chunk->prefetch,
     };
-    for (int64_t step = 0; product.steps && step < steps; step += 2) {
-        int panels = min_int(2, steps - step);
-        product.panels[0] = chunk->values + q->offsets[step];
-        product.panels[1] = chunk->values + q->offsets[step + panels - 1];
-        product.y = state_at(layer, states, 0)->values + step * PANEL;
-        multiply(type, rows, panels, &product);
-    }
-    for (int64_t r = 0; r < rows; r++)
-        WITH_SLAB_TYPE(type, add_values, chunk, scores + r * PANEL, stride, whole_end, spans[r].end,
-                       state_at(layer, states, r)->values, size);
+    if (product.steps) multiply_values(op, chunk->values, rows, &product, states);
+    if (last->end > whole_end) add_ragged_values(op, chunk, q, (struct span){whole_end, CHUNK}, scratch, states);
 }

@@ -4,8 +4,11 @@
 #include "panels.h"
 #include "tile.h"
 #include "quantized.h"
+#include "quads.h"
+#include "integer.h"
 
 #include "pack.h"
+#include "bands.h"
 #include "matmul.h"
 #include "linear.h"
 #include "experts.h"

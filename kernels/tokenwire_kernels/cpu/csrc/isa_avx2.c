@@ -1,14 +1,11 @@
 /* The kernels for AVX2. vector.h says what an instruction set must define. */
-#include "program.h"
+#include "dot.h"
+#include "target.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma,f16c")
-#endif
+BEGIN_TARGET("avx2,fma,f16c")
 
 #define RUN run_avx2
 #define LANES 8
@@ -30,6 +27,21 @@ INLINE vec load_float8(const void *from) {
     return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7) & _mm_set1_epi16(~0x4000));
 }
 
+INLINE void store_int8(void *to, ivec x) {
+    __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64(to, _mm_packs_epi16(halves, halves));
+}
+
+INLINE void store_uint16(void *to, uvec x) {
+    _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
+}
+
+INLINE int32_t reduce_integers(ivec x) {
+    x += (ivec)_mm256_permute2x128_si256((__m256i)x, (__m256i)x, 1);
+    x += (ivec)_mm256_shuffle_epi32((__m256i)x, 0x4E);
+    return x[0] + x[1];
+}
+
 INLINE float reduce_max(vec x) {
     x = max_vec(x, _mm256_permute2f128_ps(x, x, 1));
     x = max_vec(x, _mm256_permute_ps(x, 0x4E));
@@ -38,7 +50,5 @@ INLINE float reduce_max(vec x) {
 
 #include "interpreter.h"
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

@@ -1,7 +1,7 @@
 /* The kernels for any other processor, in the compiler's generic vectors.
  *
  * It may have no fused multiply-add, so this path rounds twice and its last bits differ from the others'. */
-#include "program.h"
+#include "dot.h"
 
 #define RUN run_portable
 #define LANES 4
@@ -12,6 +12,7 @@
 INLINE vec fmadd(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec max_vec(vec a, vec b) { return blend(a > b, a, b); }
 INLINE vec min_vec(vec a, vec b) { return blend(a < b, a, b); }
+INLINE int32_t reduce_integers(ivec x) { return x[0] + x[1] + x[2] + x[3]; }
 
 INLINE bool any_at_least(vec a, vec b) {
     ivec found = a >= b;
@@ -55,6 +56,9 @@ INLINE uint16_t to_float16(float x) {
     uint32_t bits = bits_of(x) - ((127 - 15) << 23);
     return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
 }
+
+INLINE void store_int8(void *to, ivec x) { memcpy(to, (int8_t[]){x[0], x[1], x[2], x[3]}, LANES); }
+INLINE void store_uint16(void *to, uvec x) { memcpy(to, (uint16_t[]){x[0], x[1], x[2], x[3]}, 2 * LANES); }
 
 INLINE float reduce_max(vec x) {
     x = max_vec(x, (vec){x[2], x[3]});

@@ -1,17 +1,12 @@
 /* Rows times a packed matrix, or each row times its own matrix of a stack.
  *
- * The rows are cut into bands, and a piece of work is one band times a few strips. A thread copies a
- * band into the order that the tiles read it in, and keeps that copy for its next piece. */
+ * A piece of work is one band of rows times a few strips. In fp32 arithmetic, a thread copies a band into
+ * the order that the tiles read it in, and keeps that copy for its next piece. */
 
 enum {
-    BAND_ROWS = 96,        /* enough arithmetic on each weight to hide the time to fetch it */
     BLOCK_STEPS = 16,      /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
     MAX_STRIPS = 4,        /* in a piece */
     PREFETCH_BYTES = 8192, /* how far ahead to prefetch weights */
-};
-
-struct band {
-    int64_t first, rows, matrix;
 };
 
 struct lora {
@@ -33,19 +28,8 @@ struct matmul {
     bool times_out; /* multiply the result by what `out` holds */
     /* Set by matmul(). */
     int64_t piece_strips, band_pieces;
+    struct narrow_inputs narrow;
 };
-
-/* Cuts `rows` rows from `first` on into bands of nearly equal size, and returns how many. */
-static int64_t cut_bands(struct band *bands, int64_t first, int64_t rows, int64_t matrix) {
-    int64_t count = divide_up(rows, BAND_ROWS);
-    for (int64_t index = 0; index < count; index++) {
-        int64_t size = min_int(rows, round_up(divide_up(rows, count - index), TILE_ROWS));
-        bands[index] = (struct band){first, size, matrix};
-        first += size;
-        rows -= size;
-    }
-    return count;
-}
 
 /* Copies a band's rows of x to [tiles][steps][the tile's rows][PANEL], with zeros past the depth. */
 static void copy_band(const struct matmul *job, const struct band *band, float *to) {
@@ -121,7 +105,10 @@ static void apply_epilogue(const struct matmul *job, const struct band *band, in
 /* A thread's scratch. */
 struct matmul_scratch {
     float y[MAX_STRIPS * BAND_ROWS * STRIP]; /* [strips][rows][STRIP] */
-    float widened[BLOCK_STEPS * PANEL * STRIP];
+    union {
+        float widened[BLOCK_STEPS * PANEL * STRIP];
+        struct integer_scales scales;
+    };
     float x[]; /* and after the band, the `struct affine`s of a quantized matrix */
 };
 
@@ -180,8 +167,50 @@ static void multiply_quantized_block(const struct matrix *m, int64_t strip, int6
     }
 }
 
+/* The same in bf16 arithmetic. */
+static void multiply_bfloat16_block(const struct narrow_inputs *inputs, const struct band *band, int64_t strip,
+                                    int64_t step, int64_t steps, float *y, uintptr_t next) {
+    const struct matrix *m = inputs->matrix;
+    const struct dot_unit *unit = DOT_UNITS[m->unit];
+    const int64_t tiles = divide_up(band->rows, unit->tile_rows);
+    struct prefetcher prefetch = {next, UINTPTR_MAX, .pace = divide_up(256, tiles)};
+    struct product product = {
+        .steps = steps, .y_row = STRIP, .y_panel = PANEL, .resume = step > 0, .prefetch = &prefetch};
+    set_weights(&product, BFLOAT16, weights_at(m, strip, step));
+    for (int64_t t = 0, row = 0; t < tiles; t++) {
+        const int64_t height = split_point(band->rows, tiles, t + 1) - row;
+        product.x = inputs->numbers + (band->first + row) * inputs->row_bytes + 2 * step * height * PANEL;
+        product.y = y + row * STRIP;
+        unit->multiply_bfloat16(height, 2, &product);
+        row += height;
+    }
+}
+
+/* The same in integer arithmetic. */
+static void multiply_integer_block(const struct narrow_inputs *inputs, const struct band *band, int64_t strip,
+                                   int64_t step, int64_t steps, struct integer_scales *spare, float *y,
+                                   uintptr_t next) {
+    const struct matrix *m = inputs->matrix;
+    const int64_t group_steps = m->input_group / PANEL;
+    struct integer_product product = {
+        .type = m->type,
+        .codes = weights_at(m, strip, step),
+        .x = (const int8_t *)inputs->numbers + band->first * inputs->row_bytes + step * PANEL * band->rows,
+        .inputs = inputs->groups + band->first * inputs->row_groups + step / group_steps * band->rows,
+        .rows = band->rows,
+        .steps = steps,
+        .group_steps = group_steps,
+        .y = y,
+        .resume = step > 0,
+        .fetch = next,
+    };
+    find_integer_scales(m, strip, step, spare, &product);
+    DOT_UNITS[m->unit]->multiply_integers(&product);
+}
+
 /* As fp32, a whole block would crowd the tiles' inputs out of L1. A fused tile keeps no weights there. */
 INLINE int64_t block_steps(const struct matrix *m, int64_t rows) {
+    if (m->input_group) return INTEGER_STEPS;
     if (m->scaling.groups) return is_fused(rows) ? 2 * BLOCK_STEPS : BLOCK_STEPS / 2;
     return rows > TILE_ROWS && (m->type == INT8 || m->type == FLOAT32) ? BLOCK_STEPS / 2 : BLOCK_STEPS;
 }
@@ -195,7 +224,7 @@ static void matmul_piece(const void *argument, int64_t piece, struct workspace *
     const bool one_tile = band->rows <= TILE_ROWS;
     const int64_t block = block_steps(m, band->rows);
     struct matmul_scratch *d = workspace->scratch;
-    if (workspace->scratch_tag != band - job->bands) copy_band(job, band, d->x);
+    if (!m->unit && workspace->scratch_tag != band - job->bands) copy_band(job, band, d->x);
     workspace->scratch_tag = band - job->bands;
 
     float *y = d->y;
@@ -209,7 +238,11 @@ static void matmul_piece(const void *argument, int64_t piece, struct workspace *
             uintptr_t fetch = job->piece_strips > 1 ? (uintptr_t)next : (uintptr_t)weights_at(m, base, step) + lead;
             const int64_t count = min_int(block, steps - step);
             float *sums = y + s * band->rows * STRIP;
-            if (m->scaling.groups) {
+            if (m->input_group) {
+                multiply_integer_block(&job->narrow, band, base + s, step, count, &d->scales, sums, fetch);
+            } else if (m->unit) {
+                multiply_bfloat16_block(&job->narrow, band, base + s, step, count, sums, fetch);
+            } else if (m->scaling.groups) {
                 multiply_quantized_block(m, base + s, step, count, band->rows, d, sums, fetch);
             } else {
                 multiply_block(m, base + s, step, count, band->rows, d, sums, fetch);
@@ -226,12 +259,19 @@ static void matmul_piece(const void *argument, int64_t piece, struct workspace *
 static failure matmul(struct pool *pool, struct matmul job) {
     int64_t strips = strips_of(job.matrix), rows = 0;
     for (int64_t index = 0; index < job.band_count; index++) rows = max_int(rows, job.bands[index].rows);
+    if (!rows) return NULL;
+    if (job.matrix->unit) {
+        job.narrow = (struct narrow_inputs){job.matrix, job.x, job.sources, job.bands, job.band_count};
+        failure failed = narrow(pool, &job.narrow);
+        if (failed) return failed;
+    }
     /* A band too large for L2 is best shared by several strips, as long as that leaves enough pieces. */
-    int64_t band_bytes = rows * steps_of(job.matrix) * PANEL * sizeof(float);
+    int64_t copy_bytes = job.matrix->unit ? 0 : rows * steps_of(job.matrix) * PANEL * sizeof(float);
+    int64_t band_bytes = copy_bytes + rows * job.narrow.row_bytes;
     int64_t spare = job.band_count * strips / (8 * pool_threads(pool));
     job.piece_strips = rows > BAND_ROWS / 3 && band_bytes > 256 * 1024 ? max_int(1, min_int(MAX_STRIPS, spare)) : 1;
     if (job.matrix->scaling.shuffled) job.piece_strips = 1; /* see prepare_block */
     job.band_pieces = divide_up(strips, job.piece_strips);
-    size_t scratch = sizeof(struct matmul_scratch) + band_bytes + affine_bytes(job.matrix);
+    size_t scratch = sizeof(struct matmul_scratch) + copy_bytes + affine_bytes(job.matrix);
     return parallel_for(pool, matmul_piece, &job, job.band_count * job.band_pieces, scratch);
 }

@@ -1,8 +1,9 @@
 /* The Python module: picks an instruction set, owns a pool, and runs programs without the GIL. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <errno.h>
 
-#include "program.h"
+#include "dot.h"
 
 const char OUT_OF_MEMORY[] = "no memory left for the CPU kernels' scratch space";
 static const char CAPSULE[] = "tokenwire_kernels.cpu._native.context";
@@ -44,6 +45,11 @@ static PyObject *isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments
         if (!name || PyTuple_SetItem(names, index, name) < 0) Py_CLEAR(names);
     }
     return names;
+}
+
+static PyObject *has_unit(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int unit;
+    return PyArg_ParseTuple(arguments, "i", &unit) ? PyBool_FromLong(can_use_unit(unit)) : NULL;
 }
 
 static void stop(struct context *context) {
@@ -96,10 +102,32 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return NULL;
 }
 
+static PyObject *bind_thread(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    int thread;
+    const char *mask;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "Oiy#", &capsule, &thread, &mask, &size)) return NULL;
+    struct context *context = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (!context) return NULL;
+    if ((errno = pool_bind(context->pool, thread, mask, size))) return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
+static PyObject *usage(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    struct context *context = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (!context) return NULL;
+    const struct pool_usage so_far = pool_usage(context->pool);
+    return Py_BuildValue("Ld", (long long)so_far.jobs, so_far.nanoseconds * 1e-9);
+}
+
 static PyMethodDef methods[] = {
     {"isas", isas, METH_NOARGS, "The instruction sets that this processor can run, fastest first."},
+    {"has_unit", has_unit, METH_VARARGS, "has_unit(unit): whether this machine can use a unit of dot.h."},
     {"start", start, METH_VARARGS, "start(threads, isa): a context. Its threads end when it is collected."},
     {"run", run, METH_VARARGS, "run(context, program)"},
+    {"bind_thread", bind_thread, METH_VARARGS, "bind_thread(context, thread, mask of processors)"},
+    {"usage", usage, METH_O, "usage(context): the jobs that its threads have shared, and their seconds."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,8 +1,5 @@
 /* The ops that go through whole rows once or twice: `norm` and `gather`. */
 
-/* Handing work to another thread costs about as much as going through this many floats. */
-enum { PIECE_FLOATS = 8192 };
-
 INLINE int64_t rows_per_piece(const struct rows *rows) { return max_int(1, PIECE_FLOATS / rows->size); }
 
 /* `out` may be `x`. */

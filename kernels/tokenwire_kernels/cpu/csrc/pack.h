@@ -62,30 +62,36 @@ static void pack_bits(enum type type, const char *slabs, uint32_t *words) {
     }
 }
 
+struct pack_scratch {
+    char source[GROUP * STRIP * sizeof(float)];
+    int8_t codes[GROUP * STRIP];
+};
+
 static void pack_strip(const void *job, int64_t strip, struct workspace *workspace) {
     const struct pack_op *op = job;
     const struct matrix *m = &op->matrix;
-    if (code_bits(m->type) < 8) {
-        for (int64_t step = 0; step < steps_of(m); step++) {
-            copy_steps(op, strip, step, 1, workspace->scratch);
-            pack_bits(m->type, workspace->scratch, (uint32_t *)weights_at(m, strip, step));
+    struct pack_scratch *scratch = workspace->scratch;
+    if (m->scale) {
+        for (int64_t step = 0; step < steps_of(m); step += GROUP / PANEL) {
+            const int64_t steps = min_int(GROUP / PANEL, steps_of(m) - step);
+            int8_t *codes = m->input_group ? scratch->codes : (int8_t *)weights_at(m, strip, step);
+            copy_steps(op, strip, step, steps, scratch->source);
+            WITH_FLOAT_TYPE(op->type, quantize_group, scratch->source, steps, codes, scales_at(m, strip, step));
+            for (int64_t i = 0; m->input_group && i < steps; i++)
+                pack_quads(INT8, (char *)codes + i * step_bytes(INT8), (uint32_t *)weights_at(m, strip, step + i));
         }
-        return;
-    }
-    if (!m->scale) {
+    } else if (m->input_group || code_bits(m->type) < 8) {
+        for (int64_t step = 0; step < steps_of(m); step++) {
+            copy_steps(op, strip, step, 1, scratch->source);
+            (m->input_group ? pack_quads : pack_bits)(m->type, scratch->source, (uint32_t *)weights_at(m, strip, step));
+        }
+    } else {
         copy_steps(op, strip, 0, steps_of(m), weights_at(m, strip, 0));
-        return;
-    }
-    for (int64_t step = 0; step < steps_of(m); step += GROUP / PANEL) {
-        int64_t steps = min_int(GROUP / PANEL, steps_of(m) - step);
-        copy_steps(op, strip, step, steps, workspace->scratch);
-        WITH_FLOAT_TYPE(op->type, quantize_group, workspace->scratch, steps, (int8_t *)weights_at(m, strip, step),
-                        scales_at(m, strip, step));
     }
 }
 
 static failure pack(struct pool *pool, const struct pack_op *op) {
-    return parallel_for(pool, pack_strip, op, op->matrix.count * strips_of(&op->matrix), GROUP * STRIP * sizeof(float));
+    return parallel_for(pool, pack_strip, op, op->matrix.count * strips_of(&op->matrix), sizeof(struct pack_scratch));
 }
 
 static void embed_row(const void *job, int64_t row, struct workspace *workspace) {
@@ -125,9 +131,18 @@ static void embed_quantized_row(const void *job, int64_t row, struct workspace *
     }
 }
 
+static void embed_integer_row(const void *job, int64_t row, struct workspace *workspace) {
+    const struct embed_op *op = job;
+    float *out = op->out.data + row * op->out.stride, scale = op->scale;
+    read_integer_row(&op->table, op->ids[row], workspace->scratch, out);
+    for (int64_t k = 0; k < op->table.depth; k++) out[k] *= scale;
+}
+
 static failure embed(struct pool *pool, const struct embed_op *op) {
     for (int64_t row = 0; row < op->out.count; row++)
         if (!in_range(op->ids[row], op->table.columns)) return "embed: an id is outside the table";
+    if (op->table.input_group)
+        return parallel_for(pool, embed_integer_row, op, op->out.count, sizeof(struct integer_scales));
     if (!op->table.scaling.groups) return parallel_for(pool, embed_row, op, op->out.count, 0);
     return parallel_for(pool, embed_quantized_row, op, op->out.count,
                         sizeof(struct embed_scratch) + affine_bytes(&op->table));

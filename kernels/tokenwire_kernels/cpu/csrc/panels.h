@@ -10,18 +10,10 @@
  * matrix are [strips][depth / GROUP][STRIP].
  *
  * Codes of fewer than 8 bits replace a step's two slabs with [bits][PANEL] 32-bit words. Each of the PANEL
- * lanes is a stream of bits, which holds that column's codes from both panels, depth after depth. */
+ * lanes is a stream of bits, which holds that column's codes from both panels, depth after depth.
+ * For integer arithmetic, a step takes the same bytes but has the layout of quads.h. */
+#include "sizes.h"
 
-INLINE int64_t element_bytes(enum type type) {
-    return type == FLOAT32 ? 4 : type == BFLOAT16 || type == FLOAT16 ? 2 : 1;
-}
-INLINE int64_t slab_bytes(enum type type) { return PANEL * PANEL * element_bytes(type); }
-
-INLINE int code_bits(enum type type) {
-    return type == FLOAT4 || type == UINT4 ? 4 : type == UINT5 ? 5 : type == UINT6 ? 6 : 8 * element_bytes(type);
-}
-
-INLINE int64_t step_bytes(enum type type) { return STRIP * PANEL / 8 * code_bits(type); }
 INLINE int stream_bit(enum type type, int k, int panel) { return (2 * k + panel) * code_bits(type); }
 
 /* In elements, from the start of a slab. */

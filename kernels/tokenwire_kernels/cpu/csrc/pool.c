@@ -18,6 +18,7 @@
 enum {
     LINE = 128,       /* two cache lines, since processors fetch them in pairs */
     SPIN_NS = 100000, /* covers the gaps within a step, and leaves the core to others between steps */
+    NEIGHBOURS = 8,   /* whose shares a worker helps with; they are mostly on its own NUMA node */
 };
 
 struct buffer {
@@ -37,7 +38,7 @@ struct worker {
     _Alignas(LINE) _Atomic uint64_t share; /* the next piece of its share, and above bit 32 the share's end */
     _Alignas(LINE) struct workspace workspace;
     unsigned workspace_job;
-    struct buffer scratch;
+    _Alignas(LINE) struct buffer scratch; /* apart, since the caller reads every worker's before each job */
     struct pool *pool;
     pthread_t thread;
 };
@@ -55,6 +56,7 @@ struct pool {
     pid_t process;
     pthread_mutex_t entry;
     uint64_t callers_mode;
+    struct pool_usage usage;
     struct buffer buffers[POOL_BUFFERS];
     struct worker workers[]; /* the caller is worker 0 */
 };
@@ -143,11 +145,11 @@ static int64_t claim(struct worker *owner) {
     return -1;
 }
 
-/* Runs its own share, then what is left of the others'. True if that ended the job. */
-static bool work(struct pool *pool, struct worker *self) {
-    int64_t done = 0;
-    for (int turn = 0; turn < pool->threads; turn++) {
+/* Runs its own share, then what is left of the next ones, up to `shares` in all. True if that ended the job. */
+static bool work(struct pool *pool, struct worker *self, int shares) {
+    for (int turn = 0; turn < shares && turn < pool->threads; turn++) {
         struct worker *owner = &pool->workers[(self - pool->workers + turn) % pool->threads];
+        int64_t done = 0;
         for (int64_t piece; (piece = claim(owner)) >= 0; done++) {
             if (self->workspace_job != pool->job_number) {
                 self->workspace_job = pool->job_number;
@@ -155,8 +157,10 @@ static bool work(struct pool *pool, struct worker *self) {
             }
             pool->run(pool->job, piece, &self->workspace);
         }
+        if (done && atomic_fetch_sub(&pool->unfinished, done) == done) return true;
+        if (!pool->unfinished) break;
     }
-    return done && atomic_fetch_sub(&pool->unfinished, done) == done;
+    return false;
 }
 
 static void *serve(void *argument) {
@@ -169,7 +173,7 @@ static void *serve(void *argument) {
     for (;;) {
         unsigned seen = pool->started.count;
         if (pool->stopping) return NULL;
-        if (work(pool, self)) event_post(&pool->finished);
+        if (work(pool, self, 1 + NEIGHBOURS)) event_post(&pool->finished);
         event_wait(&pool->started, seen, true);
     }
 }
@@ -184,6 +188,7 @@ bool pool_run(struct pool *pool, piece_fn *run, const void *job, int64_t pieces,
         return true;
     }
 
+    const int64_t start = now_ns();
     unsigned seen = pool->finished.count;
     pool->run = run;
     pool->job = job;
@@ -194,7 +199,9 @@ bool pool_run(struct pool *pool, piece_fn *run, const void *job, int64_t pieces,
         atomic_store_explicit(&pool->workers[index].share, end << 32 | first, memory_order_release);
     }
     event_post(&pool->started);
-    if (!work(pool, &pool->workers[0])) event_wait(&pool->finished, seen, false);
+    if (!work(pool, &pool->workers[0], threads)) event_wait(&pool->finished, seen, false);
+    pool->usage.jobs++;
+    pool->usage.nanoseconds += now_ns() - start;
     return true;
 }
 
@@ -203,6 +210,17 @@ void *pool_buffer(struct pool *pool, int index, size_t bytes) {
 }
 
 int pool_threads(const struct pool *pool) { return pool->running; }
+
+struct pool_usage pool_usage(const struct pool *pool) { return pool->usage; }
+
+int pool_bind(struct pool *pool, int thread, const void *mask, size_t mask_bytes) {
+    if (thread < 1 || thread >= pool->running) return EINVAL;
+#if defined(__linux__)
+    return pthread_setaffinity_np(pool->workers[thread].thread, mask_bytes, mask);
+#else
+    return ENOSYS;
+#endif
+}
 
 void pool_enter(struct pool *pool) {
     pthread_mutex_lock(&pool->entry);

@@ -26,6 +26,15 @@ struct pool *pool_start(int threads);
 void pool_stop(struct pool *pool);
 int pool_threads(const struct pool *pool);
 
+/* Keeps a thread other than the caller, which is thread 0, on the processors whose bits are set. Returns an errno. */
+int pool_bind(struct pool *pool, int thread, const void *mask, size_t mask_bytes);
+
+/* Since the start: the jobs that were shared out, each of which ends in a barrier, and their time. */
+struct pool_usage {
+    int64_t jobs, nanoseconds;
+};
+struct pool_usage pool_usage(const struct pool *pool);
+
 /* Call the functions below only between these two. They lock out other callers, and give the caller the
  * workers' floating-point mode, so that a piece has the same result on any thread. */
 void pool_enter(struct pool *pool);

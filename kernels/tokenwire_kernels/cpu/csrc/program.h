@@ -69,6 +69,8 @@ struct matrix {
     float *scale;                               /* of int8 that `pack` made from floats */
     const float *bias;                          /* [count][columns] */
     int64_t type, columns, depth, gated, count; /* `count` matrices of [columns, depth], or 0 for none */
+    int64_t unit;                               /* of dot.h, or 0 for fp32 arithmetic */
+    int64_t input_group;                        /* for an integer unit, the inputs that share a scale */
     struct scaling scaling;
 };
 
@@ -199,6 +201,7 @@ struct attention_op {
     const int32_t *visible_ends; /* NULL if attention is causal */
     const float *position_bias;  /* [heads][2 * bias_reach], or NULL */
     int64_t bias_reach;
+    int64_t unit; /* of dot.h, for a bf16 cache; or 0 */
 };
 
 struct latent_cache {

@@ -5,28 +5,6 @@
 
 enum { TILE_ROWS = ACCUMULATORS / PARTS < 12 ? ACCUMULATORS / PARTS : 12 };
 
-/* Memory to fetch into the cache while computing: runs of equal length, read in order. Spreading
- * the fetches evenly over the arithmetic is what lets the two overlap. */
-struct prefetcher {
-    uintptr_t at, end;
-    const char *const *next, *const *last; /* the runs after this one */
-    int64_t run_bytes;
-    int64_t pace; /* bytes to fetch for every 256 that are read */
-};
-
-struct product {
-    const float *x;        /* [steps][rows][PANEL] */
-    const char *panels[2]; /* the slab of step s is at panels[p] + offsets[s] */
-    const int64_t *offsets;
-    const float *scales; /* for int8, [steps * PANEL / GROUP][STRIP] */
-    int64_t steps;
-    float *y; /* row r of panel p is at y + r * y_row + p * y_panel */
-    int64_t y_row, y_panel;
-    bool resume; /* add to y rather than start from zero */
-    struct prefetcher *prefetch;
-    float *widened; /* for int8, if set: gets the weights as a strip of fp32, for other tiles to use */
-};
-
 /* Keeps the compiler from holding loaded values in registers that the sums need. */
 #define HIDE_FROM_OPTIMIZER(pointer) __asm__("" : "+r"(pointer))
 
@@ -80,16 +58,13 @@ INLINE void tile(enum type type, int rows, int panels, bool keep, const struct p
     uintptr_t fetch = prefetch->at;
     int64_t fetch_stride = divide_up(panels * pair_bytes * prefetch->pace, 256);
     for (int64_t step = 0; step < p->steps; step++) {
-        const float *x = p->x + step * rows * PANEL;
+        const float *x = (const float *)p->x + step * rows * PANEL;
         const float *scales = type == INT8 ? p->scales + step / (GROUP / PANEL) * STRIP + first_panel * PANEL : NULL;
         const char *left = p->panels[first_panel] + p->offsets[step], *right = p->panels[1] + p->offsets[step];
         float *kept = keep ? p->widened + (2 * step + first_panel) * PANEL * PANEL : NULL;
         if (fetch >= prefetch->end) {
-            bool more = prefetch->next < prefetch->last;
-            fetch =
-                (uintptr_t)(more ? *prefetch->next++ : (const char *)p->x); /* x is in L1, so that fetches nothing */
-            prefetch->end = more ? fetch + prefetch->run_bytes : UINTPTR_MAX;
-            if (!more) prefetch->pace = fetch_stride = 0;
+            fetch = start_next_run(prefetch, p->x);
+            if (!prefetch->pace) fetch_stride = 0;
         }
         FOR_ROLLED (const float *end = x + PANEL; x < end; x += 2) {
             FOR_UNROLLED (int line = 0; line < panels * pair_bytes; line += 64)
@@ -143,9 +118,4 @@ static tiles_fn *const TILES[][12] = {EACH_SHAPE(LIST)};
 /* For 1 to TILE_ROWS rows and 1 or 2 panels; always 2 of int8. */
 INLINE void multiply(enum type type, int64_t rows, int panels, const struct product *p) {
     TILES[type][rows - 1](panels, p);
-}
-
-/* Where part `index` starts when `size` things are cut into `parts` nearly equal ones. */
-INLINE int64_t split_point(int64_t size, int64_t parts, int64_t index) {
-    return (uint32_t)(size * index) / (uint32_t)parts;
 }
