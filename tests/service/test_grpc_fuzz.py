@@ -37,6 +37,7 @@ def values(field):
     if field.message_type and field.message_type.GetOptions().map_entry:
         return st.dictionaries(*(values(part) for part in field.message_type.fields), max_size=2)
     one = messages(field.message_type) if field.message_type else SCALARS[field.cpp_type]
+    one = one.map(str.encode) if field.type == Field.TYPE_BYTES else one
     repeated = hasattr(getattr(GetMessageClass(field.containing_type)(), field.name), "extend")
     return st.lists(one, max_size=3) if repeated else one
 

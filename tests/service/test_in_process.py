@@ -59,17 +59,18 @@ async def test_each_request_reaches_the_backend_as_its_own_task():
 
 async def test_render_is_refused_just_as_generation_is():
     refusal = link.Error(code=link.ERROR_CODE_INVALID, message="no such rule", field="structured_outputs")
+    guided = ask(structured_outputs={"regex": "a+"})  # only a backend can check a grammar
     with FakeBackend(tasks=["pool"]) as backend:
         async with serving(backend) as service:
             assert (await answer(service.embed, EMBED)).embeddings
             for words in ("cannot generate", "no such rule"):
                 with pytest.raises(RequestError, match=words):
-                    await generate(service, ask())
+                    await generate(service, guided)
                 with pytest.raises(RequestError, match=words):
-                    await answer(service.render, ask())
+                    await answer(service.render, guided)
                 backend.tasks, backend.script = ["generate"], lambda _: refusal
             backend.script = lambda _: link.Error(code=link.ERROR_CODE_OVERLOADED)
-            assert (await answer(service.render, ask())).prompt == "Hi"
+            assert (await answer(service.render, guided)).prompt == "Hi"
 
 
 async def test_leaving_a_request_cancels_it_and_leaving_the_link_cancels_the_rest():
