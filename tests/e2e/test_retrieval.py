@@ -64,7 +64,7 @@ def test_a_cross_encoder_reranks_on_every_api(tmp_path):
 
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text(json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/score", "body": pairs}))
-    subprocess.run([sys.executable, "-m", "tokenwire", "batch", name, "-i", source, "-o", output], check=True)
+    subprocess.run([sys.executable, "-m", "tokenwire", "batch", source, "-o", output, "--model", name], check=True)
     assert [each["score"] for each in json.loads(output.read_text())["response"]["body"]["data"]] == scores
 
 

@@ -195,11 +195,11 @@ class Service:
             gauge.set_function(lambda: 0)
 
     def model_info(self) -> pb.GetModelInfoResponse:
-        """Its adapters are those that any ready backend has."""
+        """Its adapters are those of any ready backend with the same name or the same weights."""
         newest, info = self._model(""), pb.GetModelInfoResponse()
         info.CopyFrom(newest.info)
         for other in {link.model for link in self._pool.ready}:
-            if other and other is not newest and other.info.model == info.model:
+            if other and other is not newest and (other.info.model == info.model or other.info.digest == info.digest):
                 info.adapters[:] = dict.fromkeys([*info.adapters, *other.info.adapters])
                 info.adapter_paths.update({**other.info.adapter_paths, **info.adapter_paths})
         return info
