@@ -30,10 +30,9 @@ struct narrow_inputs {
     const int32_t *sources; /* the row of x for each row of the bands; NULL if they are the same */
     const struct band *bands;
     int64_t band_count;
-    /* Set by narrow(). */
-    char *numbers;
-    struct input_group *groups;
     int64_t rows, piece_rows, row_bytes, row_groups;
+    char *numbers; /* NULL until they have been given memory */
+    struct input_group *groups;
 };
 
 /* To [tiles][steps][the tile's rows][PANEL], with zeros past the depth. */
@@ -90,17 +89,33 @@ static void narrow_piece(const void *argument, int64_t piece, struct workspace *
     }
 }
 
-/* Each row is rounded once, however many threads go on to read it. */
-static failure narrow(struct pool *pool, struct narrow_inputs *job) {
+/* Fills in the sizes. */
+static void plan_narrowing(struct narrow_inputs *job) {
     const struct matrix *m = job->matrix;
     const struct band *last = &job->bands[job->band_count - 1];
     job->rows = last->first + last->rows;
     job->piece_rows = divide_up(2 * PIECE_FLOATS, m->depth);
     job->row_bytes = m->input_group ? round_up(m->depth, RUN_DEPTH) : 2 * round_up(m->depth, PANEL);
     job->row_groups = m->input_group ? divide_up(m->depth, m->input_group) : 0;
-    const int64_t number_bytes = job->rows * job->row_bytes + 16 * RUN_DEPTH;
-    job->numbers = pool_buffer(pool, NARROW_BUFFER, number_bytes + job->rows * job->row_groups * sizeof *job->groups);
-    if (!job->numbers) return OUT_OF_MEMORY;
-    job->groups = (struct input_group *)(job->numbers + number_bytes);
+}
+
+INLINE int64_t number_bytes(const struct narrow_inputs *job) { return job->rows * job->row_bytes + 16 * RUN_DEPTH; }
+
+INLINE int64_t narrow_bytes(const struct narrow_inputs *job) {
+    return number_bytes(job) + job->rows * job->row_groups * sizeof *job->groups;
+}
+
+INLINE void give_memory(struct narrow_inputs *job, char *memory) {
+    job->numbers = memory;
+    job->groups = (struct input_group *)(memory + number_bytes(job));
+}
+
+/* Many rows are rounded once for all threads. A few are left for each thread to round, which is quicker than
+ * reading them from another core's cache. */
+static failure narrow_if_many(struct pool *pool, struct narrow_inputs *job) {
+    if (job->rows <= job->piece_rows) return NULL;
+    char *memory = pool_buffer(pool, NARROW_BUFFER, narrow_bytes(job));
+    if (!memory) return OUT_OF_MEMORY;
+    give_memory(job, memory);
     return parallel_for(pool, narrow_piece, job, divide_up(job->rows, job->piece_rows), 0);
 }

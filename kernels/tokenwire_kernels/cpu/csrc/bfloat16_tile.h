@@ -3,6 +3,8 @@
  * A dot_*.c defines LANES, BFLOAT16_ROWS (up to 12), BFLOAT16_PANELS (the most in a tile) and `add_pair_product`. */
 #include "lanes.h"
 
+enum { STREAMING_ROWS = 4 };
+
 /* Adds to each lane the product of its pair of weights with one pair of a row's PANEL inputs. */
 INLINE vec add_pair_product(vec sum, vec weights, const uint16_t *x, int pair);
 
@@ -28,16 +30,20 @@ INLINE void bfloat16_tile(int rows, int panels, const struct product *p, int fir
     for (int64_t step = 0; step < p->steps; step++, x += rows * PANEL) {
         const char *slabs[] = {p->panels[first_panel] + p->offsets[step], p->panels[1] + p->offsets[step]};
         if (fetch >= prefetch->end) fetch = start_next_run(prefetch, p->x);
-        const int64_t fetch_stride = divide_up(panels * prefetch->pace, 4);
-        FOR_UNROLLED (int pair = 0; pair < PANEL / 2; pair++, fetch += fetch_stride) {
-            vec weights[2 * PARTS];
-            FOR_UNROLLED (int panel = 0; panel < panels; panel++)
-                __builtin_prefetch((const void *)(fetch + 64 * panel), 0, 2);
-            FOR_UNROLLED (int v = 0; v < width; v++)
-                weights[v] = load(slabs[v / PARTS] + 4 * (pair * PANEL + v % PARTS * LANES));
-            FOR_UNROLLED (int r = 0; r < rows; r++) {
-                FOR_UNROLLED (int v = 0; v < width; v++)
-                    sums[r][v] = add_pair_product(sums[r][v], weights[v], x + r * PANEL, pair);
+        /* A few rows wait for memory. They read slab after slab, since the processor's own prefetcher expects that. */
+        const int together = rows <= STREAMING_ROWS ? PARTS : width;
+        const int64_t fetch_stride = divide_up(together / PARTS * prefetch->pace, 4);
+        FOR_UNROLLED (int first = 0; first < width; first += together) {
+            FOR_ROLLED (int pair = 0; pair < PANEL / 2; pair++, fetch += fetch_stride) {
+                vec weights[2 * PARTS];
+                FOR_UNROLLED (int line = 0; line < together / PARTS; line++)
+                    __builtin_prefetch((const void *)(fetch + 64 * line), 0, 2);
+                FOR_UNROLLED (int v = first; v < first + together; v++)
+                    weights[v] = load(slabs[v / PARTS] + 4 * (pair * PANEL + v % PARTS * LANES));
+                FOR_UNROLLED (int r = 0; r < rows; r++) {
+                    FOR_UNROLLED (int v = first; v < first + together; v++)
+                        sums[r][v] = add_pair_product(sums[r][v], weights[v], x + r * PANEL, pair);
+                }
             }
         }
     }

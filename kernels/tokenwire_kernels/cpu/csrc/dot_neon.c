@@ -1,8 +1,11 @@
 /* Integer arithmetic on ARM's dot product. */
 #include "dot.h"
+#include "target.h"
 
 #if defined(ARM_DOT_UNITS)
 #include <arm_neon.h>
+
+BEGIN_ARM_TARGET(dotprod)
 
 #define LANES 4
 #define INTEGER_ROWS 5
@@ -19,7 +22,7 @@ INLINE ivec add_quad_product(enum type type, ivec sum, uvec codes, const int8_t 
     if (type == INT8) codes ^= in_each_byte(0x80);
 #define CASE(lane)                                                                                                     \
     case lane:                                                                                                         \
-        __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.4b[" #lane "]"                                      \
+        __asm__("sdot %0.4s, %1.16b, %2.4b[" #lane "]"                                      \
                 : "+w"(sum)                                                                                            \
                 : "w"(codes), "w"(load(x)));                                                                           \
         break;
@@ -28,4 +31,6 @@ INLINE ivec add_quad_product(enum type type, ivec sum, uvec codes, const int8_t 
 }
 
 const struct dot_unit neon_dot = {.multiply_integers = multiply_integers, .int8_zero = 0};
+
+END_TARGET
 #endif

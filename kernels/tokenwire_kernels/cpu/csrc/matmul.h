@@ -1,12 +1,12 @@
 /* Rows times a packed matrix, or each row times its own matrix of a stack.
  *
- * A piece of work is one band of rows times a few strips. In fp32 arithmetic, a thread copies a band into
- * the order that the tiles read it in, and keeps that copy for its next piece. */
+ * A piece of work is one band of rows times a few strips. A thread puts a band in the order that the
+ * tiles read it in, and keeps that copy for its next piece. */
 
 enum {
     BLOCK_STEPS = 16,      /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
     MAX_STRIPS = 4,        /* in a piece */
-    PREFETCH_BYTES = 8192, /* how far ahead to prefetch weights */
+    PREFETCH_BYTES = 16384, /* how far ahead to prefetch weights */
 };
 
 struct lora {
@@ -129,7 +129,7 @@ INLINE void multiply_block(const struct matrix *m, int64_t strip, int64_t step, 
     };
     set_weights(&product, type, weights_at(m, strip, step));
     for (int64_t line = 0; type == INT8 && line < steps * PANEL / GROUP * STRIP * 4; line += 64)
-        __builtin_prefetch((const void *)((uintptr_t)product.scales + PREFETCH_BYTES / 4 + line), 0, 2);
+        __builtin_prefetch((const void *)((uintptr_t)product.scales + PREFETCH_BYTES / 8 + line), 0, 2);
     for (int64_t t = 0, row = 0; t < tiles; t++) {
         int64_t height = split_point(rows, tiles, t + 1) - row;
         product.x = scratch->x + (row * steps_of(m) + step * height) * PANEL;
@@ -224,6 +224,11 @@ static void matmul_piece(const void *argument, int64_t piece, struct workspace *
     const bool one_tile = band->rows <= TILE_ROWS;
     const int64_t block = block_steps(m, band->rows);
     struct matmul_scratch *d = workspace->scratch;
+    struct narrow_inputs narrow = job->narrow;
+    if (m->unit && !narrow.numbers) {
+        give_memory(&narrow, (char *)d->x);
+        if (workspace->scratch_tag < 0) narrow_piece(&narrow, 0, workspace);
+    }
     if (!m->unit && workspace->scratch_tag != band - job->bands) copy_band(job, band, d->x);
     workspace->scratch_tag = band - job->bands;
 
@@ -239,9 +244,9 @@ static void matmul_piece(const void *argument, int64_t piece, struct workspace *
             const int64_t count = min_int(block, steps - step);
             float *sums = y + s * band->rows * STRIP;
             if (m->input_group) {
-                multiply_integer_block(&job->narrow, band, base + s, step, count, &d->scales, sums, fetch);
+                multiply_integer_block(&narrow, band, base + s, step, count, &d->scales, sums, fetch);
             } else if (m->unit) {
-                multiply_bfloat16_block(&job->narrow, band, base + s, step, count, sums, fetch);
+                multiply_bfloat16_block(&narrow, band, base + s, step, count, sums, fetch);
             } else if (m->scaling.groups) {
                 multiply_quantized_block(m, base + s, step, count, band->rows, d, sums, fetch);
             } else {
@@ -260,18 +265,20 @@ static failure matmul(struct pool *pool, struct matmul job) {
     int64_t strips = strips_of(job.matrix), rows = 0;
     for (int64_t index = 0; index < job.band_count; index++) rows = max_int(rows, job.bands[index].rows);
     if (!rows) return NULL;
+    int64_t band_bytes = rows * steps_of(job.matrix) * PANEL * sizeof(float);
+    size_t scratch = band_bytes + affine_bytes(job.matrix);
     if (job.matrix->unit) {
         job.narrow = (struct narrow_inputs){job.matrix, job.x, job.sources, job.bands, job.band_count};
-        failure failed = narrow(pool, &job.narrow);
+        plan_narrowing(&job.narrow);
+        failure failed = narrow_if_many(pool, &job.narrow);
         if (failed) return failed;
+        band_bytes = rows * job.narrow.row_bytes;
+        scratch = job.narrow.numbers ? 0 : narrow_bytes(&job.narrow);
     }
     /* A band too large for L2 is best shared by several strips, as long as that leaves enough pieces. */
-    int64_t copy_bytes = job.matrix->unit ? 0 : rows * steps_of(job.matrix) * PANEL * sizeof(float);
-    int64_t band_bytes = copy_bytes + rows * job.narrow.row_bytes;
     int64_t spare = job.band_count * strips / (8 * pool_threads(pool));
     job.piece_strips = rows > BAND_ROWS / 3 && band_bytes > 256 * 1024 ? max_int(1, min_int(MAX_STRIPS, spare)) : 1;
     if (job.matrix->scaling.shuffled) job.piece_strips = 1; /* see prepare_block */
     job.band_pieces = divide_up(strips, job.piece_strips);
-    size_t scratch = sizeof(struct matmul_scratch) + copy_bytes + affine_bytes(job.matrix);
-    return parallel_for(pool, matmul_piece, &job, job.band_count * job.band_pieces, scratch);
+    return parallel_for(pool, matmul_piece, &job, job.band_count * job.band_pieces, sizeof(struct matmul_scratch) + scratch);
 }
