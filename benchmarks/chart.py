@@ -19,19 +19,15 @@ def first_table(text: str) -> list[dict[str, str]]:
 
 def main() -> None:
     rows = first_table(PAGE.read_text())
-    figure = Figure(figsize=(8, 4.8), layout="constrained")
+    figure = Figure(figsize=(8, 5.6), layout="constrained")
     axes = figure.add_subplot()
-    for shift, server, color in ((-0.19, "tokenwire", "#1f6fb2"), (0.19, "llama.cpp", "#a8a8a8")):
-        places = [index + shift for index in range(len(rows))]
-        shares = [100 * float(row[server]) / float(row["Limit"]) for row in rows]
-        bars = axes.barh(places, shares, height=0.36, color=color, label=server)
-        labels = [f"{row[server]}  ({row['Ratio']})" if server == "tokenwire" else row[server] for row in rows]
-        axes.bar_label(bars, labels, padding=3, fontsize=8)
+    bars = axes.barh(range(len(rows)), [float(row["Ratio"].removesuffix("x")) for row in rows], color="#1f6fb2")
+    axes.bar_label(bars, [row["Ratio"] for row in rows], padding=3, fontsize=8)
+    axes.axvline(1, color="#a8a8a8")
     axes.set_yticks(range(len(rows)), [f"{row['Model']}: {row['Workload']}" for row in rows])
-    axes.set(xlim=(0, 100), xlabel="% of the machine's limit; labels are tokens a second")
+    axes.set(xlabel="Tokens a second, as a multiple of llama.cpp's")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tokenwire"}):
         figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 

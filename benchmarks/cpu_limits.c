@@ -16,15 +16,19 @@ float read_all(const vec *data, size_t bytes) {
     return (sums[0] + sums[1] + sums[2] + sums[3])[0];
 }
 
-#define FOUR(add, chain) add(sums[chain]); add(sums[chain + 1]); add(sums[chain + 2]); add(sums[chain + 3])
-#define REPEAT(name) \
-    void name(size_t rounds) { \
-        vec sums[12] = {0}, a = {0}; \
-        while (rounds--) { \
-            FOUR(name##_add, 0); \
-            FOUR(name##_add, 4); \
-            FOUR(name##_add, 8); \
-        } \
+#define FOUR(add, chain)                                                                                               \
+    add(sums[chain]);                                                                                                  \
+    add(sums[chain + 1]);                                                                                              \
+    add(sums[chain + 2]);                                                                                              \
+    add(sums[chain + 3])
+#define REPEAT(name)                                                                                                   \
+    void name(size_t rounds) {                                                                                         \
+        vec sums[12] = {0}, a = {0};                                                                                   \
+        while (rounds--) {                                                                                             \
+            FOUR(name##_add, 0);                                                                                       \
+            FOUR(name##_add, 4);                                                                                       \
+            FOUR(name##_add, 8);                                                                                       \
+        }                                                                                                              \
     }
 
 /* A round is 12 independent instructions on whole vectors. */
@@ -38,9 +42,11 @@ REPEAT(avx512_bf16)
 REPEAT(avx512_vnni)
 #elif BYTES == 32
 #define avx_vnni_add(sum) ADD("%{vex%} vpdpbusd", sum)
-#define avx2_int8_add(sum) \
-    __asm__ volatile("vpmaddubsw %1, %1, %%ymm15; vpmaddwd %1, %%ymm15, %%ymm15; vpaddd %%ymm15, %0, %0" \
-                     : "+x"(sum) : "x"(a) : "xmm15")
+#define avx2_int8_add(sum)                                                                                             \
+    __asm__ volatile("vpmaddubsw %1, %1, %%ymm15; vpmaddwd %1, %%ymm15, %%ymm15; vpaddd %%ymm15, %0, %0"               \
+                     : "+x"(sum)                                                                                       \
+                     : "x"(a)                                                                                          \
+                     : "xmm15")
 REPEAT(avx_vnni)
 REPEAT(avx2_int8)
 #endif

@@ -2,11 +2,13 @@
 
 A step's limit is the time to read its weights once: every matrix but the embedding, and of each stack of experts only
 those that a token chooses. The time is that of a whole engine step at batch 1, with scheduling and sampling.
-Its serial share is the time outside the jobs that the threads share, which more cores would not shorten.
+The prefill's limit is the time for the multiply-adds of its layers' matrices. A step's serial share is the time
+outside the jobs that the threads share, which more cores would not shorten.
 """
 
 import argparse
 import json
+import math
 import statistics
 import tempfile
 import time
@@ -48,6 +50,11 @@ def bytes_read(model: CausalLM, quantization: Quantization | None) -> int:
     return total
 
 
+def multiply_adds(model: CausalLM) -> int:
+    """For each prompt token. The head is left out, since only the last token needs it."""
+    return (bytes_read(model, None) - 2 * model.vocab_size * model.config.hidden_size) // 2
+
+
 def measure(name: str, threads: int, prompt_len: int, steps: int, quantization: Quantization | None) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_COMMON | MODELS[name] | {"model_type": name}))
@@ -74,8 +81,10 @@ def measure(name: str, threads: int, prompt_len: int, steps: int, quantization: 
     prefill, step = sum(times[:-steps]), statistics.median(times[-steps:])
     barriers, shared_seconds = (last - first for first, last in zip(shared[-steps - 1], shared[-1], strict=True))
     serial = f"{1 - shared_seconds / sum(times[-steps:]):8.1%}{barriers / steps:10.0f}"
-    size, bandwidth = bytes_read(model, quantization), measure_limits(kernels).bandwidth
-    rates = f"{size / step / 1e9:7.1f}{bandwidth / 1e9:7.1f}{size / step / bandwidth:10.0%}{prompt_len / prefill:14.0f}"
+    size, limits = bytes_read(model, quantization), measure_limits(kernels)
+    peak = limits.peaks.get(kernels.arithmetic.integer if quantization else kernels.arithmetic.bfloat16, math.inf)
+    rates = f"{size / step / 1e9:7.1f}{limits.bandwidth / 1e9:7.1f}{size / step / limits.bandwidth:10.0%}"
+    rates += f"{prompt_len / prefill:14.0f}{2 * multiply_adds(model) * prompt_len / prefill / peak:10.0%}"
     return f"{name:14}{model.weight_bytes(torch.bfloat16) / 1e9:8.2f}{size / 1e9:9.2f}{step * 1e3:7.1f}{rates}{serial}"
 
 
@@ -85,12 +94,12 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt-len", type=int, default=128)
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--quantization", choices=["int8", "fp8"])
+    parser.add_argument("--quantization", choices=["int8"])
     arguments = parser.parse_args()
     print(
         f"{'':14}{'GB':>8}{'GB read':>9}{'ms':>7}{'GB/s':>7}{'limit':>7}{'of limit':>10}{'prefill tok/s':>14}", end=""
     )
-    print(f"{'serial':>8}{'barriers':>10}")
+    print(f"{'of limit':>10}{'serial':>8}{'barriers':>10}")
     for name in arguments.models:
         print(
             measure(name, arguments.threads, arguments.prompt_len, arguments.steps, arguments.quantization), flush=True

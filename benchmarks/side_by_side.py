@@ -8,7 +8,6 @@ It prints the rows of the first table in docs/performance.md. Run it with nothin
 
 import argparse
 import json
-import math
 import shlex
 import subprocess
 import sys
@@ -21,13 +20,10 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from safetensors import safe_open
 
 from tests.support.processes import free_port, wait_until
-from tokenwire._common.checkpoint import locate
 
 TOKENWIRE = [sys.executable, "-m", "tokenwire"]
-_BYTES_PER_WEIGHT = {None: 2, "int8": 1 + 2 / 32}  # int8 has a 16-bit scale for each 32 weights
 
 
 @dataclass(frozen=True)
@@ -130,45 +126,16 @@ def measure(urls: dict[str, str], name: str, pairs: int) -> dict[str, list[float
     return rates
 
 
-def machine_limit(workload: Workload, args: argparse.Namespace) -> float:
-    """The rate if a step took only the longer of reading the weights once and doing their multiply-adds."""
-    body, head = matrix_sizes(locate(args.model, weights=True))
-    bandwidth, flops = (1e9 * rate for rate in args.limits)
-    prefill = (workload.prefix_len + workload.requests * workload.input_len) * 2 * body / flops
-    step = (body + head) * max(_BYTES_PER_WEIGHT[args.quantization] / bandwidth, 2 * workload.clients / flops)
-    steps = math.ceil(workload.requests / workload.clients) * (workload.output_len - 1)
-    return float(workload.totals()[workload.counted] / (prefill + steps * step))
-
-
-def matrix_sizes(folder: Path) -> tuple[int, int]:
-    """The weights in a dense model's layers, and in its head, which is the size of its embedding."""
-    body = head = 0
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "numpy") as file:
-            for name in file.keys():  # noqa: SIM118
-                shape = file.get_slice(name).get_shape()
-                if "embed_tokens" in name or "lm_head" in name:
-                    head = math.prod(shape)
-                elif len(shape) == 2:
-                    body += math.prod(shape)
-    return body, head
-
-
 def table_row(name: str, rates: dict[str, list[float]], args: argparse.Namespace) -> dict[str, str]:
     ours, *peers = rates.values()
     theirs = max(peers, key=median)
     ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
-    row = {
+    return {
         "Workload": name,
         "tokenwire": f"{median(ours):.4g}",
         "llama.cpp" if args.llama_server else "The other": f"{median(theirs):.4g}",
         "Ratio": f"**{median(ratios):.2f}x**",
-        "Range": f"{min(ratios):.2f}–{max(ratios):.2f}",
     }
-    if args.limits:
-        limit = machine_limit(WORKLOADS[name], args)
-        row |= {"Limit": f"{limit:.0f}", "Share of the limit": f"{median(ours) / limit:.0%}"}
-    return row
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -183,9 +150,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantization", choices=["int8"], help="for each tokenwire")
     parser.add_argument("--pairs", type=int, default=6)
-    parser.add_argument(
-        "--limits", type=float, nargs=2, metavar=("GB/S", "GFLOP/S"), help="as benchmarks.cpu_kernels prints them"
-    )
     args = parser.parse_args()
     if bool(args.llama_server) != bool(args.gguf):
         parser.error("--llama-server and --gguf need each other")

@@ -34,11 +34,16 @@ static inline void write_config(const struct tile_config *wanted) {
 static inline void move_tile(int t, char *memory, int64_t stride, int store) {
     fault_unless(config.rows[t] && config.row_bytes[t] % 4 == 0);
     for (int r = 0; r < config.rows[t]; r++, memory += stride)
-        memcpy(store ? memory : (char *)&tile_rows[t][r], store ? (char *)&tile_rows[t][r] : memory, config.row_bytes[t]);
+        memcpy(store ? memory : (char *)&tile_rows[t][r], store ? (char *)&tile_rows[t][r] : memory,
+               config.row_bytes[t]);
 }
 
 static inline float widen(uint16_t half) {
-    return (union { uint32_t bits; float x; }){(uint32_t)half << 16}.x;
+    return (union {
+               uint32_t bits;
+               float x;
+           }){(uint32_t)half << 16}
+        .x;
 }
 
 static inline void add_tile_product(int c, int a, int b, int integers) {
@@ -49,7 +54,8 @@ static inline void add_tile_product(int c, int a, int b, int integers) {
             float parts[2] = {0};
             for (int k = 0; k < config.rows[b]; k++) {
                 for (int i = 0; integers && i < 4; i++)
-                    tile_rows[c][m].integers[n] += (int8_t)tile_rows[a][m].bytes[4 * k + i] * tile_rows[b][k].bytes[4 * n + i];
+                    tile_rows[c][m].integers[n] +=
+                        (int8_t)tile_rows[a][m].bytes[4 * k + i] * tile_rows[b][k].bytes[4 * n + i];
                 for (int i = 0; !integers && i < 2; i++)
                     parts[i] += widen(tile_rows[a][m].halves[2 * k + i]) * widen(tile_rows[b][k].halves[2 * n + i]);
             }

@@ -92,8 +92,8 @@ INLINE struct attention_scratch lay_out_scratch(const struct attention_layer *la
     uintptr_t latest = merged + TASK_ROWS * state_bytes(layer), spare = latest + TILE_ROWS * state_bytes(layer);
     uintptr_t offsets = spare + (layer->block_size < PANEL ? 2 * CHUNK_PAGES * page_bytes(layer) : 0);
     uintptr_t end = offsets + layer->head_dim / PANEL * sizeof(int64_t);
-    return (struct attention_scratch){(void *)start, (void *)queries,   (void *)merged, (void *)latest,
-                                      (char *)spare,  (int64_t *)offsets, end - start};
+    return (struct attention_scratch){(void *)start, (void *)queries,    (void *)merged, (void *)latest,
+                                      (char *)spare, (int64_t *)offsets, end - start};
 }
 
 static void attend_segment(const struct attention_plan *plan, const struct segment *segment, struct chunk *chunk,

@@ -66,10 +66,10 @@ INLINE void mask_scores(float *scores, int page, struct span span) {
     }
 }
 
-/* Turns a row's scores into weights: in place, or else as bf16 in `rounded`. In both, its PANEL numbers for each
- * page are `stride` apart. */
-INLINE void softmax_chunk(float *scores, uint16_t *rounded, int64_t stride, struct span span, float cap,
- struct softmax_state *state) {
+/* Turns a row's scores into weights: in place, or `to_bfloat16` in `rounded`. In both, its PANEL numbers for each
+ * page are `stride` apart. The first argument must be a constant. */
+INLINE void softmax_chunk(bool to_bfloat16, float *scores, uint16_t *rounded, int64_t stride, struct span span,
+                          float cap, struct softmax_state *state) {
     const int first_page = span.first / PANEL, last_page = (span.end - 1) / PANEL;
     float *first = scores + first_page * stride, *last = scores + last_page * stride;
     for (float *at = first; cap && at <= last; at += stride) {
@@ -87,9 +87,10 @@ INLINE void softmax_chunk(float *scores, uint16_t *rounded, int64_t stride, stru
     const float max_score = state->max_score = reduce_max(maxima[0]);
     for (float *at = first; at <= last; at += stride) {
         FOR_UNROLLED (int part = 0; part < PARTS; part++) {
-            vec weights = exp_of(load(at + part * LANES) - max_score);
-            if (rounded) store_uint16(rounded + (at - scores) + part * LANES, ((uvec)weights + 0x8000) >> 16);
-            if (!rounded) store(at + part * LANES, weights);
+            vec weights = load(at + part * LANES) - max_score;
+            weights = to_bfloat16 ? coarse_exp_of(weights) : exp_of(weights);
+            if (to_bfloat16) store_uint16(rounded + (at - scores) + part * LANES, ((uvec)weights + 0x8000) >> 16);
+            if (!to_bfloat16) store(at + part * LANES, weights);
             sums[part] += weights;
         }
     }
@@ -219,9 +220,9 @@ static void attend_chunk(const struct attention_op *op, struct chunk *chunk, con
         float *scores = scratch->scores + r * PANEL;
         if (op->position_bias) add_bias(scores, stride, spans[r], q->biases[r]);
         if (op->unit) {
-            softmax_chunk(scores, scratch->weights + r * PANEL, stride, spans[r], op->soft_cap, state);
+            softmax_chunk(true, scores, scratch->weights + r * PANEL, stride, spans[r], op->soft_cap, state);
         } else {
-            softmax_chunk(scores, NULL, stride, spans[r], op->soft_cap, state);
+            softmax_chunk(false, scores, NULL, stride, spans[r], op->soft_cap, state);
         }
     }
 

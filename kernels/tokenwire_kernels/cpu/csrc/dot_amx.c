@@ -1,4 +1,5 @@
-/* bf16 and integer arithmetic on AMX. Tiles 0 and 1 hold the sums of two panels, 2 the inputs, and 3 and 4 the weights. */
+/* bf16 and integer arithmetic on AMX. Tiles 0 and 1 hold the sums of two panels, 2 the inputs, and 3 and 4 the weights.
+ */
 #include "dot.h"
 #include "target.h"
 
@@ -42,7 +43,8 @@ static void multiply_bfloat16(int64_t rows, int panels, const struct product *p)
     for (int64_t step = 0; step < p->steps; step++) {
         if (prefetch->at >= prefetch->end) prefetch->at = start_next_run(prefetch, p->x);
         const int64_t fetched = panels * slab_bytes(BFLOAT16) * prefetch->pace / 256;
-        for (int64_t line = 0; line < fetched; line += 64) __builtin_prefetch((const void *)(prefetch->at + line), 0, 2);
+        for (int64_t line = 0; line < fetched; line += 64)
+            __builtin_prefetch((const void *)(prefetch->at + line), 0, 2);
         prefetch->at += fetched;
 
         LOAD_TILE(2, (const uint16_t *)p->x + step * rows * PANEL, 2 * PANEL);

@@ -21,11 +21,7 @@ INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices) {
 INLINE ivec add_quad_product(enum type type, ivec sum, uvec codes, const int8_t *x, int quad) {
     if (type == INT8) codes ^= in_each_byte(0x80);
 #define CASE(lane)                                                                                                     \
-    case lane:                                                                                                         \
-        __asm__("sdot %0.4s, %1.16b, %2.4b[" #lane "]"                                      \
-                : "+w"(sum)                                                                                            \
-                : "w"(codes), "w"(load(x)));                                                                           \
-        break;
+    case lane: __asm__("sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sum) : "w"(codes), "w"(load(x))); break;
     switch (quad) { CASE(0) CASE(1) CASE(2) CASE(3) }
     return sum;
 }

@@ -12,9 +12,7 @@ BEGIN_ARM_TARGET(bf16)
 
 /* In assembly, for the reason that dot_neon.c gives. */
 INLINE vec add_pair_product(vec sum, vec weights, const uint16_t *x, int pair) {
-    __asm__ volatile("bfdot %0.4s, %1.8h, %2.2h[0]"
-                     : "+w"(sum)
-                     : "w"(weights), "w"(word_at(x + 2 * pair) + (ivec){0}));
+    __asm__ volatile("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sum) : "w"(weights), "w"(word_at(x + 2 * pair) + (ivec){0}));
     return sum;
 }
 

@@ -23,6 +23,15 @@ INLINE vec exp_of(vec x) {
     return series * (vec)((uvec)rounded << 23);
 }
 
+/* The same, but only right to 1e-4: for a result that is rounded to bf16. */
+INLINE vec coarse_exp_of(vec x) {
+    x = max_vec(splat(-88), x);
+    vec rounded = fmadd(x, splat(1.44269504f), splat(ROUNDER + 127));
+    vec f = fmadd(x, splat(1.44269504f), (ROUNDER + 127) - rounded); /* exp(x) = 2^n 2^f */
+    vec series = fmadd(fmadd(fmadd(splat(0.05501f), f, splat(0.24221f)), f, splat(0.69328f)), f, splat(1));
+    return series * (vec)((uvec)rounded << 23);
+}
+
 /* For positive, normal x only. */
 INLINE vec log_of(vec x) {
     ivec exponent = ((ivec)x - 0x3F3504F3) >> 23;

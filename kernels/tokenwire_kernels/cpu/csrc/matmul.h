@@ -4,8 +4,8 @@
  * tiles read it in, and keeps that copy for its next piece. */
 
 enum {
-    BLOCK_STEPS = 16,      /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
-    MAX_STRIPS = 4,        /* in a piece */
+    BLOCK_STEPS = 16,       /* the depth that all of a band's tiles take at a time: those weights stay in L1 */
+    MAX_STRIPS = 4,         /* in a piece */
     PREFETCH_BYTES = 16384, /* how far ahead to prefetch weights */
 };
 
@@ -280,5 +280,6 @@ static failure matmul(struct pool *pool, struct matmul job) {
     job.piece_strips = rows > BAND_ROWS / 3 && band_bytes > 256 * 1024 ? max_int(1, min_int(MAX_STRIPS, spare)) : 1;
     if (job.matrix->scaling.shuffled) job.piece_strips = 1; /* see prepare_block */
     job.band_pieces = divide_up(strips, job.piece_strips);
-    return parallel_for(pool, matmul_piece, &job, job.band_count * job.band_pieces, sizeof(struct matmul_scratch) + scratch);
+    return parallel_for(pool, matmul_piece, &job, job.band_count * job.band_pieces,
+                        sizeof(struct matmul_scratch) + scratch);
 }

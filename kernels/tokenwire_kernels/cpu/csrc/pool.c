@@ -211,7 +211,9 @@ void *pool_buffer(struct pool *pool, int index, size_t bytes) {
 
 int pool_threads(const struct pool *pool) { return pool->running; }
 
-struct pool_usage pool_usage(const struct pool *pool) { return pool->usage; }
+struct pool_usage pool_usage(const struct pool *pool) {
+    return pool->usage;
+}
 
 int pool_bind(struct pool *pool, int thread, const void *mask, size_t mask_bytes) {
     if (thread < 1 || thread >= pool->running) return EINVAL;

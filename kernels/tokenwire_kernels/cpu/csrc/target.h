@@ -7,6 +7,6 @@
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
 #define BEGIN_TARGET(features) PRAGMA(GCC target(features))
-#define BEGIN_ARM_TARGET(feature) BEGIN_TARGET(STRING(arch=armv8.2-a+feature))
+#define BEGIN_ARM_TARGET(feature) BEGIN_TARGET(STRING(arch = armv8 .2 - a + feature))
 #define END_TARGET
 #endif

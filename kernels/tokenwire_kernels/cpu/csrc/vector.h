@@ -9,10 +9,10 @@
 /* An E4M3 number's bits, moved into an fp16's fields, give its value divided by this. */
 static const float FLOAT8_UNIT = 256;
 
-INLINE vec fmadd(vec a, vec b, vec c); /* a * b + c */
-INLINE vec max_vec(vec a, vec b);      /* b if either is NaN */
-INLINE vec min_vec(vec a, vec b);      /* likewise */
-INLINE float reduce_max(vec x);        /* its largest lane; none may be NaN */
+INLINE vec fmadd(vec a, vec b, vec c);  /* a * b + c */
+INLINE vec max_vec(vec a, vec b);       /* b if either is NaN */
+INLINE vec min_vec(vec a, vec b);       /* likewise */
+INLINE float reduce_max(vec x);         /* its largest lane; none may be NaN */
 INLINE int32_t reduce_integers(ivec x); /* the sum of its lanes */
 INLINE bool any_at_least(vec a, vec b);
 INLINE vec load_float16(const void *from);
