@@ -5,7 +5,7 @@
 #if defined(ARM_DOT_UNITS)
 #include <arm_neon.h>
 
-BEGIN_ARM_TARGET(dotprod)
+BEGIN_ARM_TARGET("dotprod", "arch=armv8.2-a+dotprod")
 
 #define LANES 4
 #define INTEGER_ROWS 5

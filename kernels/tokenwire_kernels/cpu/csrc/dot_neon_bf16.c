@@ -3,7 +3,7 @@
 #include "target.h"
 
 #if defined(ARM_DOT_UNITS)
-BEGIN_ARM_TARGET(bf16)
+BEGIN_ARM_TARGET("bf16", "arch=armv8.2-a+bf16")
 
 #define LANES 4
 #define BFLOAT16_ROWS 6
