@@ -1,4 +1,4 @@
-"""Quantizes float weights as they are loaded. Both ways are symmetric, and activations are not quantized."""
+"""Quantizes float weights as they are loaded. Both ways are symmetric."""
 
 import torch
 from torch import Tensor
