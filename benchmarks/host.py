@@ -3,7 +3,8 @@
     python -m benchmarks.host
 
 The time covers scheduling, building the inputs, the sampler's bookkeeping, committing, and writing the
-step's message for the link. A GPU can go no faster than this.
+step's message for the link. A GPU can go no faster than this. With drafts, every sequence gets all of them in each
+step, and all are right.
 """
 
 import statistics
@@ -35,14 +36,16 @@ from tokenwire_kernels.ops import KVCache, SamplingTensors, TokenBatch
 from tokenwire_kernels.reference import ReferenceKernels
 
 STEPS = 320
+MAX_TOKENS = 3000  # the first sequence must still run when the last of the long prompts has been read
 VOCAB = 16
-CASES = [  # sequences, their length, the queue's length, temperature
-    (64, 128, 0, 0.0),
-    (256, 128, 0, 0.0),
-    (1024, 128, 0, 0.0),
-    (256, 8192, 0, 0.0),
-    (256, 128, 4000, 0.0),
-    (256, 128, 0, 1.0),
+CASES = [  # sequences, their length, the queue's length, temperature, drafts
+    (64, 128, 0, 0.0, 0),
+    (256, 128, 0, 0.0, 0),
+    (1024, 128, 0, 0.0, 0),
+    (256, 8192, 0, 0.0, 0),
+    (256, 128, 4000, 0.0, 0),
+    (256, 128, 0, 1.0, 0),
+    (256, 128, 0, 0.0, 3),
 ]
 
 
@@ -71,8 +74,10 @@ class Overlapping(Device):
     asynchronous = True
 
 
-def free_engine(sequences: int, length: int) -> Engine:
-    limits = StepLimits(max_tokens=4096, max_seqs=sequences, max_len=length + 4 * STEPS, block_size=16)
+def free_engine(sequences: int, length: int, drafts: int) -> Engine:
+    limits = StepLimits(
+        max_tokens=4096, max_seqs=sequences, max_len=length + MAX_TOKENS, block_size=16, max_drafts=drafts
+    )
     model = cast(Any, FreeModel())
     runner = ModelRunner(
         model, FreeKernels(torch.device("cpu")), Overlapping(), TensorParallelGroup(), limits, eager=True
@@ -85,10 +90,10 @@ def free_engine(sequences: int, length: int) -> Engine:
     return assemble_engine(EngineOptions(), worker, input_processor)
 
 
-def step_seconds(sequences: int, length: int, queued: int, temperature: float) -> list[float]:
-    engine, connection = free_engine(sequences, length), FrontendConnection()
+def step_seconds(sequences: int, length: int, queued: int, temperature: float, drafts: int = 0) -> list[float]:
+    engine, connection = free_engine(sequences, length, drafts), FrontendConnection()
     for id in range(sequences + queued):
-        params = SamplingParams(4 * STEPS, temperature=temperature, seed=id)
+        params = SamplingParams(MAX_TOKENS, temperature=temperature, seed=id)
         engine.add(engine.input_processor.prepare(EngineRequest(id, [1] * length, params, cache_salt=str(id))))
     while len(engine.step()) < sequences:
         pass
@@ -107,10 +112,10 @@ def step_seconds(sequences: int, length: int, queued: int, temperature: float) -
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("sequences  length  queue  temperature  median ms  mean ms")
+    print("sequences  length  queue  temperature  drafts  median ms  mean ms")
     for case in CASES:
         times = step_seconds(*case)
-        print("{:9} {:7} {:6} {:12}".format(*case), end="")
+        print("{:9} {:7} {:6} {:12} {:7}".format(*case), end="")
         print(f" {1000 * statistics.median(times):10.2f} {1000 * statistics.mean(times):8.2f}", flush=True)
 
 

@@ -31,7 +31,7 @@ from tokenwire_backend.models import CausalLM
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import join_group
 from tokenwire_backend.plan import ModelPlan, plan_model
-from tokenwire_backend.runtime.device import Device, device_kind, open_device
+from tokenwire_backend.runtime.device import Device, device_kind, open_device, unused_gpu_note
 from tokenwire_backend.runtime.pooler import Pooler
 from tokenwire_backend.runtime.worker import ModelWorker, choose_dtype, start_worker
 from tokenwire_backend.sampling.custom import load_processors
@@ -65,6 +65,8 @@ class Backend:
 def build_backend(options: EngineOptions, device: Device | None = None) -> Backend:
     custom_processors = load_processors(options.logits_processors)
     device_kind(options.device, options.kernels)  # a missing GPU is reported before any download
+    if device is None and (no_gpu := unused_gpu_note(options.device, options.kernels)):
+        log.warning("%s", no_gpu)
     log.info("Reading the config and the tokenizer of %s", options.model)
     plan = plan_model(options)
     for note in plan.notes:
@@ -172,7 +174,7 @@ def assemble_engine(
         },
         stats=stats,
         speculator=speculator,
-        overlap=runner.device.asynchronous and speculator is None,
+        overlap=runner.device.asynchronous,
         steps_per_flush=options.num_scheduler_steps,
     )
 

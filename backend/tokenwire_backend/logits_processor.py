@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -14,11 +15,17 @@ class LogitsProcessor(ABC):
     from the constructor refuses the request, and one from a call fails it. No other request is harmed.
     """
 
+    on_device: ClassVar[bool] = False
+    """Set it to get the logits on the model's GPU, which spares each step a wait and two copies.
+
+    A fault there, such as an index out of range, cannot be caught: it ends the backend and all its requests.
+    """
+
     @abstractmethod
     def __call__(self, prompt_token_ids: Sequence[int], output_token_ids: Sequence[int], logits: Tensor) -> Tensor:
         """Returns the new logits: `logits` changed in place, or another tensor of its shape.
 
-        `logits` is fp32, on the model's device, with one entry for each token id. The result must
-        depend on these arguments and the constructor's alone. Speculation asks about outputs that are
-        then thrown away, and a resumed stream starts part-way, so do not count calls.
+        `logits` is fp32, with one entry for each token id, and on the CPU unless `on_device` is set. The
+        result must depend on these arguments and the constructor's alone. Speculation asks about outputs
+        that are then thrown away, and a resumed stream starts part-way, so do not count calls.
         """

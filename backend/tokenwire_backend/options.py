@@ -58,6 +58,7 @@ class EngineOptions:
     cpu_arithmetic: Literal["auto", "float32"] = flag(
         "auto", "auto multiplies bf16 and quantized weights in bf16 and in integers, where the processor can"
     )
+    fp8_arithmetic: bool = flag(True, "On sm_89 and later, round activations to FP8 where they meet FP8 weights")
     tensor_parallel_size: int = flag(1, "Split the model over this many ranks", low=1)
     deterministic: bool = flag(False, "On a GPU, give the same tokens whatever the batch, as the CPU kernels always do")
     enforce_eager: bool = flag(False, "Launch each op on its own: no CUDA graphs or recorded steps")

@@ -1,8 +1,9 @@
 """What the ops take besides plain tensors: weights, settings, caches and the batch. `ops` says what they compute."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -16,6 +17,7 @@ SILU_LIMIT = 10.0
 MAX_STREAMS = 8
 CONV_TAPS = 4
 BIAS_MARGIN = 16
+PADDING = -2  # in place of a padding token's adapter
 
 
 @dataclass(frozen=True)
@@ -157,8 +159,10 @@ class TokenBatch:
     """One step's tokens, sequence after sequence. Every tensor is int32.
 
     A batch may be padded to a fixed size. A padding token has id 0, position 0, slot -1 and adapter
-    -1, and lies past `query_starts[-1]`; a padding sequence has no tokens and context length 0.
+    PADDING, and lies past `query_starts[-1]`; a padding sequence has no tokens and context length 0.
     Results in padding rows are unspecified and affect no other row.
+
+    Each pass through a model takes a new batch, even over the same tensors, since ops keep results in `derived`.
     """
 
     token_ids: Tensor  # [T]
@@ -179,12 +183,16 @@ class TokenBatch:
     # They never fall within a sequence, and lie from the token's own position + 1 to its context length.
     visible_ends: Tensor | None = None
     token_types: Tensor | None = None  # [T] for an encoder: 1 in the second text of a pair
+    derived: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)  # by one layer, for the rest
 
     def for_group(self, group: int) -> "TokenBatch":
         if not group:
             return self
-        slots, table_rows = self.other_groups[group - 1]
-        return replace(self, slots=slots, table_rows=table_rows)
+        if group not in self.derived:
+            slots, table_rows = self.other_groups[group - 1]
+            self.derived[group] = replace(self, slots=slots, table_rows=table_rows)
+        batch: TokenBatch = self.derived[group]
+        return batch
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from tokenwire_kernels.arguments import (
     BIAS_MARGIN,
     CONV_TAPS,
     MAX_STREAMS,
+    PADDING,
     SILU_LIMIT,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
@@ -47,6 +48,7 @@ __all__ = [
     "BIAS_MARGIN",
     "CONV_TAPS",
     "MAX_STREAMS",
+    "PADDING",
     "SILU_LIMIT",
     "SWIGLU_ALPHA",
     "SWIGLU_LIMIT",
@@ -71,6 +73,8 @@ class Kernels(ABC):
     name: str
     batch_invariant: bool
     device: torch.device
+    fp8_arithmetic = False
+    """Whether `linear` and `experts` round their inputs to FP8 for the weights that `quantize.fp8_span` names."""
 
     @abstractmethod
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -195,6 +199,7 @@ class Kernels(ABC):
         """A mixture of experts: the sum of each row's `chosen` MLPs, times their `weights` if there are any.
 
         `up` may be gated. Either stack may have a bias, and LoRA updates that each row's adapter chooses.
+        A row whose adapter is PADDING need not be computed.
         """
 
     @abstractmethod
@@ -304,6 +309,13 @@ class Kernels(ABC):
         logits are kept or dropped together. The token is the argmax of z + noise, with ties to the
         lowest id; `reference.gumbel_noise` defines the noise. `logits` is left as it was.
         """
+
+    def sum_in_order(self, out: Tensor, terms: Tensor) -> None:
+        """out = terms[0] + terms[1] + ..., rounded after each addition. Call it only through `between_ops`."""
+        first, second, *others = terms
+        torch.add(first, second, out=out)
+        for term in others:
+            out.add_(term)
 
     def record(self, step: Callable[[], None]) -> Callable[[], None] | None:
         """Returns a quicker way to run `step`'s model ops on the same tensors, if this set has one.

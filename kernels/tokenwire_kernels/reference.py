@@ -33,7 +33,7 @@ from tokenwire_kernels.ops import (
     TokenBatch,
 )
 from tokenwire_kernels.packing import lora_dtype, parts_to_pack
-from tokenwire_kernels.quantize import dequantize
+from tokenwire_kernels.quantize import dequantize, fp8_span, round_to_fp8
 from tokenwire_kernels.quantize import quantize as quantize_int8
 from tokenwire_kernels.weight import FusedWeight, Quantization, Weight
 
@@ -54,8 +54,9 @@ class ReferenceKernels(Kernels):
     name = "reference"
     batch_invariant = False
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, fp8_arithmetic: bool = False) -> None:
         self.device = device
+        self.fp8_arithmetic = fp8_arithmetic
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if self.device.type == "cpu" else dtype
@@ -155,7 +156,7 @@ class ReferenceKernels(Kernels):
         adapters: Tensor | None = None,
         soft_cap: float = 0.0,
     ) -> None:
-        y = _linear(x.float(), matrix, adapters)
+        y = _linear(x.float(), matrix, adapters, fp8=self.fp8_arithmetic)
         out.copy_(_soft_cap(_activate(y, activation, matrix.gated), soft_cap))
 
     def linear_by_head(self, out: Tensor, x: Tensor, stack: PackedWeight, adapters: Tensor | None = None) -> None:
@@ -179,13 +180,13 @@ class ReferenceKernels(Kernels):
         activation: Activation,
         adapters: Tensor | None = None,
     ) -> None:
-        total = torch.zeros_like(out, dtype=torch.float32)
+        total, fp8 = torch.zeros_like(out, dtype=torch.float32), self.fp8_arithmetic
         for expert in range(up.experts):
             rows, ranks = torch.where(chosen == expert)
             if len(rows):
                 row_adapters = None if adapters is None else adapters[rows]
-                inner = _activate(_linear(x[rows].float(), up, row_adapters, expert), activation, up.gated)
-                result = _linear(inner, down, row_adapters, expert)
+                inner = _activate(_linear(x[rows].float(), up, row_adapters, expert, fp8), activation, up.gated)
+                result = _linear(inner, down, row_adapters, expert, fp8)
                 total.index_add_(0, rows, result if weights is None else weights[rows, ranks, None] * result)
         out.copy_(total)
 
@@ -331,9 +332,15 @@ def _dequantize(matrix: PackedWeight, index: Tensor | slice | int) -> Tensor:
     return replace(quantized, codes=codes, **chosen).dequantize()
 
 
-def _linear(x: Tensor, matrix: PackedWeight, adapters: Tensor | None, expert: int = 0) -> Tensor:
+def _linear(x: Tensor, matrix: PackedWeight, adapters: Tensor | None, expert: int = 0, fp8: bool = False) -> Tensor:
     which = expert if matrix.experts else slice(None)
-    y = functional.linear(x, _dequantize(matrix, which), None if matrix.bias is None else matrix.bias[which])
+    bias, parts = None if matrix.bias is None else matrix.bias[which], matrix.parts or (matrix,)
+    if fp8 and any(spans := [fp8_span(part.quantized) for part in parts]):
+        inputs = [round_to_fp8(x, span) if span else x for span in spans]
+        y = torch.cat([each @ _dequantize(part, which).T for each, part in zip(inputs, parts, strict=True)], -1)
+        y = y if bias is None else y + bias
+    else:
+        y = functional.linear(x, _dequantize(matrix, which), bias)
     if matrix.lora is not None and adapters is not None:
         own = slice(expert, None, matrix.experts or 1)
         for index, (a, b) in enumerate(zip(matrix.lora.a[own], matrix.lora.b[own], strict=True)):

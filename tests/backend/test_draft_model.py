@@ -73,6 +73,19 @@ def test_a_model_that_drafts_for_itself_is_always_right(options, tiny, temperatu
     assert engine.stats.accepted_tokens == engine.stats.draft_tokens > 150
 
 
+def test_steps_overlap_whenever_the_throttle_wants_no_drafts(options, similar, monkeypatch):
+    asks = [request(id, PROMPT * (1 + id), 40, 1.0, seed=id, logprobs=1, ignore_eos=True) for id in range(3)]
+    engine = build_engine(dataclasses.replace(options, speculative_model=similar))
+    engine.overlap, throttle, steps, forward = True, engine.speculator.throttle, [], engine.runner.forward
+    monkeypatch.setattr(throttle, "observe_drafted_step", lambda *_: None)
+    monkeypatch.setattr(throttle, "num_drafts", lambda batch_size: 3 * (len(steps) // 4 % 2))
+    monkeypatch.setattr(engine.runner, "forward", lambda step, samples: steps.append(step) or forward(step, samples))
+    assert run(engine, *asks) == run(build_engine(options), *asks)
+    assert 0 < engine.stats.accepted_tokens < engine.stats.draft_tokens
+    assert any(step.in_flight_drafts for step in steps)
+    assert sum(bool(step.in_flight_at) for step in steps) > len(steps) // 3
+
+
 def test_a_cancelled_sequence_frees_its_draft_blocks(options, similar):
     engine = always_drafting(options, similar)
     submit(engine, request(0, PROMPT, 40, ignore_eos=True))

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import pytest
 
-from tests.support.engines import Result, advance, assert_idle, request, submit
+from tests.support.engines import Result, advance, assert_idle, request, run, submit
 from tests.support.toy_engine import ADAPTERS, POISON, VOCAB, oracle, toy_engine
 from tokenwire_backend.cache.groups import Window
 from tokenwire_backend.engine.request import Tenant
@@ -65,8 +65,8 @@ def random_run(seed, **mode):
     )
     stems = [[rng.randrange(1, 6) for _ in range(24)], [1, 2, 3, 4, 5] * 5]
     requests = [random_request(rng, id, stems, context) for id in range(10)]
-    overlapped, forward = [], engine.runner.forward
-    engine.runner.forward = lambda step, samples: overlapped.append(bool(step.in_flight_at)) or forward(step, samples)
+    steps, forward = [], engine.runner.forward
+    engine.runner.forward = lambda step, samples: steps.append(step) or forward(step, samples)
     results, aborted = {}, {}
     for each in requests:
         submit(engine, each)
@@ -88,9 +88,11 @@ def random_run(seed, **mode):
         got.logprobs = [entry.logprob for entry in got.logprobs]
         got.prompt_logprobs = [entry.logprob for entry in got.prompt_logprobs]
         assert {name: getattr(got, name) for name in expected} == expected, where
-    return Counter(asdict(engine.stats), overlapped=sum(overlapped)) + Counter(
-        result.end for result in results.values()
-    )
+    overlaps = {
+        "overlapped": sum(bool(step.in_flight_at) for step in steps),
+        "after drafts": sum(bool(step.in_flight_drafts) for step in steps),
+    }
+    return Counter(asdict(engine.stats) | overlaps) + Counter(result.end for result in results.values())
 
 
 @pytest.mark.parametrize("mode", [{}, pytest.param({"overlap": True}, marks=pytest.mark.slow), {"drafts": 3}], ids=str)
@@ -119,6 +121,21 @@ def test_random_traffic_with_windows_that_free_their_blocks_equals_the_oracle_an
     assert seen["preemptions"] > 5 and seen["prefix_cache_hits"] > 100
 
 
-def test_speculation_turns_overlap_off_on_an_asynchronous_device():
-    seen = sum((random_run(seed, drafts=2, overlap=True) for seed in range(30)), Counter())
-    assert seen["accepted_tokens"] > 0 and seen["overlapped"] == 0
+@pytest.mark.parametrize(
+    "model", [{}, {"windows": (Window(5), Window(6, chunked=True))}, {"states": 12}], ids=["plain", "windows", "states"]
+)
+def test_speculation_overlaps_steps_and_equals_the_oracle(model):
+    seen = sum((random_run(seed, drafts=3, overlap=True, **model) for seed in range(80)), Counter())
+    assert 20 < seen["accepted_tokens"] < seen["draft_tokens"] - 20
+    assert seen["overlapped"] > 500 and seen["preemptions"] > 5
+    assert seen["after drafts"] == 0 if "states" in model else seen["after drafts"] > 100
+
+
+def test_drafting_ahead_keeps_the_gain_on_text_that_repeats():
+    def steps(**mode):
+        engine = toy_engine(drafts=3, **mode)
+        [result] = run(engine, request(0, [1, 2, 3, 4, 5] * 3, 120, logit_bias={7: 100}))
+        assert result.tokens == [7] * 120
+        return engine.stats.steps
+
+    assert steps(overlap=True) <= steps() + 3 < 45

@@ -105,7 +105,7 @@ def acted(mode, feature, result, counters):
         evidence.append(counters["preempted"] > 0)
     if mode.joins:
         evidence.append(counters["company"] > 0)
-    if mode.overlap and generates:
+    if mode.overlap and generates and not (mode.proposer and counters["recurrent"]):  # that waits for its drafts
         evidence.append(counters["unknown"] > 0)
     if mode.resumes and generates:
         evidence.append(counters["skipped"] > 0)

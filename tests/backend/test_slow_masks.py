@@ -72,7 +72,9 @@ def test_quick_masks_use_no_worker(engine, workers, masks_take):
     assert workers.submitted == 0 and engine.stats.steps == len(result.tokens)
 
 
-@pytest.mark.parametrize("name", ["multi_step", "speculation", "preemption", "overlap", "all", "all_overlapped"])
+@pytest.mark.parametrize(
+    "name", ["multi_step", "speculation", "preemption", "overlap", "overlapped_speculation", "all", "all_overlapped"]
+)
 @pytest.mark.parametrize("seconds", [(0.5,), (0.027, *[0] * 12)], ids=["always", "now and then"])
 def test_where_masks_are_computed_changes_nothing(backend, options, engine, masks_take, name, seconds):
     [alone] = run(engine, GUIDED)

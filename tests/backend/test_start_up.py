@@ -81,7 +81,7 @@ def test_weights_that_cannot_fit_are_refused_with_the_numbers(tiny):
 
 @pytest.mark.parametrize(
     ("free", "utilization", "eager", "cache_gib"),
-    [((24, 8), 0.75, True, 1), ((24, 12), 0.75, False, 4.5), ((14, 4), 0.9, True, 3)],
+    [((24, 8), 0.75, True, 1), ((24, 12), 0.75, False, 3.5), ((14, 4), 0.9, True, 3)],
     ids=["share", "graphs", "another program holds some"],
 )
 def test_a_gpu_cache_takes_what_the_profiled_peak_leaves(free, utilization, eager, cache_gib):

@@ -75,7 +75,11 @@ def test_lengths_around_block_edges(any_mode, block_size):
     check(any_mode, make_heads(any_mode, 2, 1, 32), lengths, block_size=block_size)
 
 
-@pytest.mark.parametrize("lengths", [[(1100, 1)], [(4400, 1), (3, 1), (511, 2)], [(600, 150), (520, 1)]], ids=str)
+@pytest.mark.parametrize(
+    "lengths",
+    [[(1100, 1)], [(4400, 1), (3, 1), (511, 2)], [(600, 150), (520, 1)], [(2100, 40), (9, 1), (700, 2)]],
+    ids=str,
+)
 def test_long_contexts(any_mode, lengths):
     check(any_mode, make_heads(any_mode, 2, 1, 16), lengths)
 

@@ -1,7 +1,8 @@
-"""The launches that serving makes compile for an A100, an L4 and an H100, and fit them. No GPU is needed."""
+"""The launches that serving makes compile for an A100, A10, L4, H100 and B200, and fit them. No GPU is needed."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,18 @@ from tests.support.weight_cases import LAYOUTS
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000)]
 
-SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 KERNELS = {
-    *("_gather_rows", "_embed_quantized", "_normalize", "_rope_and_cache", "_attend", "_merge"),
+    *(
+        "_gather_rows",
+        "_embed_quantized",
+        "_normalize",
+        "_sum_in_order",
+        "_rope_and_cache",
+        "_plan",
+        "_attend",
+        "_merge",
+    ),
     *("_matmul", "_epilogue", "_shrink", "_add_slices", "_route", "_list_pairs", "_grouped_matmul", "_combine"),
     *("_adjust", "_mask", "_log_softmax", "_greedy_chunks", "_limits", "_noisy_chunks", "_pick"),
 }
@@ -24,13 +34,14 @@ MIXER_KERNELS = {
     *("_norm_groups", "_multiply_add", "_rotate", "_causal_conv", "_recurrence", "_compress", "_stream_weights"),
     *("_cache_latents", "_attend_latents", "_merge_latents", "_score_positions", "_keep_best"),
 }
-# Each target compiles every matmul tile. Head sizes, quantized layouts and the other mixers are shared out to save
-# time, with the large head sizes on the smallest card.
+# Each target compiles every matmul tile, and each card the other mixers. Head sizes and quantized layouts are shared
+# out to save time, with the large head sizes on the smallest card.
 # `python -m tests.support.gpu_compile compile ARCH DTYPE` compiles them all.
 COMMON = ["matmul", "int8", "experts", "lora", "lora-experts", "cap", "rows", "sampling"]
+MIXERS = ["latent", "mamba", "compressed"]
 TARGETS = {
-    (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128", "fp8-block", "routing"],
-    (80, "float16"): [*COMMON, "attention-80", "encoder", "bias", "attention-sinks"],
+    (80, "bfloat16"): [*COMMON, "attention-128", "exact-attention-128", "fp8-block", "routing", *MIXERS],
+    (86, "float16"): [*COMMON, "attention-80", "encoder", "bias", "attention-sinks", "awq", *MIXERS],
     (89, "bfloat16"): [
         *COMMON,
         "attention-256",
@@ -38,9 +49,8 @@ TARGETS = {
         "int8-experts",
         "q5_k",
         "attention-fp8",
-        "latent",
-        "mamba",
-        "compressed",
+        "w8a8-channel",
+        *MIXERS,
     ],
     (89, "float16"): [*COMMON, "attention-128", "exact-attention-96", "gptq-act-order", "attention-512"],
     (90, "bfloat16"): [
@@ -50,11 +60,14 @@ TARGETS = {
         "mxfp4-experts",
         "fp8-latent",
         "delta-net",
+        "w8a8-block",
+        "w8a8-experts",
         "compressed",
     ],
     (90, "float16"): [*COMMON, "attention-64", "exact-attention-64", "nvfp4"],
+    (100, "bfloat16"): [*COMMON, "attention-128", "w8a8-block", *MIXERS],
 }
-MATMULS = {"matmul", "int8", "experts", "lora-experts", "mxfp4-experts", *LAYOUTS}
+MATMULS = {"matmul", "int8", "experts", "lora-experts", "mxfp4-experts", "w8a8-block", "w8a8-channel", *LAYOUTS}
 FP32 = (89, "float32")
 
 
@@ -76,7 +89,9 @@ def compiled():
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_every_kernel_compiles_and_fits(compiled, target):
     has_mixers = any("latent" in case for case in TARGETS[target])
-    assert {kernel["name"] for kernel in compiled[target]} == KERNELS | (MIXER_KERNELS if has_mixers else set())
+    expected = KERNELS | (MIXER_KERNELS if has_mixers else set())
+    expected |= {"_quantize_rows" for case in TARGETS[target] if case.startswith("w8a8")}
+    assert {kernel["name"] for kernel in compiled[target]} == expected
     for kernel in compiled[target]:
         assert kernel["shared"] <= SHARED_MEMORY[target[0]], kernel
         assert kernel["registers"] * kernel["warps"] * 32 <= 65536, kernel
@@ -85,13 +100,14 @@ def test_every_kernel_compiles_and_fits(compiled, target):
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_dots_use_tensor_cores_and_wide_pipelined_loads(compiled, target):
-    kind = {"bfloat16": "f32.bf16.bf16", "float16": "f32.f16.f16"}[target[1]]
+    in_16_bits = {"bfloat16": "f32.bf16.bf16|kind::f16", "float16": "f32.f16.f16"}[target[1]]
     for kernel in compiled[target]:
+        kind = "f32.e4m3.e4m3|kind::f8" if kernel["case"].startswith("w8a8") else in_16_bits
         if kernel["name"] in ("_attend", "_matmul", "_grouped_matmul", "_shrink"):
-            assert kernel["mma"] and all(kind in instruction for instruction in kernel["mma"]), kernel
+            assert kernel["mma"] and all(re.search(kind, instruction) for instruction in kernel["mma"]), kernel
             assert kernel["wide_async_copies"], kernel
         if kernel["name"] in ("_attend_latents", "_score_positions"):
-            assert kernel["mma"] and all(kind in instruction for instruction in kernel["mma"]), kernel
+            assert kernel["mma"] and all(re.search(kind, instruction) for instruction in kernel["mma"]), kernel
 
 
 @pytest.mark.parametrize(

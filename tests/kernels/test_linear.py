@@ -5,8 +5,9 @@ import torch
 from torch.nn import functional
 
 from tests.support.kernel_cases import DTYPES, assert_near, ints, mix, noise, poisoned
-from tokenwire_kernels.ops import LoraStack
+from tokenwire_kernels.ops import PADDING, LoraStack
 from tokenwire_kernels.quantize import dequantize, quantize
+from tokenwire_kernels.reference import ReferenceKernels
 from tokenwire_kernels.weight import Weight
 
 ACTIVATIONS = {
@@ -205,3 +206,18 @@ def test_padding_rows_with_wild_router_logits_harm_no_other(kernels):
     logits[1], logits[3], logits[4], logits[5, 2] = torch.nan, -torch.inf, torch.inf, torch.nan
     check_experts(kernels, torch.float32, logits, 2)
     check_experts(kernels, torch.float32, logits, 2, ranks=(2, 2))
+
+
+@pytest.mark.slow
+def test_padding_rows_are_routed_to_no_expert(fresh_triton):
+    from tokenwire_kernels.triton.experts import _Pairs
+
+    kernels, reference = fresh_triton, ReferenceKernels(fresh_triton.device)
+    chosen, adapters = ints(kernels, [[0, 1], [1, 0], [2, 3], [3, 1]]), ints(kernels, [-1, -1, PADDING, PADDING])
+    assert _Pairs(4, chosen, 4, adapters, 2)._counts.tolist() == [2, 2, 0, 0]
+    stacks = kernels.pack(Weight(noise(4, 32, 24, scale=0.2)), gated=True), kernels.pack(Weight(noise(4, 24, 16)))
+    x, (out, expected) = noise(4, 24).to(kernels.device), poisoned(kernels, 2, 4, 24, dtype=torch.float32)
+    kernels.experts(out, x, chosen, None, *stacks, activation="silu", adapters=adapters)
+    reference.experts(expected, x, chosen, None, *stacks, activation="silu")
+    assert_near(out[:2], expected[:2].cpu(), torch.float32)
+    assert not out[2:].any()

@@ -75,3 +75,10 @@ def test_ops_take_no_rows(any_mode):
     any_mode.norm(x, x, make_norm(any_mode, 32))
     any_mode.linear(out, x, any_mode.pack(Weight(noise(8, 32)), bias=noise(8)))
     assert any_mode.log_softmax(out).shape == (0, 8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_sum_in_order_rounds_after_each_term(kernels, dtype):
+    terms, out = noise(5, 7, 1100, dtype=dtype), poisoned(kernels, 7, 1100, dtype=dtype)
+    kernels.sum_in_order(out, terms.to(kernels.device))
+    assert out.cpu().numpy().tobytes() == sum(terms.numpy()).tobytes()

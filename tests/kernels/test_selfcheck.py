@@ -39,6 +39,15 @@ def test_deterministic_triton_passes_with_quantized_weights_and_an_fp8_cache(fre
     assert check(fresh_deterministic, torch.float16, **quantized_model(fresh_deterministic)) == {}
 
 
+@pytest.mark.slow
+def test_triton_passes_in_fp8_arithmetic(fresh_triton):
+    fresh_triton.fp8_arithmetic = True
+    weights = [("fp8-channel", 8, 48), ("fp8-block", 8, 256), ("fp8-block", 3, 8, 256)]
+    matrices = [fresh_triton.pack(random_weight(*each)) for each in weights]
+    shapes = {"hidden_size": 144, "intermediate_size": 16, "vocab_size": 20, "block_size": 16, "experts_per_token": 2}
+    assert check_ops(fresh_triton, dtype=torch.bfloat16, heads=[], matrices=matrices, **shapes) == {}
+
+
 def test_a_fault_in_one_of_the_models_layouts_is_found():
     def fault(op, out, x, matrix, **rest):
         op(out, x, changed(matrix, quantized=matrix.quantized and changed(matrix.quantized, group_index=None)), **rest)
@@ -56,6 +65,7 @@ def changed(value, **changes):
 FAULTS = [
     ("embed", lambda op, out, table, ids, scale: op(out, table, ids)),
     ("gather", lambda op, out, x, rows: op(out[:-1], x, rows[:-1])),
+    ("sum_in_order", lambda op, out, terms: op(out, terms[:-1])),
     ("norm", lambda op, out, x, norm, residual=None: op(out, x, changed(norm, center=False), residual)),
     ("norm", lambda op, out, x, norm, residual=None: op(out, x if residual is None else x + residual, norm)),
     ("linear", lambda op, out, x, matrix, **rest: op(out, x, changed(matrix, lora=None), **rest)),

@@ -36,7 +36,7 @@ from tokenwire_kernels.ops import (
 )
 from tokenwire_kernels.triton import TritonKernels
 
-PROCESSORS = {80: 108, 89: 58, 90: 132}  # A100, L4, H100
+PROCESSORS = {80: 108, 86: 72, 89: 58, 90: 132, 100: 148}  # A100, A10, L4, H100, B200
 META = torch.device("meta")
 PLAIN_ROUTING = RoutingParams(normalize=True)
 OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
@@ -76,7 +76,7 @@ class LaunchRecorder:
             "shared": kernel.metadata.shared,
             "registers": int(re.search(r"REG:(\d+)", usage)[1]),
             "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-            "mma": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S+", ptx))),
+            "mma": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S+", ptx))),
             "operand_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
             "wide_async_copies": bool(re.search(r"cp\.async\.cg.*(0x10|, 16)\b", ptx)),
             "approximate_log": "lg2.approx" in ptx,
@@ -87,8 +87,8 @@ class LaunchRecorder:
 class MetaModel:
     """Calls ops as a decoder and a sampler would."""
 
-    def __init__(self, dtype, deterministic=False):
-        self.dtype, self.kernels = dtype, TritonKernels(META, deterministic)
+    def __init__(self, dtype, deterministic=False, fp8=False):
+        self.dtype, self.kernels = dtype, TritonKernels(META, deterministic, fp8)
 
     def new(self, *shape, dtype=None):
         return torch.empty(shape, dtype=dtype or self.dtype, device=META)
@@ -122,6 +122,7 @@ class MetaModel:
         x = self.new(tokens, size)
         self.kernels.embed(x, self.matrix(128256, size, **features), self.column(tokens))
         self.kernels.norm(x, x, self.norm_of(size, center), x)
+        self.kernels.sum_in_order(x, self.new(4, tokens, size))
 
     def linear(self, tokens, columns, depth, activation=None, cap=0.0, **features):
         matrix = self.matrix(columns, depth, **features)
@@ -213,7 +214,7 @@ class MetaModel:
         self.kernels.sample(logits, SamplingTensors(floats, column(rows), floats, floats, column(rows, torch.int64)))
 
 
-def cases(dtype):
+def cases(dtype, arch):
     plain, exact, mixed = MetaModel(dtype), MetaModel(dtype, deterministic=True), [2000] + [1] * 30
     shapes = {
         "64": ((14, 2, 64), {}),
@@ -242,6 +243,11 @@ def cases(dtype):
     yield "int8-experts", lambda: [plain.experts(tokens, 8, 2, 4096, 14336, int8=True) for tokens in (1, 4096)]
     for layout in LAYOUTS:
         yield layout, lambda name=layout: [plain.linear(tokens, 4096, 14336, layout=name) for tokens in (1, 64, 4096)]
+    if arch >= 89:
+        fp8, exact_fp8, sizes = MetaModel(dtype, fp8=True), MetaModel(dtype, True, fp8=True), (1, 64, 4096)
+        yield "w8a8-block", lambda: [fp8.linear(tokens, 4096, 14336, layout="fp8-block") for tokens in sizes]
+        yield "w8a8-channel", lambda: [exact_fp8.linear(tokens, 4096, 14336, layout="fp8-channel") for tokens in sizes]
+        yield "w8a8-experts", lambda: [fp8.experts(n, 128, 8, 2048, 768, layout="fp8-block") for n in (1, 4096)]
     yield "mxfp4-experts", lambda: [plain.experts(tokens, 32, 4, 2880, 2880, layout="mxfp4") for tokens in (1, 4096)]
     yield "lora-experts", lambda: [plain.experts(tokens, 128, 8, 2048, 768, rank=16) for tokens in (1, 4096)]
     grouped = RoutingParams("sigmoid", True, 2.5, 8, 4, plain.norm_of(256).weight, plain.norm_of(256).weight)
@@ -269,12 +275,13 @@ def missed_by_warm_up(recorder, dtype):
 
     def step(lengths):
         tokens = sum(lengths)
-        for model in (MetaModel(dtype), MetaModel(dtype, deterministic=True)):
+        for model in (MetaModel(dtype, fp8=True), MetaModel(dtype, deterministic=True, fp8=True)):
             model.rows(tokens, 4096)
             model.attention(lengths, 32, 8, 128)
             model.linear(tokens, 6144, 4096, bias=True, rank=48)
             model.linear(tokens, 1024, 4096, "silu", gated=True, int8=True)
             model.linear(tokens, 1024, 4096, layout="q4_0")
+            model.linear(tokens, 1024, 4096, layout="fp8-block")
             model.linear(len(lengths), 50257, 768, cap=30.0)
             model.experts(tokens, 128, 8, 2048, 768, rank=8)
             model.latent(lengths)
@@ -300,7 +307,7 @@ def main(mode, arch, dtype, *wanted):
     if mode == "variants":
         print(json.dumps(missed_by_warm_up(recorder, dtype)))
         return
-    for recorder.case, run in cases(dtype):
+    for recorder.case, run in cases(dtype, int(arch)):
         if not wanted or recorder.case in wanted:
             run()
     for launch in recorder.launches.values():

@@ -6,6 +6,7 @@ import itertools
 import torch
 
 from tokenwire_kernels.ops import (
+    PADDING,
     AttentionParams,
     NormParams,
     RecurrenceParams,
@@ -111,7 +112,7 @@ class Pages:
             token_ids=ints(kernels, [0] * total),
             positions=ints(kernels, [position for _, position in tokens] + [0] * pad_tokens),
             slots=ints(kernels, slots + [-1] * pad_tokens),
-            adapters=ints(kernels, [-1] * total),
+            adapters=ints(kernels, [-1] * len(tokens) + [PADDING] * pad_tokens),
             query_starts=ints(kernels, starts + starts[-1:] * pad_sequences),
             context_lens=ints(kernels, [stop for *_, stop in spans] + [0] * pad_sequences),
             table_rows=ints(kernels, [self.rows[s] for s, *_ in spans] + [0] * pad_sequences),

@@ -8,6 +8,7 @@ import types
 from tests.support.engines import advance, assert_idle, request, run, submit
 from tokenwire_backend.build import assemble_engine, build_backend
 from tokenwire_backend.engine.request import Constraint, Grammar, ReasoningBlock, ReasoningMarker
+from tokenwire_backend.engine.sequence import live_drafts
 from tokenwire_backend.logits_processor import LogitsProcessor
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.speculation.ngram import NgramProposer
@@ -101,6 +102,7 @@ MODES = {
     "preemption": Mode(blocks=14, joins=True),
     "joining": Mode(joins=True),
     "overlap": Mode(overlap=True, joins=True),
+    "overlapped_speculation": Mode(proposer="mostly right", overlap=True, joins=True),
     "resume": Mode(resumes=True),
     "threads": Mode(threads=3),
     "all": Mode(steps=3, proposer="mostly right", warm=True, max_tokens=7, blocks=14, joins=True, threads=3),
@@ -111,6 +113,8 @@ MODES = {
 class MostlyRight:
     """Knows the answer, and spoils every fifth token."""
 
+    drafts_ahead = True
+
     def __init__(self, answer):
         self.answer = answer
 
@@ -118,7 +122,7 @@ class MostlyRight:
         return [self._drafts(sequence, limit) for sequence, limit in zip(sequences, limits, strict=True)]
 
     def _drafts(self, sequence, limit):
-        at = len(sequence.tokens) - sequence.prompt_len
+        at = len(sequence.tokens) + len(live_drafts(sequence.in_flight_drafts)) - sequence.prompt_len
         ahead = list(enumerate(self.answer if sequence.id == 0 else [60] * 99))[at : at + min(limit, 3)]
         return [sequence.tokens[-1] if index % 5 == 3 else token for index, token in ahead]
 
@@ -135,6 +139,8 @@ class NgramAfterAQuote:
     A random model repeats nothing, so without the quote that request would get no drafts.
     """
 
+    drafts_ahead = True
+
     def __init__(self, answer):
         self.ngram = NgramProposer(3)
         self.quote = [*PROMPT[-6:], *answer, 0]
@@ -144,6 +150,7 @@ class NgramAfterAQuote:
         if sequence.id != 0:
             return sequence
         self.quoted.tokens = self.quote + sequence.tokens
+        self.quoted.in_flight_row, self.quoted.in_flight_drafts = sequence.in_flight_row, sequence.in_flight_drafts
         return self.quoted
 
     def propose(self, sequences, limits):
@@ -245,6 +252,7 @@ def _cell(engine, mode, ask, baseline):
         "own_accepted": sum(own_accepted),
         "preempted": preempted,
         "unknown": unknown,
+        "recurrent": bool(cache.states),
         "skipped": skipped,
         "threads": engine.runner.kernels.threads,
         "ranks": engine.runner.group.size,

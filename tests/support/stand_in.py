@@ -9,6 +9,7 @@ import contextlib
 import functools
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -130,3 +131,45 @@ class StandIn(Device):
     def scratch_bytes(self, work):
         work()
         return self._scratch
+
+
+class LaunchCounter(StandIn):
+    """Counts kernels, graphs and copies. It runs no Triton kernel and no graph, and every sampled token is TOKEN."""
+
+    kind = "cuda"
+    TOKEN = 50
+
+    def __init__(self):
+        super().__init__()
+        self.launches = 0
+        self.watch = Watch(self._launched)
+
+    @staticmethod
+    def skipping_kernels():
+        from triton.runtime.interpreter import GridExecutor
+
+        return mock.patch.object(GridExecutor, "__call__", lambda *_, **__: None)
+
+    def count(self, work):
+        before = self.launches
+        with self.watch.active():
+            work()
+        return self.launches - before
+
+    def upload(self, array):
+        self._launched()
+        return super().upload(array)
+
+    def copy_into(self, target, array):
+        self._launched()
+        super().copy_into(target, array)
+
+    def download(self, *tensors):
+        self.launches += len(tensors)
+        return lambda: [np.full(tensor.shape, self.TOKEN) for tensor in tensors]
+
+    def capture(self, step):
+        return self._launched
+
+    def _launched(self, launch=None):
+        self.launches += 1

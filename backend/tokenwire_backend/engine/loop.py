@@ -4,7 +4,10 @@
 
 With `overlap`, the host plans step N+1 while the device still runs step N. Sampling waits for the commit
 of step N, so a logits processor always sees the whole history. Without `overlap`, each step commits its own
-tokens. That is right for a CPU, which computes as it is called, and for a proposer, which needs the last token.
+tokens. That is right for a CPU, which computes as it is called.
+
+Step N+1 is planned as if all the drafts of step N were right. The device moves each sequence back over the wrong ones
+before it runs N+1, and the host does the same to its plan once it has committed N.
 """
 
 from __future__ import annotations
@@ -57,8 +60,6 @@ class Engine:
         overlap: bool = False,
         steps_per_flush: int = 1,
     ) -> None:
-        if overlap and speculator:
-            raise ValueError("a proposer needs each sequence's last token, so speculation cannot overlap steps")
         scheduler.cache.track_windows(runner.windows)
         if runner.num_states:
             scheduler.cache.track_states(runner.num_states)
@@ -103,7 +104,7 @@ class Engine:
     def step(self) -> list[EngineOutput]:
         admit = self.stats.steps % self._steps_per_flush == 0 or not self.scheduler.running
         plan = self.scheduler.schedule(admit=admit)
-        if self.speculator:
+        if self.speculator and plan:
             self.speculator.start_step(plan)
             self.scheduler.add_drafts(plan, self.speculator.propose)
         for slot, adapter in self.scheduler.adapter_slots.take_unwritten().items():
@@ -114,16 +115,24 @@ class Engine:
             self._read_prompts(plan, first_row=step.num_samples)
             logits = self.runner.logits(0, step.num_samples)
             self._commit()
+            if self.speculator and step.in_flight_at:
+                self.speculator.correct(plan)
             self._sample([chunk for chunk in plan if chunk.samples], logits)
         elif self._in_flight is None and self.scheduler.running:
             time.sleep(_IDLE_SECONDS)  # every sequence is waiting for a processor
-        if not plan or not self.overlap:
+        if not plan or not self._may_stay_in_flight(plan):
             self._commit()
-        if self.speculator:
-            self.speculator.end_step()
         self.scheduler.cache.end_step()
         self.stats.steps += 1
         return self._collect_outputs()
+
+    def _may_stay_in_flight(self, plan: list[ScheduledChunk]) -> bool:
+        if not self.overlap or not self.speculator:
+            return self.overlap
+        # Which recurrent state to go on from, and which to save, depends on how many drafts were right.
+        if self.scheduler.cache.states and any(chunk.drafts for chunk in plan):
+            return False
+        return not self.speculator.needs_last_tokens()
 
     def _read_prompts(self, plan: list[ScheduledChunk], first_row: int) -> None:
         """Hands prompts' hidden states to their tasks, and ends each sequence that has no token to generate."""
@@ -141,8 +150,13 @@ class Engine:
     def _sample(self, chunks: list[ScheduledChunk], logits: Tensor) -> None:
         self._in_flight = _InFlight(chunks, self._sampler.sample(logits, chunks))
         if self.overlap:
-            for row, chunk in enumerate(chunks):
+            row = 0
+            for chunk in chunks:
                 chunk.sequence.in_flight_row = row
+                row += 1
+                if chunk.drafts:
+                    chunk.sequence.in_flight_drafts = chunk.drafts
+                    row += len(chunk.drafts)
 
     def _commit(self) -> None:
         """Waits for the tokens in flight and appends them, also to a sequence that was preempted meanwhile."""
@@ -160,13 +174,18 @@ class Engine:
             elif not sequence.ended:
                 self._append(sequence, tokens[row], row, samples)
             row += 1
+        if self.speculator:
+            self.speculator.end_step()
 
     def _commit_drafts(self, chunk: ScheduledChunk, first_row: int, tokens: list[int], samples: SampledTokens) -> None:
         """Appends the drafts that were right, and the token that was sampled after them."""
         assert self.speculator
         sequence, drafts = chunk.sequence, chunk.drafts
+        sequence.in_flight_drafts = ()
+        if sequence.ended:
+            return
         accepted = self.speculator.verify(sequence, drafts, tokens[first_row : first_row + len(drafts)])
-        if not sequence.ended:
+        if sequence.id in self.scheduler.running:
             self.scheduler.cache.rewind(sequence, len(drafts) - accepted)
         for row in range(first_row, first_row + accepted + 1):
             if not sequence.ended:

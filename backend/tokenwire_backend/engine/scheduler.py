@@ -9,6 +9,7 @@ Invariants:
 - Preemption is settled before any token is planned, and a step that preempts admits nothing.
 - Decoding sequences are served first, and every sequence that is part-way through its prompt advances in each step,
   unless it is at an image that must be read whole and does not fit.
+- Drafts in flight count as right. If they are not, the chunk that was planned after them moves back.
 - A sequence whose next token cannot be sampled yet stays one token behind, and keeps its place.
 - Prompts are read one after another, which finishes each soonest. Only a much shorter prompt, or another tenant's,
   starts beside one that needs several steps.
@@ -23,7 +24,7 @@ from dataclasses import dataclass
 from tokenwire_backend.cache.manager import CacheManager
 from tokenwire_backend.cache.states import StatePlan
 from tokenwire_backend.engine.adapter_slots import AdapterSlots
-from tokenwire_backend.engine.sequence import Sequence
+from tokenwire_backend.engine.sequence import VOID_DRAFT, Sequence
 from tokenwire_backend.engine.stats import EngineStats
 from tokenwire_backend.engine.step_budget import StepBudget
 from tokenwire_backend.engine.tenants import Account
@@ -32,8 +33,8 @@ from tokenwire_backend.engine.waiting_queue import WaitingQueue, priority_order
 _MAX_SHARING_PROMPTS = 8  # that are read side by side over several steps
 _RESUMED_HEAD_START = 1 << 62  # in arrivals: a sequence that lost its backend has already had its wait
 
-ProposeDrafts = Callable[[list[Sequence], list[int]], list[list[int]]]
-"""Takes sequences and the most drafts that each may get, and returns the drafts of each."""
+ProposeDrafts = Callable[[list["ScheduledChunk"], list[int]], list[list[int]]]
+"""Takes chunks and the most drafts that each may get, and returns the drafts of each."""
 
 
 @dataclass(slots=True)
@@ -47,6 +48,11 @@ class ScheduledChunk:
     drafts: tuple[int, ...] = ()  # speculative tokens, which fill the chunk's last positions
     hidden_positions: range = range(0)  # prompt positions whose hidden states are needed
     states: StatePlan | None = None  # for a model with recurrent state
+    assumed: tuple[int, ...] = ()  # for drafts that were made ahead: the tokens that the step in flight should give
+
+    def void_drafts(self, keep: int = 0) -> None:
+        """For a chunk that has been launched, so its drafts keep their rows."""
+        self.drafts = self.drafts[:keep] + (VOID_DRAFT,) * (len(self.drafts) - keep)
 
 
 class Scheduler:
@@ -118,7 +124,7 @@ class Scheduler:
         if budget <= 0 or not chunks:
             return
         limits = [min(budget, chunk.sequence.max_len - chunk.stop - 1) for chunk in chunks]
-        for chunk, proposal in zip(chunks, propose([chunk.sequence for chunk in chunks], limits), strict=True):
+        for chunk, proposal in zip(chunks, propose(chunks, limits), strict=True):
             drafts = tuple(proposal[:budget])
             if drafts and self.cache.reserve_drafts(chunk.sequence, len(drafts), chunk.states):
                 chunk.drafts = drafts
@@ -205,7 +211,7 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, budget: int) -> ScheduledChunk | None:
         length = len(sequence.tokens)
         if sequence.in_flight_row is not None:
-            length += 1
+            length += 1 + len(sequence.in_flight_drafts)
             if length >= sequence.max_len:
                 return None
         start = sequence.num_computed

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tokenwire_backend.weights.loaded_adapter import LoadedAdapter
 
 NO_ADAPTER = -1
+VOID_DRAFT = -2  # in place of a draft that was launched but cannot be accepted: no sampled token equals it
 _NO_ACCOUNT = Account()
 
 
@@ -27,7 +28,7 @@ class Sequence:
         *("priority", "account", "arrival", "created", "started", "is_heavy"),
         *("num_reserved", "num_computed", "num_committed", "num_shared", "blocks", "prompt_hashes", "output_hashes"),
         *("table_row", "table_len", "processors", "packed_sampling", "in_flight_row", "proposer_state"),
-        *("hidden_positions", "pooler_state", "__weakref__"),
+        *("in_flight_drafts", "hidden_positions", "pooler_state", "__weakref__"),
     )
 
     def __init__(
@@ -72,6 +73,7 @@ class Sequence:
         self.processors: list[SequenceProcessor] = []
         self.packed_sampling = b""  # the seed, temperature and cut-offs, from `pack_sampling`
         self.in_flight_row: int | None = None  # while its next token is being sampled: that token's row
+        self.in_flight_drafts: tuple[int, ...] = ()  # those that the same step verifies, in the rows after it
         self.proposer_state: Any = None
 
         # Prompt logprobs and pooling.
@@ -88,3 +90,8 @@ class Sequence:
         if self.unsent_output is None:
             self.unsent_output = EngineOutput(self.id, [])
         return self.unsent_output
+
+
+def live_drafts(drafts: tuple[int, ...]) -> tuple[int, ...]:
+    """Those that may still be accepted."""
+    return drafts[: drafts.index(VOID_DRAFT)] if VOID_DRAFT in drafts else drafts

@@ -25,6 +25,8 @@ class StepInput:
     # Tokens that the device is still sampling: their indices in `token_ids`, and their rows in the last step's samples.
     in_flight_at: list[int] = field(default_factory=list)
     in_flight_from: list[int] = field(default_factory=list)
+    # The last step's drafts, by index into those two lists. Positions here take them all to be right.
+    in_flight_drafts: dict[int, tuple[int, ...]] = field(default_factory=dict)
     # Slots of recurrent state: the one that each sequence starts from, and (index into `token_ids`, slot to write).
     state_sources: list[int] = field(default_factory=list)
     state_targets: list[tuple[int, int]] = field(default_factory=list)
@@ -67,6 +69,8 @@ def build_step(plan: list[ScheduledChunk]) -> StepInput:
         if sequence.in_flight_row is None:
             token_ids += sequence.tokens[chunk.start : chunk.stop]
         else:
+            if sequence.in_flight_drafts:
+                step.in_flight_drafts[len(step.in_flight_at)] = sequence.in_flight_drafts
             step.in_flight_at.append(len(token_ids))
             step.in_flight_from.append(sequence.in_flight_row)
             token_ids.append(0)

@@ -76,11 +76,12 @@ class StepContext:
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums `x` over the ranks, in place."""
         group = self._workspace.group
-        if group.size > 1:
+        if group.size > 2 and self.kernels.batch_invariant:
             # Float addition is not associative: with over two ranks, sum in rank order.
-            ordered = self.kernels.batch_invariant and group.size > 2
-            partial_sums = self._workspace.buffer("partial sums", group.size * x.shape[1]).view(-1) if ordered else None
-            self.kernels.between_ops(partial(group.all_reduce, x, partial_sums))
+            kernels, terms = self.kernels, self._workspace.buffer("partial sums", group.size * x.shape[1]).view(-1)
+            kernels.between_ops(lambda: kernels.sum_in_order(x, group.all_gather(x, terms)))
+        elif group.size > 1:
+            self.kernels.between_ops(partial(group.all_reduce, x))
         return x
 
     def under_each_adapter(self, copies: Mapping[int, W], out: Tensor) -> Iterator[tuple[W, Tensor]]:

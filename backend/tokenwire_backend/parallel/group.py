@@ -47,12 +47,12 @@ class TensorParallelGroup:
     def all_reduce_min(self, value: int) -> int:
         return value
 
-    def all_reduce(self, tensor: Tensor, scratch: Tensor | None = None) -> None:
-        """Sums over ranks in place.
+    def barrier(self) -> None:
+        """Waits on the host for every rank, however long that takes. A collective on a GPU gives up after minutes."""
+        self.all_reduce_min(0)
 
-        A ring all-reduce adds in an order that depends on the tensor's size, so a row's bits would depend on
-        the batch. Pass flat `scratch` with room for every rank's tensor to add in rank order instead.
-        """
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sums over ranks in place, in an order that may depend on the tensor's size."""
 
     def all_gather(self, tensor: Tensor, scratch: Tensor) -> Tensor:
         """Every rank's tensor, stacked, as a view of flat `scratch`."""
@@ -104,14 +104,8 @@ class DistributedGroup(TensorParallelGroup):
         self._run(distributed.all_reduce, least, distributed.ReduceOp.MIN)
         return int(least)
 
-    def all_reduce(self, tensor: Tensor, scratch: Tensor | None = None) -> None:
-        if scratch is None:
-            self._run(distributed.all_reduce, tensor)
-            return
-        first, second, *others = self.all_gather(tensor, scratch)
-        torch.add(first, second, out=tensor)
-        for part in others:
-            tensor.add_(part)
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._run(distributed.all_reduce, tensor)
 
     def all_gather(self, tensor: Tensor, scratch: Tensor) -> Tensor:
         parts = scratch[: self.size * tensor.numel()]

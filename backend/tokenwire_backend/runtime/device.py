@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenwire.errors import SetupError
+from tokenwire_backend.runtime.gpu_driver import why_no_gpu
 
 Download = Callable[[], list[NDArray[Any]]]
 """Waits for copies to the host, and for all the work queued before them, and returns the arrays."""
@@ -27,6 +28,7 @@ class Device:
 
     kind = "cpu"
     asynchronous = False  # calls return before the work is done, and `capture` works
+    multiplies_fp8 = False
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -85,6 +87,7 @@ class CudaDevice(Device):
             )
         self.torch = torch.device("cuda", index)
         self.name = torch.cuda.get_device_name(index)
+        self.multiplies_fp8 = torch.cuda.get_device_capability(index) >= (8, 9)
         self.bind()
         self._graph_pool = torch.cuda.graph_pool_handle()
 
@@ -143,10 +146,19 @@ def device_kind(wanted: str, kernels: str) -> str:
     """Resolves --device."""
     if wanted == "cuda" and not torch.cuda.is_available():
         build = "finds no GPU: check the driver" if torch.version.cuda else "was built without CUDA"
-        raise SetupError(f"--device cuda needs a GPU, but torch {torch.__version__} {build}. Or use --device cpu")
+        reason = why_no_gpu(torch.version.cuda) or f"torch {torch.__version__} {build}"
+        raise SetupError(f"--device cuda needs a GPU, but {reason}. Or use --device cpu")
     if wanted == "auto":
         return "cuda" if kernels != "cpu" and torch.cuda.is_available() else "cpu"
     return wanted
+
+
+def unused_gpu_note(wanted: str, kernels: str) -> str | None:
+    """Why --device auto takes the CPU on a machine with a GPU."""
+    if wanted != "auto" or kernels == "cpu" or torch.cuda.is_available():
+        return None
+    reason = why_no_gpu(torch.version.cuda)
+    return reason and f"This machine has an NVIDIA GPU, but the model runs on the CPU, because {reason}"
 
 
 def gpu_count() -> int:

@@ -12,7 +12,7 @@ from tokenwire_backend.models import CausalLM, build_model
 from tokenwire_backend.models.fallback import TransformersConfig
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.plan import plan_model
-from tokenwire_backend.runtime.device import Device, MemoryInfo, device_kind, gpu_count, open_device
+from tokenwire_backend.runtime.device import Device, MemoryInfo, device_kind, gpu_count, open_device, unused_gpu_note
 from tokenwire_backend.runtime.kernel_choice import KernelChoice
 from tokenwire_backend.runtime.sizing import MemoryBudget, fit_context
 from tokenwire_backend.runtime.worker import choose_cache_dtype, choose_dtype, lora_capacity, step_limits
@@ -76,6 +76,8 @@ def inspect_model(options: EngineOptions) -> ModelReport:
         device=device.name,
         notes=plan.notes,
     )
+    if no_gpu := unused_gpu_note(options.device, options.kernels):
+        report.notes.append(no_gpu)
     if obstacle is None:
         report.device += f", with the {KernelChoice(options, device, model, threads=1).kernels.name} kernels"
         obstacle = _check_machine(options, model, dtype, device, report)

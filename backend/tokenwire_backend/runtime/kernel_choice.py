@@ -1,5 +1,6 @@
 """Chooses the kernel set, once, and checks it. Only `--kernels auto` may fall back, and never silently."""
 
+import functools
 import logging
 import os
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from tokenwire_backend.models import CausalLM
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.runtime.device import Device
 from tokenwire_kernels.ops import Kernels, PackedWeight, RoutingParams
+from tokenwire_kernels.quantize import fp8_span
 from tokenwire_kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
@@ -48,12 +50,16 @@ class KernelChoice:
     def fingerprint(self) -> str:
         """Names everything about the kernels that changes the bits of a result."""
         mode = "batch-invariant" if self.kernels.batch_invariant else "fast"
-        return " ".join([self.kernels.name, mode, self._hardware, *sorted(self.fallbacks)])
+        arithmetic = ["fp8"] * self.kernels.fp8_arithmetic
+        return " ".join([self.kernels.name, mode, self._hardware, *arithmetic, *sorted(self.fallbacks)])
 
     def check_ops(
         self, model: CausalLM, dtype: torch.dtype, lora_rank: int, cache_dtype: torch.dtype | None = None
     ) -> None:
         """Compares each Triton op with the reference on this device, at the model's shapes."""
+        matrices = [each for layer in model.walk() for each in vars(layer).values() if isinstance(each, PackedWeight)]
+        has_fp8_weights = any(fp8_span(part.quantized) for each in matrices for part in each.parts or [each])
+        self.kernels.fp8_arithmetic &= has_fp8_weights and dtype != torch.float32
         if self.kernels.name != "triton" or not self._device.asynchronous:
             return  # on Triton's interpreter the check would take minutes
         from tokenwire_kernels.selfcheck import LatentShape, check_ops
@@ -62,7 +68,8 @@ class KernelChoice:
         assert isinstance(self.kernels, TritonKernels)
         mlps, mixtures, routers = model.find(MLP), model.find(Experts), model.find(Router)
         latents = model.find(PagedLatentAttention)
-        failures = check_ops(
+        check = functools.partial(
+            check_ops,
             self.kernels,
             dtype=dtype,
             heads=[layer.params for layer in model.find(PagedAttention)],
@@ -80,11 +87,17 @@ class KernelChoice:
             recurrences=[layer.params for layer in model.find(Recurrence)],
             int8=model.quantization == "int8",
             lora_rank=lora_rank,
-            matrices=[
-                each for layer in model.walk() for each in vars(layer).values() if isinstance(each, PackedWeight)
-            ],
+            matrices=matrices,
             cache_dtype=cache_dtype,
         )
+        failures = check()
+        if failures and self.kernels.fp8_arithmetic:
+            self.kernels.fp8_arithmetic = False
+            in_16_bits = check()
+            if reasons := [reason for op, reason in failures.items() if op not in in_16_bits]:
+                problem = f"FP8 arithmetic failed its self-check on {self._device.name}: {reasons[0]}"
+                self.fall_back("fp8_arithmetic", problem, "FP8 weights are multiplied in 16 bits")
+            self.kernels.fp8_arithmetic, failures = not reasons, in_16_bits
         for op, reason in failures.items():
             problem = f"the Triton op {op} failed its self-check on {self._device.name}: {reason}"
             if self._options.deterministic:
@@ -143,7 +156,8 @@ class KernelChoice:
         try:
             from tokenwire_kernels.triton import TritonKernels
 
-            kernels = TritonKernels(self._device.torch, self._options.deterministic)
+            fp8_arithmetic = self._options.fp8_arithmetic and self._device.multiplies_fp8
+            kernels = TritonKernels(self._device.torch, self._options.deterministic, fp8_arithmetic)
         except Exception as error:  # its driver compiles a C file on first use, which fails in many ways
             raise _Unusable(
                 f"Triton cannot start ({type(error).__name__}: {error}); it needs a C compiler, Python's headers "

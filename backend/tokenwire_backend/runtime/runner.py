@@ -124,7 +124,7 @@ class ModelRunner:
         if step.in_flight_at:
             if last_samples is not None:
                 self._inputs.fill_in_flight(step, last_samples)
-            self.group.broadcast(self._inputs.token_ids[: exact.tokens])
+            self.group.broadcast(self._inputs.filled_on_device(step))
         if step.images:
             batch = self._inputs.batch(shape)
             images = StepImages(step.images, batch.positions)

@@ -10,7 +10,7 @@ from tokenwire_backend.runtime.inputs import StepLimits
 # A CPU shares its memory with the rest of the machine, so by default its cache holds only this many tokens,
 # or one full context if that is more.
 CPU_CACHE_TOKENS = 16384
-_GRAPH_ALLOWANCE = 512 << 20  # graphs are captured after the cache exists, so their memory can't be profiled
+_GRAPH_ALLOWANCE = 512 << 20  # for the graphs themselves: they are captured after the cache exists, too late to profile
 _STATE_SHARE = 1 / 4  # the most that recurrent state takes of the memory that the weights leave
 _MIN_SAVED_STATES = 64
 
@@ -59,7 +59,8 @@ class MemoryBudget:
         if self._device.asynchronous and largest_step:
             scratch = self._device.scratch_bytes(largest_step)
             used = self._start.free - self._device.memory().free + scratch
-            used += 0 if options.enforce_eager else _GRAPH_ALLOWANCE
+            # Graphs take their scratch memory from a pool of their own, which eager steps cannot use.
+            used += 0 if options.enforce_eager else scratch + _GRAPH_ALLOWANCE
         else:
             used = self._weight_bytes + self._device.untouched_bytes
         room = self._limit - used

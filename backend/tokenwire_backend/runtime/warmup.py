@@ -16,6 +16,7 @@ from tokenwire_backend.sampling.processors import HistoryProcessor, LogitEdits, 
 from tokenwire_backend.sampling.sampler import Sampler
 from tokenwire_backend.sampling.tensors import pack_sampling
 
+_CHECKED_PROMPT = 67  # tokens: enough for attention's large tiles, and no bucket's size
 _EVERY_FEATURE = SamplingParams(max_tokens=1, top_k=2, top_p=0.9, min_p=0.1, repetition_penalty=2, logprobs=5)
 
 
@@ -35,10 +36,10 @@ def warm_up(runner: ModelRunner, sampler: Sampler, num_blocks: int) -> None:
 def check_graphs(runner: ModelRunner, num_blocks: int) -> str | None:
     """Replays each kind of graph on input that it was not captured with. Returns a problem, or None."""
     limits = runner.limits
-    for query_len in sorted({1, 1 + limits.max_drafts}):
+    for query_len in sorted({1, 1 + limits.max_drafts, _CHECKED_PROMPT + limits.max_drafts}):
         length = min(query_len, limits.max_len, limits.max_tokens, num_blocks * limits.block_size)
-        fitting = num_blocks // -(-length // limits.block_size)
-        lens = [length] * min(3, limits.max_seqs, limits.max_tokens // length, fitting)
+        spare_blocks = num_blocks - -(-length // limits.block_size)
+        lens = [length, *[1] * min(2, limits.max_seqs - 1, limits.max_tokens - length, spare_blocks)]
         results = []
         for first_token, eager in ((1, True), (2, True), (1, False)):  # the second overwrites the first's result
             step = _dummy_step(runner, lens, num_blocks, first_token)

@@ -86,6 +86,7 @@ def start_worker(
     if kernels.name == "triton":
         torch.set_num_threads(1)
     choice.check_ops(model, dtype, max([lora.max_rank, *(adapter.rank for adapter in adapters)]), cache_dtype)
+    group.barrier()  # ranks load at their own pace, and rank 0 may first have loaded a draft model or a vision tower
     runner = ModelRunner(model, kernels, device, group, limits, eager=options.enforce_eager)
     group.before_close = runner.graphs.clear
     if isinstance(model, TransformersModel):
@@ -177,6 +178,8 @@ def _log_setup(worker: ModelWorker, options: EngineOptions, choice: KernelChoice
     weights, details = str(worker.dtype).removeprefix("torch."), choice.description
     if runner.model.quantization:
         weights += f" with {runner.model.quantization} weights"
+    if runner.kernels.fp8_arithmetic:
+        details += ", FP8 arithmetic"
     if options.kv_cache_dtype != "auto":
         details += ", an fp8 cache"
     if runner.group.size > 1:

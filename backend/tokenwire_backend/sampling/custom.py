@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tokenwire.errors import RequestError, SetupError
 from tokenwire_backend.logits_processor import LogitsProcessor
-from tokenwire_backend.sampling.processors import HistoryProcessor, LogitEdits
+from tokenwire_backend.sampling.processors import HistoryProcessor, LogitCall, LogitEdits
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class CustomProcessor(HistoryProcessor):
             raise RequestError(message, field="logits_processors") from None
 
     def emit(self, edits: LogitEdits, row: int) -> None:
-        edits.calls.append((row, functools.partial(self._call, tuple(self.output))))
+        edits.calls.append(LogitCall(row, functools.partial(self._call, tuple(self.output)), self._kind.on_device))
 
     def _call(self, output: tuple[int, ...], logits: Tensor) -> str | None:
         try:

@@ -30,6 +30,14 @@ class LogitAdjustment(NamedTuple):
     offsets: NDArray[np.float32]
 
 
+class LogitCall(NamedTuple):
+    """A user's own code, which changes one row in place."""
+
+    row: int
+    function: Callable[[Tensor], str | None]  # may return a failure
+    on_device: bool
+
+
 @dataclass
 class LogitEdits:
     """What the processors want done to one step's logits, in the order in which it is done."""
@@ -37,7 +45,7 @@ class LogitEdits:
     biases: list[LogitAdjustment] = field(default_factory=list)
     dense_biases: list[tuple[int, NDArray[np.float32]]] = field(default_factory=list)  # (row, an offset for each id)
     penalties: list[LogitAdjustment] = field(default_factory=list)
-    calls: list[tuple[int, Callable[[Tensor], str | None]]] = field(default_factory=list)  # may return a failure
+    calls: list[LogitCall] = field(default_factory=list)
     bans: list[tuple[int, NDArray[np.int32]]] = field(default_factory=list)  # (row, ids)
     masks: list[tuple[int, bytes]] = field(default_factory=list)  # a bit for each allowed id, in 32-bit words
     failures: dict[int, str] = field(default_factory=dict)  # by row

@@ -7,6 +7,7 @@ in the batch. A row that goes wrong yields -1, which fails that request alone.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from tokenwire_backend.engine.request import Logprobs
 from tokenwire_backend.engine.scheduler import ScheduledChunk
+from tokenwire_backend.engine.sequence import live_drafts
 from tokenwire_backend.runtime.device import Device, Download
 from tokenwire_backend.sampling.logprobs import RowLogprobs
-from tokenwire_backend.sampling.processors import LogitAdjustment, LogitEdits
+from tokenwire_backend.sampling.processors import LogitAdjustment, LogitCall, LogitEdits
 from tokenwire_backend.sampling.tensors import SamplingTensorBuilder
 from tokenwire_kernels.ops import Kernels
 
@@ -60,7 +62,10 @@ class Sampler:
         self._tensors = SamplingTensorBuilder(device)
 
     def sample(self, logits: Tensor, chunks: list[ScheduledChunk]) -> SampledTokens:
-        """`logits` has a row for each chunk and for each of its drafts. They are edited in place."""
+        """`logits` has a row for each chunk and for each of its drafts. They are edited in place.
+
+        Drafts that were made ahead, and that a processor cannot take, are made void here.
+        """
         if not chunks:
             none = torch.empty(0, dtype=torch.int32, device=logits.device)
             return SampledTokens(none, self._device.download(none), [], {})
@@ -102,9 +107,8 @@ class Sampler:
                 uploaded[id(offsets)] = upload(offsets)
             logits[row, : len(offsets)] += uploaded[id(offsets)]
         self._adjust(logits, edits.penalties)
-        for row, call in edits.calls:
-            if row not in edits.failures and (failure := call(logits[row])):
-                edits.failures[row] = failure
+        if edits.calls:
+            self._call_users(edits, logits)
         # An id may be banned twice in one row. Both writes give -inf, so their order does not matter.
         bans = [LogitAdjustment(row, ids, 1.0, np.full(len(ids), -np.inf, dtype=np.float32)) for row, ids in edits.bans]
         self._adjust(logits, bans)
@@ -113,6 +117,34 @@ class Sampler:
             rows = np.array(list(masks), dtype=np.int32)
             words = np.frombuffer(bytearray().join(masks.values()), dtype=np.int32)
             self._kernels.mask(logits, upload(rows), upload(words.reshape(len(rows), -1)))
+
+    def _call_users(self, edits: LogitEdits, logits: Tensor) -> None:
+        """Runs each row's first call, then each row's second, and so on.
+
+        A failed assert on a GPU spoils the CUDA context for every request. So a call gets a copy of its row on the
+        host, where it raises an ordinary exception, unless it asks for the device.
+        """
+        by_row: defaultdict[int, list[LogitCall]] = defaultdict(list)
+        for call in edits.calls:
+            by_row[call.row].append(call)
+
+        def run(call: LogitCall, row: Tensor) -> None:
+            if call.row not in edits.failures and (failure := call.function(row)):
+                edits.failures[call.row] = failure
+
+        for calls in zip_longest(*by_row.values()):
+            on_host = []
+            for call in filter(None, calls):
+                if call.on_device or not self._device.asynchronous:
+                    run(call, logits[call.row])
+                else:
+                    on_host.append(call)
+            if on_host:
+                rows = self._device.upload(np.array([call.row for call in on_host], dtype=np.int64))
+                [copies] = self._device.download(logits.index_select(0, rows))()
+                for call, copy in zip(on_host, copies, strict=True):
+                    run(call, torch.from_numpy(copy))
+                logits.index_copy_(0, rows, self._device.upload(copies))
 
     def _adjust(self, logits: Tensor, adjustments: list[LogitAdjustment]) -> None:
         sizes = [len(each.ids) for each in adjustments]
@@ -139,10 +171,18 @@ def _one_mask_per_row(masks: list[tuple[int, bytes]]) -> dict[int, bytes]:
 
 
 def _gather_edits(edits: LogitEdits, chunk: ScheduledChunk, first_row: int) -> None:
-    for processor in chunk.sequence.processors:
+    processors = chunk.sequence.processors
+    for processor in processors:
         processor.emit(edits, first_row)
-        if chunk.drafts:
-            for row, draft in enumerate(chunk.drafts, first_row + 1):
-                processor.advance(draft)
-                processor.emit(edits, row)
-            processor.rewind(len(chunk.drafts))
+    if not chunk.drafts:
+        return
+    drafts = list(live_drafts(chunk.drafts))
+    if chunk.assumed:
+        for processor in processors:
+            drafts = processor.trim(drafts)
+        chunk.void_drafts(keep=len(drafts))
+    for processor in processors if drafts else ():
+        for row, draft in enumerate(drafts, first_row + 1):
+            processor.advance(draft)
+            processor.emit(edits, row)
+        processor.rewind(len(drafts))

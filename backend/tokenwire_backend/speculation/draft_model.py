@@ -2,6 +2,7 @@
 
 Its cache is filled only for sequences that it is asked to draft for, so it costs nothing while speculation is off.
 It samples with each sequence's own settings and noise, so where the two models agree, they draw the same token.
+Each draft passes to the next step on the device, so the host waits once for all of them.
 """
 
 from dataclasses import replace
@@ -12,7 +13,7 @@ from tokenwire_backend.engine.scheduler import ScheduledChunk
 from tokenwire_backend.engine.sequence import Sequence
 from tokenwire_backend.engine.step import build_step
 from tokenwire_backend.runtime.worker import ModelWorker
-from tokenwire_backend.sampling.sampler import Sampler
+from tokenwire_backend.sampling.sampler import SampledTokens, Sampler
 
 _CATCH_UP_TOKENS = 64  # of prompts in a step, for each sequence that the batch has
 
@@ -36,6 +37,8 @@ class _Shadow(Sequence):
 class DraftModelProposer:
     """A sequence's `proposer_state` is its `_Shadow`."""
 
+    drafts_ahead = False  # its steps queue behind the large model's, so it may as well wait for the real token
+
     def __init__(self, worker: ModelWorker, vocab_size: int, max_drafts: int) -> None:
         self._runner = runner = worker.runner
         self.cache = CacheManager(worker.num_blocks, runner.limits.block_size, prefix_caching=True)
@@ -52,10 +55,7 @@ class DraftModelProposer:
             end = min(len(sequence.tokens) + min(limit, self._max_drafts), self._max_len)
             if end > len(sequence.tokens) and (shadow := self._updated_shadow(sequence, end)):
                 ends[shadow] = end
-        chunks = self._catch_up(list(ends))
-        while chunks:
-            drafted = self._draft_one_token(chunks)
-            chunks = [_next_chunk(shadow, 1) for shadow in drafted if len(shadow.tokens) < ends[shadow]]
+        self._draft(self._catch_up(list(ends)), ends)
         return [
             each.proposer_state.tokens[len(each.tokens) :] if each.proposer_state in ends else [] for each in sequences
         ]
@@ -106,15 +106,24 @@ class DraftModelProposer:
                 self.cache.commit(shadow)
         return chunks
 
-    def _draft_one_token(self, chunks: list[ScheduledChunk]) -> list[Sequence]:
-        """Runs a step, and returns the shadows that got a token."""
-        step, sampling = build_step(chunks), [chunk for chunk in chunks if chunk.samples]
-        self._runner.forward(step)
-        tokens = self._sampler.sample(self._runner.logits(0, step.num_samples), sampling).wait()
-        drafted = [(chunk.sequence, token) for chunk, token in zip(sampling, tokens, strict=True) if token >= 0]
-        for shadow, token in drafted:
-            shadow.tokens.append(token)
-        return [shadow for shadow, _ in drafted]
+    def _draft(self, chunks: list[ScheduledChunk], ends: dict[Sequence, int]) -> None:
+        """Runs steps until each shadow that has caught up reaches its end, or fails to sample a token."""
+        steps: list[tuple[list[ScheduledChunk], SampledTokens]] = []
+        while chunks:
+            step, sampling = build_step(chunks), [chunk for chunk in chunks if chunk.samples]
+            self._runner.forward(step, steps[-1][1].tokens if steps else None)
+            steps.append((sampling, self._sampler.sample(self._runner.logits(0, step.num_samples), sampling)))
+            chunks = []
+            for row, chunk in enumerate(sampling):
+                shadow, goes_on = chunk.sequence, chunk.stop + 1 < ends[chunk.sequence]
+                shadow.in_flight_row = row if goes_on else None
+                if goes_on:
+                    shadow.num_computed += 1
+                    chunks.append(ScheduledChunk(shadow, chunk.stop, chunk.stop + 1, samples=True))
+        for sampling, samples in steps:
+            for chunk, token in zip(sampling, samples.wait(), strict=True):
+                if token >= 0 and len(chunk.sequence.tokens) == chunk.stop:
+                    chunk.sequence.tokens.append(token)
 
 
 def _next_chunk(shadow: Sequence, budget: int) -> ScheduledChunk:

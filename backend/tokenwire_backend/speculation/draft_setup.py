@@ -21,6 +21,7 @@ _SHARED_OPTIONS = (
     "dtype",
     "kernels",
     "threads",
+    "fp8_arithmetic",
     "enforce_eager",
     "block_size",
     "max_num_seqs",

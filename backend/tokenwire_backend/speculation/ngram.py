@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from tokenwire_backend.engine.sequence import Sequence
+from tokenwire_backend.engine.sequence import Sequence, live_drafts
 
 _MIN_NGRAM = 3
 _MAX_NGRAM = 12
@@ -19,6 +19,8 @@ class _NgramState:
 
 class NgramProposer:
     """After a miss it asks for a longer match, so text that does not repeat wastes few drafts."""
+
+    drafts_ahead = True
 
     def __init__(self, max_drafts: int) -> None:
         self._max_drafts = max_drafts
@@ -40,18 +42,26 @@ class NgramProposer:
         if sequence.proposer_state is None:
             sequence.proposer_state = _NgramState()
         state: _NgramState = sequence.proposer_state
-        tokens = sequence.tokens
-        state.packed += array("i", tokens[len(state.packed) // _TOKEN_BYTES :]).tobytes()
+        state.packed += array("i", sequence.tokens[len(state.packed) // _TOKEN_BYTES :]).tobytes()
+        known = len(state.packed)
+        if sequence.in_flight_drafts:
+            state.packed += array("i", live_drafts(sequence.in_flight_drafts)).tobytes()
+        drafts = self._continuation(state, limit, guesses=sequence.in_flight_row is not None)
+        del state.packed[known:]
+        return drafts
 
+    def _continuation(self, state: _NgramState, limit: int, guesses: int) -> list[int]:
+        """`guesses` stand for a token in flight, and do not count as drafts."""
         start = _end_of_match(state.packed, state.ngram)
         if start is None:
             return []
         # A match of twice the length is strong evidence, and earns the full number of drafts.
         long_start = _end_of_match(state.packed, 2 * state.ngram)
-        count = min(limit, self._max_drafts, self._max_drafts if long_start else state.ngram - 1)
+        count = min(limit, guesses + min(self._max_drafts, self._max_drafts if long_start else state.ngram - 1))
         start = long_start or start
+        following = array("i", state.packed[start * _TOKEN_BYTES : (start + count) * _TOKEN_BYTES])
         # A match close to the end means that the text loops, so the drafts wrap round.
-        return [tokens[start + index % (len(tokens) - start)] for index in range(count)]
+        return [following[index % len(following)] for index in range(count)]
 
 
 def _end_of_match(packed: bytearray, length: int) -> int | None:

@@ -52,6 +52,7 @@ def check_ops(
     plan: list[tuple[str, Callable[[], object]]] = [
         ("embed", checks.embed),
         ("gather", checks.gather),
+        ("sum_in_order", checks.sum_in_order),
         ("norm", checks.norm),
         ("norm_groups", checks.norm_groups),
         ("multiply_add", checks.multiply_add),

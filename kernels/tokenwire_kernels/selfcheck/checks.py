@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenwire_kernels.codes import CODE_TYPES
 from tokenwire_kernels.ops import (
+    PADDING,
     AttentionParams,
     Kernels,
     KVCache,
@@ -20,12 +21,13 @@ from tokenwire_kernels.ops import (
     SamplingTensors,
     TokenBatch,
 )
+from tokenwire_kernels.quantize import fp8_span
 from tokenwire_kernels.reference import ReferenceKernels
 from tokenwire_kernels.weight import Weight
 
 # As a share of the largest value in a row. fp32's is tight enough to notice tf32.
 _TOLERANCE = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_FP8_TOLERANCE = 0.13  # a key that differs in its last bit may round to the next fp8 number
+_FP8_TOLERANCE = 0.13  # a key or an activation that differs in its last bit may round to the next fp8 number
 
 
 def _random_like(like: Weight, shape: tuple[int, ...], generator: torch.Generator) -> Weight:
@@ -62,7 +64,7 @@ class OpChecks:
 
     def __post_init__(self) -> None:
         self.device = self.kernels.device
-        self.reference = ReferenceKernels(self.device)
+        self.reference = ReferenceKernels(self.device, self.kernels.fp8_arithmetic)
         self.generator = torch.Generator().manual_seed(0)
         # Enough to reach the largest tiles and every split: fewer in the interpreter, which has smaller thresholds.
         self.most_rows, self.longest = (70, 280) if self.device.type == "cpu" else (1024, 4500)
@@ -74,6 +76,10 @@ class OpChecks:
     def gather(self) -> None:
         x, rows = self._random(9, self.size), self._ints([8, 0, 3])
         self._compare("3 rows", lambda k, out: k.gather(out, x, rows), self._nans(3, self.size))
+
+    def sum_in_order(self) -> None:
+        terms = self._random(4, 5, self.size)
+        self._compare("4 terms", lambda k, out: k.sum_in_order(out, terms), self._nans(5, self.size))
 
     def norm(self) -> None:
         x, residual = self._random(2, 9, self.size) + 0.5
@@ -117,15 +123,18 @@ class OpChecks:
 
     def experts(self, count: int, top_k: int, rank: int) -> None:
         up = self._matrix(count, 128, self.size, gated=True, bias=True, rank=rank)
-        down, adapters = self._matrix(count, self.size, 64, rank=rank), self._ints([0, -1, 1] * self.most_rows)
+        down = self._matrix(count, self.size, 64, rank=rank)
+        adapters = self._ints([0, -1, PADDING, 1] * self.most_rows)
         x, best = self._random(self.most_rows, self.size), self._logits(self.most_rows, count).softmax(-1).topk(top_k)
 
         def mix(kernels: Kernels, out: Tensor) -> None:
             rows = slice(len(out))
             inputs = x[rows], best.indices[rows].int(), best.values[rows], up, down
             kernels.experts(out, *inputs, activation="silu", adapters=adapters[rows])
+            out[2::4] = 0  # the padding rows
 
-        self._at_each_size("a mixture", mix, self.size)
+        rounds_inner = self.kernels.fp8_arithmetic and fp8_span(self.like) > 0
+        self._at_each_size("a mixture", mix, self.size, _FP8_TOLERANCE if rounds_inner else 0)
 
     def rope_and_cache(self, heads: AttentionParams) -> None:
         qkv, cache, batch = self._step(heads, [(40, 1), (11, 22)])
@@ -141,7 +150,7 @@ class OpChecks:
 
     def attention(self, heads: AttentionParams) -> None:
         prompt = min(self.most_rows, 150)
-        qkv, cache, mixed = self._step(heads, [(self.longest, 1), (self.block_size, 3), (200, prompt)])
+        qkv, cache, mixed = self._step(heads, [(self.longest, 1), (self.block_size, 3), (self.longest // 2, prompt)])
         last = 3 + prompt
 
         def attend(what: str, queries: Tensor, batch: TokenBatch) -> Tensor:
@@ -183,10 +192,12 @@ class OpChecks:
         if actual != expected:
             raise OpMismatch(f"it drew the tokens {actual}, and the reference {expected}")
 
-    def _compare(self, what: str, op: Callable[..., object], *written: Tensor, exact: bool = False) -> Tensor:
+    def _compare(
+        self, what: str, op: Callable[..., object], *written: Tensor, exact: bool = False, tolerance: float = 0
+    ) -> Tensor:
         """Calls `op` with each kernel set and its own copies of the tensors that it writes. Returns the first.
 
-        An `exact` op never rounds to the model's type.
+        An `exact` op never rounds to the model's type. Without a `tolerance`, the types decide it.
         """
         ours, theirs = ([tensor.clone() for tensor in written] for _ in range(2))
         op(self.kernels, *ours)
@@ -196,16 +207,18 @@ class OpChecks:
             errors = ((actual.float() - expected.float()).abs() / scale).masked_fill(
                 actual.float() == expected.float(), 0
             )
-            tolerance = _FP8_TOLERANCE if actual.itemsize == 1 else _TOLERANCE[actual.dtype if exact else self.dtype]
-            if not (error := errors.max().item()) <= tolerance:
+            by_type = _FP8_TOLERANCE if actual.itemsize == 1 else _TOLERANCE[actual.dtype if exact else self.dtype]
+            if not (error := errors.max().item()) <= (tolerance or by_type):
                 raise OpMismatch(f"on {what} it is off by {error:.2g} of a row's largest value")
         return ours[0]
 
-    def _at_each_size(self, what: str, op: Callable[[Kernels, Tensor], None], width: int) -> None:
-        whole = self._compare(f"{what} with {self.most_rows} rows", op, self._nans(self.most_rows, width))
+    def _at_each_size(self, what: str, op: Callable[[Kernels, Tensor], None], width: int, tolerance: float = 0) -> None:
+        case = f"{what} with {self.most_rows} rows"
+        whole = self._compare(case, op, self._nans(self.most_rows, width), tolerance=tolerance)
         for rows in (1, 24, 50):
             case = f"{what} with {rows} rows"
-            self._require_same_bits(case, self._compare(case, op, self._nans(rows, width)), whole[:rows])
+            part = self._compare(case, op, self._nans(rows, width), tolerance=tolerance)
+            self._require_same_bits(case, part, whole[:rows])
 
     def _require_same_bits(self, what: str, actual: Tensor, expected: Tensor) -> None:
         if self.kernels.batch_invariant and not torch.equal(actual, expected):
@@ -229,7 +242,7 @@ class OpChecks:
             token_ids=self._ints([0] * (len(tokens) + 1)),
             positions=self._ints([*(position for _, position in tokens), 0]),
             slots=self._ints([*(int(table[row, at // size]) * size + at % size for row, at in tokens), -1]),
-            adapters=self._ints([-1] * (len(tokens) + 1)),
+            adapters=self._ints([*[-1] * len(tokens), PADDING]),
             query_starts=self._ints([*starts, starts[-1]]),
             context_lens=self._ints([*ends, 0]),
             table_rows=self._ints([*range(len(ends)), 0]),

@@ -8,6 +8,8 @@ Invariants:
 - An offset that can pass 2 ** 31 is 64-bit.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 from torch import Tensor
@@ -25,11 +27,13 @@ from tokenwire_kernels.ops import (
     SamplingTensors,
     TokenBatch,
 )
+from tokenwire_kernels.quantize import fp8_span
 from tokenwire_kernels.reference import ReferenceKernels
 from tokenwire_kernels.triton import (
     attention,
     epilogue,
     experts,
+    fp8,
     indexer,
     latent,
     lora,
@@ -43,7 +47,8 @@ from tokenwire_kernels.triton import (
 )
 from tokenwire_kernels.triton import logits as logits_ops
 from tokenwire_kernels.triton.language import INTERPRETED
-from tokenwire_kernels.triton.rows import gather_rows, normalize
+from tokenwire_kernels.triton.rows import gather_rows, normalize, sum_in_order
+from tokenwire_kernels.weight import Weight
 
 # The reference's versions of these read tensor values.
 _READ_ON_THE_HOST = {
@@ -57,8 +62,9 @@ class TritonKernels(ReferenceKernels):
 
     name = "triton"
 
-    def __init__(self, device: torch.device, deterministic: bool) -> None:
-        super().__init__(device)
+    def __init__(self, device: torch.device, deterministic: bool, fp8_arithmetic: bool = False) -> None:
+        """`fp8_arithmetic` needs sm_89 or later."""
+        super().__init__(device, fp8_arithmetic)
         self.batch_invariant = self._deterministic = deterministic
         self.capturable = True
         if INTERPRETED:
@@ -77,6 +83,11 @@ class TritonKernels(ReferenceKernels):
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
+
+    def _pack_part(self, weight: Weight, int8: bool) -> PackedWeight:
+        if self.fp8_arithmetic and weight.scales is not None and fp8_span(weight) == weight.shape[-1]:
+            weight = replace(weight, scales=weight.scales.float())  # as torch._scaled_mm takes them
+        return super()._pack_part(weight, int8)
 
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, scale: float = 1.0) -> None:
         if table.parts:
@@ -127,9 +138,11 @@ class TritonKernels(ReferenceKernels):
             return
         y = out.new_empty((len(out), matrix.out_features)) if matrix.gated else out
         plain = matrix.scale is None and matrix.quantized is None and not matrix.parts
-        # torch widens a product's type only on a GPU.
-        if self._deterministic or not plain or (y.dtype != x.dtype and y.is_cpu):
-            matmul.matmul(y, x, matrix, self._num_sms)
+        widens_on_cpu = y.dtype != x.dtype and y.is_cpu  # which torch does only on a GPU
+        if self.fp8_arithmetic and not self._deterministic and fp8.fits_scaled_mm(y, matrix):
+            fp8.scaled_mm(y, x, matrix)
+        elif self._deterministic or not plain or widens_on_cpu:
+            matmul.matmul(y, x, matrix, self._num_sms, self.fp8_arithmetic)
         elif y.dtype == x.dtype:
             torch.mm(x, matrix.weight.T, out=y)
         else:
@@ -163,7 +176,9 @@ class TritonKernels(ReferenceKernels):
         adapters: Tensor | None = None,
     ) -> None:
         if len(out):
-            experts.fused_experts(out, x, chosen, weights, up, down, activation, adapters, self._num_sms)
+            experts.fused_experts(
+                out, x, chosen, weights, up, down, activation, adapters, self._num_sms, self.fp8_arithmetic
+            )
 
     def rope_and_cache(self, qkv: Tensor, cache: KVCache, batch: TokenBatch, params: AttentionParams) -> None:
         if len(qkv):
@@ -216,6 +231,10 @@ class TritonKernels(ReferenceKernels):
     def stream_weights(self, x: Tensor, streams: int, scales: Tensor, bias: Tensor, rounds: int, eps: float) -> None:
         if len(x):
             routing.stream_weights(x, streams, scales, bias, rounds, eps)
+
+    def sum_in_order(self, out: Tensor, terms: Tensor) -> None:
+        if len(out):
+            sum_in_order(out, terms)
 
     def adjust(self, logits: Tensor, rows: Tensor, ids: Tensor, penalty: Tensor, offset: Tensor) -> None:
         if len(rows):

@@ -1,14 +1,14 @@
 """Paged attention with an online softmax, for any mix of prefill and decode.
 
 A tile's rows are the (token, query head) pairs of one sequence and one KV head, so a group of heads
-shares each load of the cache. Short sequences (decodes and drafts) get one launch, with small tiles
-and their context split between programs. Long ones get another, with large tiles. Grids come from
-shapes and `max_query_len` alone, and a program that finds no work of its kind ends at once.
+shares each load of the cache. Short sequences (decodes and drafts) get one launch, with small tiles, and
+long ones get another, with large tiles. Grids come from shapes and `max_query_len` alone: the programs
+take their work from a list that `attention_plan` makes on the device.
 
 Split-KV: the context is cut into chunks by position, and runs of chunks go to the splits round-robin.
-Deterministic mode fixes the sizes of chunks and runs and the number of splits, uses one compiled
-kernel for both launches, and merges the splits in order, whether one program or several computed
-them. A fully masked chunk or split changes no bit. So a token's result is the same in any batch.
+Deterministic mode fixes the sizes of chunks and runs and the number of splits, uses one launch for all
+sequences, and merges the splits in order, whether one program or several computed them. A fully
+masked chunk or split changes no bit. So a token's result is the same in any batch.
 """
 
 import math
@@ -19,11 +19,14 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenwire_kernels.ops import AttentionParams, KVCache, TokenBatch
+from tokenwire_kernels.triton.attention_plan import Division, load_item, plan_items
 from tokenwire_kernels.triton.language import INF, Pointer, Value, cdiv, dot, inline, kernel, next_power_of_2, tanh
 from tokenwire_kernels.triton.quantized import as_bytes, from_fp8
 
 _SCRATCH_BYTES = 64 << 20
-_FIXED_SPLITS, _FIXED_RUN_BITS = 16, 2
+_MAX_SPLITS = 32
+_FIXED_SPLITS, _FIXED_RUN = tl.constexpr(16), tl.constexpr(4)
+_SHORT_ROWS = 64  # a sequence with no more (token, head) pairs in a group is short
 _NO_WINDOW = 1 << 30
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _EMPTY_MAX = tl.constexpr(-1e30)  # the maximum of no scores. With -inf, a difference of two would be NaN
@@ -64,64 +67,92 @@ def attention(
     num_sms: int,
     deterministic: bool,
 ) -> None:
-    sequences, longest, width = len(batch.context_lens), batch.max_query_len, batch.block_table.shape[1]
     group, lanes = params.num_heads // params.num_kv_heads, max(16, next_power_of_2(params.head_dim))
     fp8 = cache.keys.dtype == torch.float8_e4m3fn
     short, long = _tiles(lanes, qkv.element_size(), group, fp8, deterministic)
-    # A few tokens over a long context need splits too, as after a prefix hit.
-    all_short = longest * group <= 64 or longest * sequences <= 64
-    short_len = longest if all_short else max(1, short.rows // group)
-    short_programs = sequences * cdiv(short_len * group, short.rows) * params.num_kv_heads
-
-    split_size = sequences * short_len * params.num_heads * (params.head_dim + _TAIL.value)
-    affordable = max(1, _SCRATCH_BYTES // (4 * split_size))
-    if deterministic:
-        splits, run_bits = _FIXED_SPLITS, _FIXED_RUN_BITS
-    else:
-        # Even a full batch gets a few splits, or one long context would hold up the step.
-        splits = min(max(4, cdiv(4 * num_sms, short_programs)), 32, affordable)
-        run_bits = min((2 * short_programs // num_sms).bit_length(), 4)
-    parallel_splits = min(splits, cdiv(width * cache.block_size, short.chunk << run_bits))
-    if deterministic and (parallel_splits > affordable or short_programs >= 4 * num_sms):
-        parallel_splits = 1
-    if batch.visible_ends is not None:  # `_merge` counts a token's splits by its own position
-        splits, parallel_splits = splits if deterministic else 1, 1
     bias_reach = 0 if params.position_bias is None else params.position_bias.shape[1] // 2
-    scratch = qkv.new_empty(split_size * parallel_splits if parallel_splits > 1 else 1, dtype=torch.float32)
     cap, scale, v_scale = params.soft_cap, params.scale * (params.k_scale if fp8 else 1), params.v_scale if fp8 else 1
+    tokens, longest, width = len(qkv), batch.max_query_len, batch.block_table.shape[1]
+    short_len = max(1, _SHORT_ROWS // group)
+    if longest <= short_len or short == long:
+        launches = [(short, range(1, longest + 1))]
+    else:
+        launches = [(long, range(short_len + 1, longest + 1)), (short, range(1, short_len + 1))]
 
-    def launch(tile: _AttentionTile, grid: tuple[int, int], is_long: bool, splits: int) -> None:
-        _attend[grid](
-            out, scratch, qkv, as_bytes(cache.keys), as_bytes(cache.values), params.sinks,
+    for tile, counts in launches:
+        # Programs for each KV head that keep the card busy. An SM holds fewer of the large tiles.
+        fill = cdiv((4 if tile.rows <= 32 else 2) * num_sms, params.num_kv_heads)
+        sequences = min(len(batch.context_lens), tokens // counts.start)
+        max_tiles = min(sequences * cdiv(counts[-1] * group, tile.rows), tokens * group // tile.rows + sequences)
+        if not max_tiles:
+            continue
+        rows = min(tile.rows, counts[-1] * group)  # of scratch, for an item and a KV head
+        item_size = params.num_kv_heads * rows * (params.head_dim + _TAIL.value)
+        division, split_items = _divide(
+            params, tile, counts, rows, max_tiles, fill, item_size, width * cache.block_size, deterministic
+        )
+        plan = plan_items(batch, division)
+        scratch = qkv.new_empty(max(split_items * item_size, 1), dtype=torch.float32)
+        # Few of a mixed step's possible tiles exist. An idle program costs time, so the grid is for a usual step.
+        usual_tiles = max_tiles if longest <= short_len else tokens * group // long.rows
+        _attend[(min(division.max_items, usual_tiles + fill) * params.num_kv_heads,)](
+            out, scratch, plan, qkv, as_bytes(cache.keys), as_bytes(cache.values), params.sinks,
             batch.visible_ends, params.position_bias, bias_reach,
-            batch.query_starts, batch.context_lens, batch.table_rows, batch.block_table, width,
-            sequences, short_len, int(is_long), splits, run_bits, min(params.window or _NO_WINDOW, _NO_WINDOW),
+            batch.query_starts, batch.context_lens, batch.table_rows, batch.block_table, width, rows, division.window,
             scale / cap if cap else scale * _LOG2_E.value, cap * _LOG2_E.value, float(v_scale),
             params.num_heads, params.num_kv_heads, params.head_dim, cache.block_size, cap > 0, deterministic,
             params.chunked, tile.rows, tile.chunk, lanes,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not deterministic,
         )  # fmt: skip
-
-    if not all_short:
-        programs = (len(qkv) * group // long.rows + sequences) * params.num_kv_heads
-        launch(long, (programs, 1), True, splits if deterministic else 1)
-    launch(short, (short_programs, parallel_splits), False, splits)
-    if parallel_splits > 1:
-        rows = max(1, 512 // lanes)
-        _merge[sequences * short_len, cdiv(params.num_heads, rows)](
-            out, scratch, params.sinks, batch.query_starts, batch.context_lens, short_len, parallel_splits,
-            short.chunk << run_bits, float(v_scale), params.num_heads, params.head_dim, rows, lanes,
-            enable_fp_fusion=not deterministic,
-        )  # fmt: skip
+        if split_items:
+            merged_rows = max(1, 512 // lanes)
+            _merge[cdiv(split_items, 2), params.num_kv_heads, cdiv(rows, merged_rows)](
+                out, scratch, plan, params.sinks, batch.query_starts, rows, tile.rows, float(v_scale),
+                params.num_heads, params.num_kv_heads, params.head_dim, merged_rows, lanes,
+                enable_fp_fusion=not deterministic,
+            )  # fmt: skip
 
 
-@kernel(
-    "visible_ends", "starts", "lengths", "table_rows", "table", "table_width",
-    "sequences", "short_len", "is_long", "splits", "run_bits", "window",
-)  # fmt: skip
+def _divide(
+    params: AttentionParams,
+    tile: _AttentionTile,
+    counts: range,
+    rows: int,
+    max_tiles: int,
+    fill: int,
+    item_size: int,
+    max_context: int,
+    deterministic: bool,
+) -> tuple[Division, int]:
+    """How a launch divides its work, and the most items that can then be splits."""
+    fixed_run = _FIXED_RUN.value if deterministic else 0
+    max_splits = min(
+        _FIXED_SPLITS.value if deterministic else _MAX_SPLITS, cdiv(max_context, tile.chunk * max(fixed_run, 1))
+    )
+    items_per_share = max_splits if deterministic else 1
+    shares = max(1, min(fill, _SCRATCH_BYTES // (4 * item_size * items_per_share)))
+    split_items = min(shares * items_per_share, max_tiles * max_splits) if max_splits > 1 else 0
+    division = Division(
+        shortest=counts.start,
+        longest=counts[-1],
+        window=min(params.window or _NO_WINDOW, _NO_WINDOW),
+        shares=shares,
+        min_share=max(1, rows // 16),  # a split should read more of the cache than it writes to scratch
+        max_splits=max_splits,
+        fixed_run=fixed_run,
+        group=params.num_heads // params.num_kv_heads,
+        rows=tile.rows,
+        chunk=tile.chunk,
+        max_items=min(max_tiles + split_items, max_tiles * max_splits),
+    )
+    return division, split_items
+
+
+@kernel("visible_ends", "starts", "lengths", "table_rows", "table", "table_width", "scratch_rows", "window")
 def _attend(
     out: Pointer,
-    scratch: Pointer,  # [sequences, short_len, heads, programs on the second axis, D + _TAIL]
+    scratch: Pointer,  # [items, KV_HEADS, scratch_rows, D + _TAIL]
+    plan: Pointer,
     qkv: Pointer,
     keys: Pointer,
     values: Pointer,
@@ -134,11 +165,7 @@ def _attend(
     table_rows: Pointer,
     table: Pointer,
     table_width: Value,
-    sequences: Value,
-    short_len: Value,
-    is_long: Value,
-    splits: Value,
-    run_bits: Value,
+    scratch_rows: Value,
     window: Value,
     scale: Value,
     cap: Value,
@@ -155,65 +182,58 @@ def _attend(
     LANES: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    split, parallel_splits = tl.program_id(1), tl.num_programs(1)
-    if is_long != 0:
-        # In reverse order, because a prompt's last tiles take the longest.
-        sequence, tile = _find_sequence(starts, sequences, tl.num_programs(0) // KV_HEADS - 1 - index, GROUP, ROWS)
-    else:
-        tiles = (short_len * GROUP + ROWS - 1) // ROWS
-        sequence, tile = index // tiles, index % tiles
-    start = tl.load(starts + sequence)
-    count = tl.load(starts + sequence + 1) - start
-    cached = tl.load(lengths + sequence) - count
-    blocks = table + tl.load(table_rows + sequence).to(tl.int64) * table_width
-    # These rows see the positions from `low` up to `end`.
-    first = cached + tile * ROWS // GROUP
-    low = first // window * window if CHUNKED else tl.maximum(first + 1 - window, 0)
-    end = cached + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, count)
-    if visible_ends is not None:
-        end = tl.minimum(cached + count, end - 1 + window)
-    used = tl.minimum(splits, ((end - 1) // CHUNK >> run_bits) + 1)
-    if ((count > short_len) != (is_long != 0)) | (tile * ROWS >= count * GROUP) | (split >= used):
-        return
-
-    row = tile * ROWS + tl.arange(0, ROWS)
-    token, head = row // GROUP, kv_head * GROUP + row % GROUP
-    d = tl.arange(0, LANES)[None, :]
-    mask = (token < count)[:, None] & (d < D)
-    at = (start + token).to(tl.int64)
-    q = tl.load(qkv + (at * (HEADS + 2 * KV_HEADS) + head)[:, None] * D + d, mask, 0.0)
+    kv_head = tl.program_id(0) % KV_HEADS
     keys += kv_head * BLOCK * D
     values += kv_head * BLOCK * D
-    reach = ((cached + token) % window + 1)[:, None] if CHUNKED else window
-    live_token = tl.minimum(token, count - 1)
-    if visible_ends is not None:
-        visible_ends += start + live_token
-    if bias is not None:
-        bias += (2 * head + 1) * bias_reach - (cached + live_token)
+    for item in tl.range(
+        tl.program_id(0) // KV_HEADS, tl.load(plan), tl.num_programs(0) // KV_HEADS, disable_licm=True
+    ):
+        sequence, tile, split, splits = load_item(plan, item)
+        start = tl.load(starts + sequence)
+        count = tl.load(starts + sequence + 1) - start
+        cached = tl.load(lengths + sequence) - count
+        blocks = table + tl.load(table_rows + sequence).to(tl.int64) * table_width
+        # These rows see the positions from `low` up to `end`.
+        first = cached + tile * ROWS // GROUP
+        low = first // window * window if CHUNKED else tl.maximum(first + 1 - window, 0)
+        end = cached + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, count)
+        if visible_ends is not None:
+            end = tl.minimum(cached + count, end - 1 + window)
 
-    if MERGE_IN_ORDER:
-        max_score, exp_sum, acc = empty_state(ROWS, LANES)
-        for i in range(split, tl.where(parallel_splits > 1, split + 1, used)):
-            new_max, new_sum, new_acc = _attend_split(
-                q, cached + token, keys, values, blocks, low, end, i, splits, run_bits, reach, scale, cap,
-                visible_ends, bias, KV_HEADS, D, BLOCK, CAPPED, CHUNK,
+        row = tile * ROWS + tl.arange(0, ROWS)
+        token, head = row // GROUP, kv_head * GROUP + row % GROUP
+        d = tl.arange(0, LANES)[None, :]
+        mask = (token < count)[:, None] & (d < D)
+        at = (start + token).to(tl.int64)
+        q = tl.load(qkv + (at * (HEADS + 2 * KV_HEADS) + head)[:, None] * D + d, mask, 0.0)
+        reach = ((cached + token) % window + 1)[:, None] if CHUNKED else window
+        live_token = tl.minimum(token, count - 1)
+        own_ends = None if visible_ends is None else visible_ends + start + live_token
+        own_bias = None if bias is None else bias + (2 * head + 1) * bias_reach - (cached + live_token)
+
+        if MERGE_IN_ORDER:
+            used = tl.minimum(_FIXED_SPLITS, (end - 1) // (CHUNK * _FIXED_RUN) + 1)
+            max_score, exp_sum, acc = empty_state(ROWS, LANES)
+            for i in range(split, tl.where(splits > 1, split + 1, used)):
+                new_max, new_sum, new_acc = _attend_split(
+                    q, cached + token, keys, values, blocks, low, end, i, _FIXED_SPLITS, _FIXED_RUN, reach,
+                    scale, cap, own_ends, own_bias, KV_HEADS, D, BLOCK, CAPPED, CHUNK,
+                )  # fmt: skip
+                max_score, exp_sum, acc = merge_states(max_score, exp_sum, acc, new_max, new_sum, new_acc)
+        else:
+            max_score, exp_sum, acc = _attend_split(
+                q, cached + token, keys, values, blocks, low, end, split, splits, 1, reach,
+                scale, cap, own_ends, own_bias, KV_HEADS, D, BLOCK, CAPPED, CHUNK,
             )  # fmt: skip
-            max_score, exp_sum, acc = merge_states(max_score, exp_sum, acc, new_max, new_sum, new_acc)
-    else:
-        max_score, exp_sum, acc = _attend_split(
-            q, cached + token, keys, values, blocks, low, end, split, splits, run_bits, reach, scale, cap,
-            visible_ends, bias, KV_HEADS, D, BLOCK, CAPPED, CHUNK,
-        )  # fmt: skip
 
-    if parallel_splits > 1:
-        part = scratch + (((sequence * short_len + token) * HEADS + head) * parallel_splits + split) * (D + _TAIL)
-        tl.store(part[:, None] + d, acc, mask)
-        tl.store(part + D, max_score, token < count)
-        tl.store(part + D + 1, exp_sum, token < count)
-    else:
-        exp_sum = add_sink(exp_sum, max_score, sinks, head, token < count)
-        tl.store(out + (at * HEADS + head)[:, None] * D + d, acc * tl.div_rn(v_scale, exp_sum)[:, None], mask)
+        if splits > 1:
+            part = scratch + ((item * KV_HEADS + kv_head) * scratch_rows + tl.arange(0, ROWS)) * (D + _TAIL)
+            tl.store(part[:, None] + d, acc, mask)
+            tl.store(part + D, max_score, token < count)
+            tl.store(part + D + 1, exp_sum, token < count)
+        else:
+            divisor = add_sink(exp_sum, max_score, sinks, head, token < count)
+            tl.store(out + (at * HEADS + head)[:, None] * D + d, acc * tl.div_rn(v_scale, divisor)[:, None], mask)
 
 
 @inline
@@ -221,19 +241,6 @@ def add_sink(exp_sum: Value, max_score: Value, sinks: Pointer, head: Value, mask
     if sinks is not None:
         exp_sum += tl.exp2(tl.fma(tl.load(sinks + head, mask, 0.0), _LOG2_E, -max_score))
     return exp_sum
-
-
-@inline
-def _find_sequence(
-    starts: Pointer, sequences: Value, index: Value, GROUP: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[Value, Value]:
-    """Maps a program's index to a sequence and its tile. Sequence s starts at starts[s] * GROUP // ROWS + s."""
-    sequence = -1
-    for base in range(0, sequences, 256):
-        s = base + tl.arange(0, 256)
-        first = tl.load(starts + s, s < sequences, 0) * GROUP // ROWS + s
-        sequence += tl.sum(((s < sequences) & (first <= index)).to(tl.int32), 0)
-    return sequence, index - tl.load(starts + sequence) * GROUP // ROWS - sequence
 
 
 @inline
@@ -247,16 +254,14 @@ def empty_state(ROWS: tl.constexpr, LANES: tl.constexpr) -> tuple[Value, Value, 
 
 
 @inline
-def _chunks_before(chunk: Value, split: Value, splits: Value, run_bits: Value) -> Value:
-    period = splits << run_bits
-    return (chunk // period << run_bits) + tl.minimum(
-        tl.maximum(chunk % period - (split << run_bits), 0), 1 << run_bits
-    )
+def _chunks_before(chunk: Value, split: Value, splits: Value, RUN: tl.constexpr) -> Value:
+    period = splits * RUN
+    return chunk // period * RUN + tl.minimum(tl.maximum(chunk % period - split * RUN, 0), RUN)
 
 
 @inline
-def _chunk_start(i: Value, split: Value, splits: Value, run_bits: Value, CHUNK: tl.constexpr) -> Value:
-    return (i + (((i >> run_bits) * (splits - 1) + split) << run_bits)) * CHUNK
+def _chunk_start(i: Value, split: Value, splits: Value, RUN: tl.constexpr, CHUNK: tl.constexpr) -> Value:
+    return (i + (i // RUN * (splits - 1) + split) * RUN) * CHUNK
 
 
 @inline
@@ -275,7 +280,7 @@ def _attend_split(
     end: Value,
     split: Value,
     splits: Value,
-    run_bits: Value,
+    RUN: tl.constexpr,
     window: Value,
     scale: Value,
     cap: Value,
@@ -289,15 +294,15 @@ def _attend_split(
 ) -> tuple[Value, Value, Value]:
     max_score, exp_sum, acc = empty_state(q.shape[0], q.shape[1])
     d = tl.arange(0, q.shape[1])[None, :]
-    first = _chunks_before(low // CHUNK, split, splits, run_bits)
-    base = _chunk_start(first, split, splits, run_bits, CHUNK)
+    first = _chunks_before(low // CHUNK, split, splits, RUN)
+    base = _chunk_start(first, split, splits, RUN, CHUNK)
     block = _load_block_ids(blocks, base + tl.arange(0, CHUNK), end, BLOCK)
-    for i in range(first, _chunks_before((end + CHUNK - 1) // CHUNK, split, splits, run_bits)):
-        key_positions = _chunk_start(i, split, splits, run_bits, CHUNK) + tl.arange(0, CHUNK)
+    for i in range(first, _chunks_before((end + CHUNK - 1) // CHUNK, split, splits, RUN)):
+        key_positions = _chunk_start(i, split, splits, RUN, CHUNK) + tl.arange(0, CHUNK)
         at = (block.to(tl.int64) * (KV_HEADS * BLOCK) + key_positions % BLOCK)[:, None] * D + d
         # Load the next chunk's block ids now. Loading them when needed would stall the software pipeline.
         block = _load_block_ids(
-            blocks, _chunk_start(i + 1, split, splits, run_bits, CHUNK) + tl.arange(0, CHUNK), end, BLOCK
+            blocks, _chunk_start(i + 1, split, splits, RUN, CHUNK) + tl.arange(0, CHUNK), end, BLOCK
         )
         # Outside this range the cache may hold NaN, which a weight of 0 would not hide.
         written = ((key_positions >= low) & (key_positions < end))[:, None] & (d < D)
@@ -336,39 +341,44 @@ def merge_states(
     return merged_max, tl.fma(exp_sum, old, new_sum * new), tl.fma(acc, old[:, None], new_acc * new[:, None])
 
 
-@kernel("starts", "lengths", "short_len", "parallel_splits", "run_length")
+@kernel("starts", "scratch_rows", "tile_rows")
 def _merge(
     out: Pointer,
     scratch: Pointer,
+    plan: Pointer,
     sinks: Pointer,
     starts: Pointer,
-    lengths: Pointer,
-    short_len: Value,
-    parallel_splits: Value,
-    run_length: Value,
+    scratch_rows: Value,
+    tile_rows: Value,
     v_scale: Value,
     HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     D: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    sequence, token = tl.program_id(0) // short_len, tl.program_id(0) % short_len
-    start = tl.load(starts + sequence)
-    count = tl.load(starts + sequence + 1) - start
-    position = tl.load(lengths + sequence) - count + token
-    if (token >= count) | (count > short_len):
+    """It looks at every second item, which finds each split tile once: at its first split or at its second."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    item, kv_head = 2 * tl.program_id(0), tl.program_id(1)
+    if item >= tl.load(plan):
         return
-    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    sequence, tile, own_split, splits = load_item(plan, item)
+    if (splits == 1) | (own_split > 1):
+        return
+    start = tl.load(starts + sequence)
+    within = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
+    row = tile * tile_rows + within
+    token, head = row // GROUP, kv_head * GROUP + row % GROUP
+    row_mask = (within < scratch_rows) & (token < tl.load(starts + sequence + 1) - start)
     d = tl.arange(0, LANES)[None, :]
-    head_mask = head < HEADS
-    mask = head_mask[:, None] & (d < D)
+    mask = row_mask[:, None] & (d < D)
     max_score, exp_sum, acc = empty_state(ROWS, LANES)
-    for split in tl.range(0, tl.minimum(parallel_splits, position // run_length + 1), num_stages=6):
-        part = scratch + ((tl.program_id(0) * HEADS + head) * parallel_splits + split) * (D + _TAIL)
-        new_max, new_sum = tl.load(part + D, head_mask, 0.0), tl.load(part + D + 1, head_mask, 0.0)
+    for split in tl.range(0, splits, num_stages=6):
+        part = scratch + (((item - own_split + split) * KV_HEADS + kv_head) * scratch_rows + within) * (D + _TAIL)
+        new_max, new_sum = tl.load(part + D, row_mask, 0.0), tl.load(part + D + 1, row_mask, 0.0)
         max_score, exp_sum, acc = merge_states(
             max_score, exp_sum, acc, new_max, new_sum, tl.load(part[:, None] + d, mask, 0.0)
         )
     at = (start + token).to(tl.int64) * HEADS + head
-    exp_sum = add_sink(exp_sum, max_score, sinks, head, head_mask)
+    exp_sum = add_sink(exp_sum, max_score, sinks, head, row_mask)
     tl.store(out + at[:, None] * D + d, acc * tl.div_rn(v_scale, exp_sum)[:, None], mask)

@@ -18,8 +18,24 @@ Value: TypeAlias = tl.tensor
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 INF = tl.constexpr(float("inf"))
 
+
+def _mend_loop_bounds() -> None:
+    """Triton 3.6's interpreter reads a loop's bound with int() of an array, which numpy refuses from 2.4 on."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor: type, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
 if INTERPRETED:  # numpy warns of every infinity and NaN, even in lanes that are masked off
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
+    if triton.__version__.startswith("3.6."):
+        _mend_loop_bounds()
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:

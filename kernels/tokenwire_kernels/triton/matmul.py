@@ -1,7 +1,7 @@
 """x @ weight.T for what cuBLAS can't do: quantized weights, experts, adapters and a fixed order of summation.
 
 The tile's shape varies with the number of rows, but the order of summation does not: each output has one
-accumulator, which takes 64 inputs at a time, and there is no split-K. The product is computed transposed,
+accumulator, which takes 64 inputs at a time (128 in FP8), and there is no split-K. The product is computed transposed,
 with the weights as the left operand. One row then uses the same tensor-core instruction as a full tile
 (Hopper's needs 64 rows on the left), and codes are converted in registers.
 """
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tokenwire_kernels import quantize
 from tokenwire_kernels.ops import PackedWeight
+from tokenwire_kernels.triton.fp8 import accumulate_fp8, as_operand, quantize_rows
 from tokenwire_kernels.triton.language import Pointer, Value, cdiv, dot, inline, kernel, next_power_of_2
 from tokenwire_kernels.triton.quantized import ScalingArgument, as_bytes, dequantize_tile, run_length, scaling_of
 
@@ -50,12 +51,20 @@ def by_part(out: Tensor, matrix: PackedWeight) -> Iterable[tuple[Tensor, PackedW
     return zip(out.split_with_sizes([part.out_features for part in matrix.parts], 1), matrix.parts, strict=True)
 
 
-def matmul(out: Tensor, x: Tensor, matrix: PackedWeight, num_sms: int) -> None:
+def operands(x: Tensor, matrix: PackedWeight, fp8: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    """A kernel's inputs, their scales if they were rounded to FP8, and its weights."""
+    if fp8 and (span := quantize.fp8_span(matrix.quantized)):
+        rounded, scales = quantize_rows(x, span)
+        return as_operand(rounded), scales, as_operand(matrix.weight)
+    return x, None, as_bytes(matrix.weight)
+
+
+def matmul(out: Tensor, x: Tensor, matrix: PackedWeight, num_sms: int, fp8: bool) -> None:
     for y, part in by_part(out, matrix):
         rows, columns = y.shape
         tile = choose_tile(rows, columns, x, part, num_sms)
         _matmul[(cdiv(rows, tile.rows) * cdiv(columns, tile.columns),)](
-            y, x, as_bytes(part.weight), part.scale, scaling_of(part), rows, matrix.out_features, columns,
+            y, *operands(x, part, fp8), part.scale, scaling_of(part), rows, matrix.out_features, columns,
             part.in_features, tile.rows, tile.columns, tile.steps, tile.stages, num_warps=tile.warps,
         )  # fmt: skip
 
@@ -64,6 +73,7 @@ def matmul(out: Tensor, x: Tensor, matrix: PackedWeight, num_sms: int) -> None:
 def _matmul(
     out: Pointer,
     x: Pointer,
+    x_scales: Pointer,
     weight: Pointer,
     scales: Pointer,
     scaling: ScalingArgument,
@@ -80,9 +90,12 @@ def _matmul(
     row = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     row_mask, column_mask = row < rows, column < columns
-    total = accumulate(
-        x, row, row_mask, weight, scales, scaling, 0, column, column_mask, depth, 0, depth, STEPS, STAGES
-    )
+    if x_scales is None:
+        total = accumulate(
+            x, row, row_mask, weight, scales, scaling, 0, column, column_mask, depth, 0, depth, STEPS, STAGES
+        )
+    else:
+        total = accumulate_fp8(x, x_scales, row, row_mask, weight, scaling, column, column_mask, STEPS, STAGES)
     tl.store(out + row[None, :] * out_stride + column[:, None], total, column_mask[:, None] & row_mask[None, :])
 
 

@@ -123,19 +123,19 @@ def dequantize_tile(weight: Pointer, s: ScalingArgument, expert: Value, row: Val
     else:
         group = tl.load(s.group_index + expert * s.DEPTH + run_start)
 
-    scale = _load_table(s.scales, row, mask, group)
+    scale = load_table(s.scales, row, mask, group)
     if s.super_scales.data is not None:
-        scale *= _load_table(s.super_scales, row, mask, group // s.GROUPS_PER_SUPER)
+        scale *= load_table(s.super_scales, row, mask, group // s.GROUPS_PER_SUPER)
     if s.zero_points.data is not None:
-        values -= _spread(_load_table(s.zero_points, row, mask, group), s.RUN)
+        values -= _spread(load_table(s.zero_points, row, mask, group), s.RUN)
     elif s.ZERO_POINT != 0:
         values -= s.ZERO_POINT
     if s.minimums.data is None:
         values *= _spread(scale, s.RUN)
     else:
-        minimum = _load_table(s.minimums, row, mask, group)
+        minimum = load_table(s.minimums, row, mask, group)
         if s.super_minimums.data is not None:
-            minimum *= _load_table(s.super_minimums, row, mask, group // s.GROUPS_PER_SUPER)
+            minimum *= load_table(s.super_minimums, row, mask, group // s.GROUPS_PER_SUPER)
         values = tl.fma(values, _spread(scale, s.RUN), _spread(minimum, s.RUN))
     return values
 
@@ -172,7 +172,7 @@ def _load_fields(start: Pointer, mask: Value, first: Value, WIDTH: tl.constexpr)
 
 
 @inline
-def _load_table(table: TableArgument, row: Value, mask: Value, index: Value) -> Value:
+def load_table(table: TableArgument, row: Value, mask: Value, index: Value) -> Value:
     entries = tl.load(table.data + row * table.WIDTH + index, mask, 0)
     if table.ENCODING == "e4m3":
         entries = from_fp8(entries)

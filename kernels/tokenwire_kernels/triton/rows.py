@@ -1,4 +1,4 @@
-"""Copies and norms of whole rows. A tile's shape depends on the width alone, and so does the order of its sums."""
+"""Copies, sums and norms of whole rows. A tile's shape, and so the order of its sums, depends on the width alone."""
 
 import triton.language as tl
 from torch import Tensor
@@ -39,6 +39,32 @@ def _gather_rows(
     if scales is not None:
         x *= tl.load(scales + source * ((WIDTH + _GROUP - 1) // _GROUP) + column // _GROUP, mask)
     tl.store(out + row * WIDTH + column, x * factor, mask)
+
+
+def sum_in_order(out: Tensor, terms: Tensor) -> None:
+    count, width = out.shape
+    rows, columns = flat_tile(width)
+    _sum_in_order[cdiv(count, rows), cdiv(width, columns)](out, terms, count, len(terms), width, rows, columns)
+
+
+@kernel("count")
+def _sum_in_order(
+    out: Pointer,
+    terms: Pointer,
+    count: Value,
+    TERMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = (row < count) & (column < WIDTH)
+    total = tl.load(terms + row * WIDTH + column, mask)
+    for index in tl.static_range(1, TERMS):
+        term = tl.load(terms + (index * count + row) * WIDTH + column, mask)
+        total = (total.to(tl.float32) + term.to(tl.float32)).to(term.dtype)
+    tl.store(out + row * WIDTH + column, total, mask)
 
 
 def normalize(out: Tensor, x: Tensor, norm: NormParams, residual: Tensor | None) -> None:

@@ -75,7 +75,7 @@ class QuantizationConfig:
     settings: object = None
     """The config's own JSON, for the model's digest. It is set even where the config turns out to be stale."""
     unused: ClassVar[str] = r"[._](input_scale|activation_scale|output_scale)$"
-    """Tensors that are not read. Activations are never quantized here, so their scales are among them."""
+    """Tensors that are not read. Activations get their scales as they are computed, so stored ones are among them."""
 
     def layout(self, module: str, kind: MatrixKind) -> Layout | None:
         """The layout to expect. None is floats."""
