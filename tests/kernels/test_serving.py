@@ -1,5 +1,6 @@
 """The whole GPU path on the CPU: a server on the interpreter, and the script that checks and times a GPU."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -27,6 +28,7 @@ OTHER_DEPENDENCIES = [
         "accelerate",
         "prometheus_client",
         "psutil",
+        "pytest",
         "starlette",
         "uvicorn",
         "uvloop",
@@ -56,7 +58,7 @@ def test_the_interpreter_serves_transformers_tokens(tmp_path, monkeypatch):
 @pytest.fixture
 def bare_checkout(tmp_path):
     """The sources with nothing built, and a function that runs the script there without our other dependencies."""
-    for folder in ("tokenwire", "backend", "kernels", "benchmarks"):
+    for folder in ("tokenwire", "backend", "kernels", "benchmarks", "tests/support"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(
@@ -73,12 +75,38 @@ def bare_checkout(tmp_path):
 
 
 @pytest.mark.timeout(2000)
-def test_the_gpu_script_runs_from_a_bare_checkout(bare_checkout):
+def test_the_gpu_script_runs_from_a_bare_checkout(bare_checkout, tmp_path):
     done = bare_checkout("--smoke")
     assert done.returncode == 0, done.stdout + done.stderr
     for expected in ("kernels: tiny", "engine: llama", "tiny, deterministic: decode", "tiny, transformers: prefill"):
         assert expected in done.stdout
-    assert "not a GPU" in done.stdout
+    results = json.loads((tmp_path / "gpu-results.json").read_text())
+    assert "not a GPU" in done.stdout and "not a GPU" in results["machine"]["device"]
+    assert {name for name, stage in results["stages"].items() if stage["status"] != "ok"} == {"ranks", "server"}
+    timings = results["stages"]["timing: tiny, default"]["figures"]
+    assert all(timings[case]["ms"] > 0 for case in ("long decode", "turn on a cached prefix", "arrivals"))
+    assert {each["target"] for each in results["targets"]} == {0.8, 0.7, 1.05, 1.15}
+
+
+def test_the_gpu_script_checks_and_serves_several_ranks(tmp_path):
+    command = [sys.executable, "benchmarks/gpu.py", "--smoke", "--only", "ranks", "--output", tmp_path / "results.json"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    stages = json.loads((tmp_path / "results.json").read_text())["stages"]
+    assert stages["ranks: 2, float32"]["figures"]["worst"] < 1e-3
+    assert stages["server: tiny, 2 ranks"]["figures"]["runs"][0]["output_tokens"] == 4
+
+
+@pytest.mark.parametrize(("wrong", "error", "name"), [(10, 1.0, "nine_in_ten"), (1, 9.0, "worst"), (1, torch.nan, "")])
+def test_the_gpu_script_fails_a_minority_of_wrong_tokens(wrong, error, name):
+    from benchmarks.gpu_engine_checks import FAMILIES, judge_errors
+
+    for bounds in set(FAMILIES.values()):
+        errors = [torch.full((24,), 0.01), torch.full((24,), 0.01)]
+        assert judge_errors(errors, bounds)["worst"] == pytest.approx(0.01)
+        errors[1][:wrong] = error
+        with pytest.raises(AssertionError, match=f"{name} may be at most"):
+            judge_errors(errors, bounds)
 
 
 def test_the_gpu_script_carries_on_past_a_failure(bare_checkout, tmp_path):
@@ -87,6 +115,8 @@ def test_the_gpu_script_carries_on_past_a_failure(bare_checkout, tmp_path):
     done = bare_checkout("--smoke", "--only", "kernels", "limits")
     assert done.returncode == 1
     assert "FAILED  kernels: tiny" in done.stdout
+    stages = json.loads((tmp_path / "gpu-results.json").read_text())["stages"]
+    assert stages["kernels: tiny"]["reason"] == "exit status 9" and stages["limits"]["figures"]["bandwidth"] > 0
     assert done.stdout.index("FAILED") < done.stdout.index("limits: ")
 
 
