@@ -70,6 +70,8 @@ def attention(
     group, lanes = params.num_heads // params.num_kv_heads, max(16, next_power_of_2(params.head_dim))
     fp8 = cache.keys.dtype == torch.float8_e4m3fn
     short, long = _tiles(lanes, qkv.element_size(), group, fp8, deterministic)
+    if params.position_bias is not None:  # each stage holds a tile of it, and three would not fit in an A10 or an L4
+        short, long = short._replace(stages=2), long._replace(stages=2)
     bias_reach = 0 if params.position_bias is None else params.position_bias.shape[1] // 2
     cap, scale, v_scale = params.soft_cap, params.scale * (params.k_scale if fp8 else 1), params.v_scale if fp8 else 1
     tokens, longest, width = len(qkv), batch.max_query_len, batch.block_table.shape[1]

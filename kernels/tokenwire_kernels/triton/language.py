@@ -32,10 +32,24 @@ def _mend_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch_with_index
 
 
+def _mend_scalar_masks() -> None:
+    """The interpreter broadcasts a comparison of two scalars as integers, which Triton 3.9 refuses as a mask."""
+    from triton.runtime import interpreter
+
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_as_mask(builder: object, shape: object, scalar: Any) -> Any:
+        is_mask = scalar.data.dtype == bool
+        return splat(builder, shape, interpreter.TensorHandle(scalar.data, tl.int1) if is_mask else scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_as_mask
+
+
 if INTERPRETED:  # numpy warns of every infinity and NaN, even in lanes that are masked off
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
     if triton.__version__.startswith("3.6."):
         _mend_loop_bounds()
+    _mend_scalar_masks()
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
