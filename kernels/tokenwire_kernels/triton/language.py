@@ -18,8 +18,38 @@ Value: TypeAlias = tl.tensor
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 INF = tl.constexpr(float("inf"))
 
+
+def _mend_loop_bounds() -> None:
+    """Triton 3.6's interpreter reads a loop's bound with int() of an array, which numpy refuses from 2.4 on."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor: type, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
+def _mend_scalar_masks() -> None:
+    """The interpreter broadcasts a comparison of two scalars as integers, which Triton 3.9 refuses as a mask."""
+    from triton.runtime import interpreter
+
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_as_mask(builder: object, shape: object, scalar: Any) -> Any:
+        is_mask = scalar.data.dtype == bool
+        return splat(builder, shape, interpreter.TensorHandle(scalar.data, tl.int1) if is_mask else scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_as_mask
+
+
 if INTERPRETED:  # numpy warns of every infinity and NaN, even in lanes that are masked off
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
+    if triton.__version__.startswith("3.6."):
+        _mend_loop_bounds()
+    _mend_scalar_masks()
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
