@@ -104,8 +104,8 @@ def main() -> None:
     fastest, dtype = choose_kernels(args.threads, False, print) or kernels, args.dtype and getattr(torch, args.dtype)
     print(f"The fastest arithmetic has the units {fastest.arithmetic.units}")
     full = 0.0
-    for name in [None, *args.quantized]:
-        copy, method = (folder, name) if name in (None, *APPLIED_AT_LOAD) else (locate(name, weights=True), None)
+    for name in ["", *args.quantized]:
+        copy, method = (folder, name or None) if name in ("", *APPLIED_AT_LOAD) else (locate(name, weights=True), None)
         exact, fast = (perplexity(copy, each, windows, method, dtype) for each in (kernels, fastest))
         full = full or exact
         print(f"{name or 'as it is'} {exact:.3f}: {exact / full - 1:+.2%}", end="; ")

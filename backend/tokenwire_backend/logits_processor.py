@@ -18,6 +18,7 @@ class LogitsProcessor(ABC):
     on_device: ClassVar[bool] = False
     """Set it to get the logits on the model's GPU, which spares each step a wait and two copies.
 
+    The server sets it for a class that turns out to have tensors of its own on the GPU.
     A fault there, such as an index out of range, cannot be caught: it ends the backend and all its requests.
     """
 

@@ -124,6 +124,13 @@ class BanTheBestOnDevice(LogitsProcessor):
         return logits.masked_fill(logits == logits.max(), -torch.inf)
 
 
+class KeepsItsOwnTensors(LogitsProcessor):
+    def __call__(self, prompt_token_ids, output_token_ids, logits):
+        if not isinstance(logits, OnCard):
+            raise RuntimeError("Expected all tensors to be on the same device, but found at least two devices")
+        return -logits
+
+
 def test_a_users_processor_cannot_fault_the_device_unless_it_asks_to_run_there():
     def chunk(*processors):
         sequence = Sequence(request(0, [1]), max_len=9, stop_ids=frozenset())
@@ -132,7 +139,14 @@ def test_a_users_processor_cannot_fault_the_device_unless_it_asks_to_run_there()
         return ScheduledChunk(sequence, 0, 1, samples=True)
 
     last, outside, best = (Ban, '{"token": 7}'), (Ban, '{"token": 99}'), (BanTheBestOnDevice, "")
-    chunks = [chunk(), chunk(last), chunk(outside), chunk(last, best), chunk(best, last)]
-    samples = Sampler(KERNELS, Overlapping(), 8).sample(torch.arange(8.0).repeat(5, 1).as_subclass(OnCard), chunks)
-    assert samples.wait() == [7, 6, -1, 5, 6]
+    chunks = [
+        chunk(),
+        chunk(last),
+        chunk(outside),
+        chunk(last, best),
+        chunk(best, last),
+        chunk((KeepsItsOwnTensors, ""), (Ban, '{"token": 0}')),
+    ]
+    samples = Sampler(KERNELS, Overlapping(), 8).sample(torch.arange(8.0).repeat(6, 1).as_subclass(OnCard), chunks)
+    assert samples.wait() == [7, 6, -1, 5, 6, 1] and KeepsItsOwnTensors.on_device
     assert "Ban failed: IndexError" in samples.failure(2)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tokenwire.errors import RequestError, SetupError
 from tokenwire_backend.logits_processor import LogitsProcessor
-from tokenwire_backend.sampling.processors import HistoryProcessor, LogitCall, LogitEdits
+from tokenwire_backend.sampling.processors import HistoryProcessor, LogitCall, LogitEdits, NeedsDevice
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class CustomProcessor(HistoryProcessor):
     def emit(self, edits: LogitEdits, row: int) -> None:
         edits.calls.append(LogitCall(row, functools.partial(self._call, tuple(self.output)), self._kind.on_device))
 
-    def _call(self, output: tuple[int, ...], logits: Tensor) -> str | None:
+    def _call(self, output: tuple[int, ...], logits: Tensor, is_copy: bool) -> str | None:
         try:
             # A copy, so that the processor can neither reach other rows nor keep a view of the shared buffer.
             result = self._processor(self._prompt, output, logits.clone())
@@ -73,6 +73,11 @@ class CustomProcessor(HistoryProcessor):
                 raise TypeError(f"it must return a tensor of shape {list(logits.shape)}")
             logits.copy_(result.detach())
         except (Exception, SystemExit) as error:
+            # A class that keeps tensors on the GPU works without setting `on_device`, as it did in release 1.
+            if is_copy and isinstance(error, RuntimeError) and "same device" in str(error):
+                log.info("The logits processor %s has tensors on the GPU, so it runs there", self._name)
+                self._kind.on_device = True
+                raise NeedsDevice from None
             log.warning("The logits processor %s raised", self._name, exc_info=True)
             return f"the logits processor {self._name} failed: {_describe(error)}"
         return None

@@ -34,8 +34,12 @@ class LogitCall(NamedTuple):
     """A user's own code, which changes one row in place."""
 
     row: int
-    function: Callable[[Tensor], str | None]  # may return a failure
+    function: Callable[[Tensor, bool], str | None]  # takes the row and whether it is a copy; may return a failure
     on_device: bool
+
+
+class NeedsDevice(Exception):
+    """A call was given a copy of its row on the host, and mixed it with tensors of its own on the device."""
 
 
 @dataclass

@@ -18,7 +18,7 @@ from tokenwire_backend.engine.scheduler import ScheduledChunk
 from tokenwire_backend.engine.sequence import live_drafts
 from tokenwire_backend.runtime.device import Device, Download
 from tokenwire_backend.sampling.logprobs import RowLogprobs
-from tokenwire_backend.sampling.processors import LogitAdjustment, LogitCall, LogitEdits
+from tokenwire_backend.sampling.processors import LogitAdjustment, LogitCall, LogitEdits, NeedsDevice
 from tokenwire_backend.sampling.tensors import SamplingTensorBuilder
 from tokenwire_kernels.ops import Kernels
 
@@ -128,23 +128,23 @@ class Sampler:
         for call in edits.calls:
             by_row[call.row].append(call)
 
-        def run(call: LogitCall, row: Tensor) -> None:
-            if call.row not in edits.failures and (failure := call.function(row)):
+        def run(call: LogitCall, row: Tensor, is_copy: bool = False) -> None:
+            if call.row not in edits.failures and (failure := call.function(row, is_copy)):
                 edits.failures[call.row] = failure
 
         for calls in zip_longest(*by_row.values()):
-            on_host = []
-            for call in filter(None, calls):
-                if call.on_device or not self._device.asynchronous:
-                    run(call, logits[call.row])
-                else:
-                    on_host.append(call)
-            if on_host:
+            on_device = [call for call in calls if call and (call.on_device or not self._device.asynchronous)]
+            if on_host := [call for call in calls if call and not call.on_device and self._device.asynchronous]:
                 rows = self._device.upload(np.array([call.row for call in on_host], dtype=np.int64))
                 [copies] = self._device.download(logits.index_select(0, rows))()
                 for call, copy in zip(on_host, copies, strict=True):
-                    run(call, torch.from_numpy(copy))
+                    try:
+                        run(call, torch.from_numpy(copy), is_copy=True)
+                    except NeedsDevice:
+                        on_device.append(call)
                 logits.index_copy_(0, rows, self._device.upload(copies))
+            for call in on_device:
+                run(call, logits[call.row])
 
     def _adjust(self, logits: Tensor, adjustments: list[LogitAdjustment]) -> None:
         sizes = [len(each.ids) for each in adjustments]

@@ -21,6 +21,7 @@ _SHARED_OPTIONS = (
     "dtype",
     "kernels",
     "threads",
+    "cpu_arithmetic",
     "fp8_arithmetic",
     "enforce_eager",
     "block_size",
