@@ -152,7 +152,7 @@ def test_embeddings(saved, tmp_path, headless):
 def test_a_quantized_checkpoint(saved, tmp_path, kind):
     scheme = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}
     folder = compressed_checkpoint(tmp_path / "q", saved(kind), scheme)
-    backend = build_backend(options_for(folder))
+    backend = build_backend(options_for(folder, cpu_arithmetic="float32"))  # as the oracle multiplies
     assert backend.worker.runner.model.quantization == "compressed-tensors"
     assert_agrees(generate(backend.engine), oracle_folder(folder))
 
