@@ -66,6 +66,7 @@ def test_four_ranks_serve_experts_with_an_adapter_in_int8_and_sleep_when_idle(ch
     folder = checkpoint("mixtral")
     lora = tiny_adapter(tmp_path, folder)
     flags = ["--quantization", "int8", "--lora-modules", f"tuned={lora}", "--max-num-batched-tokens", 32]
+    flags += ["--cpu-arithmetic", "float32"]  # as the oracle multiplies
     with serve(folder, *split(4), *flags) as server, Client(server.address) as client:
         for name, adapter in (("tuned", lora), (None, None)):
             reply = client.generate(PROMPT, model=name, temperature=0, **LONG | {"max_tokens": 12})
