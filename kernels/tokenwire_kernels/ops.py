@@ -90,13 +90,15 @@ class Kernels(ABC):
         lora: LoraStack | None = None,
         quantize: Quantization | None = None,
         dtype: torch.dtype | None = None,
+        integer_inputs: bool = True,
     ) -> PackedWeight:
         """Lays out a host weight [out, in], or a stack of experts [experts, out, in], on the device.
 
         A stack's bias is [experts, out].
         The first half of a gated weight's rows is the gate. `quantize` converts a float weight as it
         is packed. `dtype` is the model's float type, which LoRA weights are stored in; a float weight's
-        own type is the default. Nothing refers to the arguments afterwards.
+        own type is the default. With `integer_inputs`, a kernel set may quantize the inputs of integer weights.
+        Nothing refers to the arguments afterwards.
         """
 
     @abstractmethod

@@ -70,6 +70,7 @@ class ReferenceKernels(Kernels):
         lora: LoraStack | None = None,
         quantize: Quantization | None = None,
         dtype: torch.dtype | None = None,
+        integer_inputs: bool = True,
     ) -> PackedWeight:
         parts = [self._pack_part(part, quantize == "int8") for part in parts_to_pack(weight, gated, quantize)]
         matrix = parts[0]

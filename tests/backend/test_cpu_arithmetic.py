@@ -55,4 +55,4 @@ def test_perplexity_stays_near_that_of_fp32_arithmetic(model, quantization, boun
         perplexity(folder, kernels, windows, quantization, torch.bfloat16)
         for kernels in (CpuKernels(1), choice.choose_kernels(1, False, pytest.fail))
     )
-    assert fast / exact - 1 < bound
+    assert abs(fast / exact - 1) < bound

@@ -118,5 +118,12 @@ class WeightStore:
     def _pack(self, spec: MatrixSpec, matrix: HostMatrix, lora: LoraStack | None = None) -> PackedWeight:
         quantize = spec.quantized_at_load(self._quantization)
         return self.kernels.pack(
-            matrix.weight, bias=matrix.bias, gated=spec.gated, lora=lora, quantize=quantize, dtype=self.dtype
+            matrix.weight,
+            bias=matrix.bias,
+            gated=spec.gated,
+            lora=lora,
+            quantize=quantize,
+            dtype=self.dtype,
+            # The last hidden state can have outliers, as GPT-2's does, beside which int8 would lose the other numbers.
+            integer_inputs=spec.kind not in ("head", "embedding"),
         )

@@ -101,13 +101,15 @@ class CpuKernels(Kernels):
         lora: LoraStack | None = None,
         quantize: Quantization | None = None,
         dtype: torch.dtype | None = None,
+        integer_inputs: bool = True,
     ) -> PackedWeight:
         parts = parts_to_pack(weight, gated, quantize)
         if lora is not None:
             dtype = lora_dtype(weight, dtype)
             lora = LoraStack(lora.a.to(dtype), lora.b.to(dtype))
+        arithmetic = self.arithmetic if integer_inputs else replace(self.arithmetic, integer=None)
         packer = PanelPacker(self._arena, self._context, self._submit)
-        return packer.pack(parts, bias, gated, lora, quantize == "int8", self.arithmetic)
+        return packer.pack(parts, bias, gated, lora, quantize == "int8", arithmetic)
 
     def write_lora(self, matrix: PackedWeight, first: int, updates: LoraStack) -> None:
         PanelPacker(self._arena, self._context, self._submit).write_lora(matrix, first, updates)
