@@ -3,7 +3,6 @@
 import functools
 import itertools
 import platform
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -131,13 +130,9 @@ def test_amx_and_avx_vnni_under_emulation(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")),
-    reason="needs gcc-aarch64-linux-gnu and qemu-user",
-)
+@foreign_kernels.needs_arm_tools
 def test_arm_units_under_emulation(tmp_path):
-    program = foreign_kernels.build(tmp_path, "neon", ["aarch64-linux-gnu-gcc", "-O2", "-static"])
-    check_foreign_units(["qemu-aarch64", "-cpu", "max", program], ["neon_dot", "neon_bf16"])
+    check_foreign_units(foreign_kernels.arm_command(tmp_path), ["neon_dot", "neon_bf16"])
 
 
 @pytest.fixture(params=UNITS)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import shutil
 
 import pytest
 import torch
@@ -164,13 +163,9 @@ def test_instruction_sets_that_fuse_give_the_same_bits(isa):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")),
-    reason="needs gcc-aarch64-linux-gnu and qemu-user",
-)
+@foreign_kernels.needs_arm_tools
 def test_neon_under_emulation(tmp_path):
-    program = foreign_kernels.build(tmp_path, "neon", ["aarch64-linux-gnu-gcc", "-O2", "-static"])
-    kernels = foreign_kernels.ForeignKernels(["qemu-aarch64", program])
+    kernels = foreign_kernels.ForeignKernels(foreign_kernels.arm_command(tmp_path))
     actual = workload(kernels)
     kernels.close()
     assert_near_reference(actual)

@@ -1,10 +1,12 @@
 """The CPU kernels, with their C side built another way and run in another process: for ARM, or with emulation."""
 
 import ctypes
+import shutil
 import struct
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
 from tokenwire_kernels.cpu import CpuKernels
@@ -12,12 +14,21 @@ from tokenwire_kernels.cpu.arithmetic import FLOAT32
 
 SOURCES = Path(__file__).parents[2] / "kernels/tokenwire_kernels/cpu/csrc"
 
+needs_arm_tools = pytest.mark.skipif(
+    not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")),
+    reason="needs gcc-aarch64-linux-gnu and qemu-user",
+)
+
 
 def build(folder, isa, compiler):
     sources = [Path(__file__).with_suffix(".c"), SOURCES / "pool.c", SOURCES / f"isa_{isa}.c", *SOURCES.glob("dot*.c")]
     flags = ["-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}", f"-DENTRY=run_{isa}"]
     subprocess.run([*compiler, *flags, *sources, "-lm", "-o", folder / isa], check=True)
     return folder / isa
+
+
+def arm_command(folder):
+    return ["qemu-aarch64", "-cpu", "max", build(folder, "neon", ["aarch64-linux-gnu-gcc", "-O2", "-static"])]
 
 
 def regions_of(program):
