@@ -59,7 +59,9 @@ class EngineOptions:
         "auto", "auto multiplies bf16 and quantized weights in bf16 and in integers, where the processor can"
     )
     fp8_arithmetic: bool = flag(True, "On sm_89 and later, round activations to FP8 where they meet FP8 weights")
-    tensor_parallel_size: int = flag(1, "Split the model over this many ranks", low=1)
+    tensor_parallel_size: int = flag(1, "Split each layer over this many ranks", low=1)
+    pipeline_parallel_size: int = flag(1, "Split the layers into this many stages, each with its own ranks", low=1)
+    enable_expert_parallel: bool = flag(False, "Give each rank of a stage whole experts, not a slice of every one")
     deterministic: bool = flag(False, "On a GPU, give the same tokens whatever the batch, as the CPU kernels always do")
     enforce_eager: bool = flag(False, "Launch each op on its own: no CUDA graphs or recorded steps")
     max_model_len: int | None = flag(
@@ -98,6 +100,9 @@ class EngineOptions:
 class BackendOptions(EngineOptions, ServiceOptions):
     """The engine, and the server around it."""
 
+    data_parallel_size: int = flag(
+        1, "For `serve`: start this many backends, each with the whole model", low=1, high=256
+    )
     max_waiting_requests: int = flag(4096, "Refuse work when this many sequences wait", low=0)
     stall_timeout: float = flag(120.0, "Fail the liveness probe when one step takes longer", metavar="SECONDS", low=0.1)
     grpc_port: int = flag(50052, "The port for frontends", metavar="PORT", low=0, high=65535)

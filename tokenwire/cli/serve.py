@@ -20,7 +20,7 @@ from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions
 from tokenwire_frontend.options import FrontendOptions
 
-# The link is a private Unix socket: it needs no discovery and no certificates.
+# The link is a private Unix socket: it needs no discovery and no certificates. The backend's own are for its peers.
 _NO_TLS: dict[str, Any] = {"link_certfile": None, "link_keyfile": None, "link_ca_certs": None}
 _LINK_FLAGS = ("backend", "predictor_host", "discovery_interval", *_NO_TLS)
 
@@ -28,7 +28,7 @@ _LINK_FLAGS = ("backend", "predictor_host", "discovery_interval", *_NO_TLS)
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_flags(parser, FrontendOptions, skip=_LINK_FLAGS)
-    add_flags(parser, BackendOptions, skip=_LINK_FLAGS)
+    add_flags(parser, BackendOptions)
     vllm_flags.add_vllm_flags(parser)
 
 
@@ -82,7 +82,7 @@ def _serve(frontend: FrontendOptions, backend: BackendOptions, announce: Callabl
     frontend = resolve_options(frontend)
     with socket_folder() as folder:
         frontend = dataclasses.replace(frontend, backend=(f"unix:{folder}/grpc.sock",), predictor_host=None, **_NO_TLS)
-        backend = dataclasses.replace(backend, socket_dir=folder, **_NO_TLS)
+        backend = dataclasses.replace(backend, socket_dir=folder)
         # The frontend adds vLLM's series for both sides, since it knows the served name.
         backend = dataclasses.replace(backend, vllm_metrics=False, metrics_model_name=None)
         child = children.Child("tokenwire.cli.backend", dataclasses.asdict(backend))

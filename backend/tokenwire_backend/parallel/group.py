@@ -41,6 +41,15 @@ class TensorParallelGroup:
         """On the other ranks: sleeps until the next message, which is None once rank 0 has closed."""
         return None
 
+    def scatter_from_driver(self, parts: list[bytes] | None) -> bytes:
+        """Rank 0 gives a part for every process of this backend, in rank order, and each gets its own."""
+        assert parts
+        return parts[0]
+
+    def gather_to_driver(self, part: bytes) -> list[bytes]:
+        """On rank 0, the part of every process of this backend, in rank order. The others get an empty list."""
+        return [part]
+
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrites `tensor` with rank 0's."""
 
@@ -95,6 +104,18 @@ class DistributedGroup(TensorParallelGroup):
         if message is None:
             self.close()
         return message
+
+    def scatter_from_driver(self, parts: list[bytes] | None) -> bytes:
+        own = [b""]
+        with self._monitor.guard():
+            distributed.scatter_object_list(own, parts, 0, self._host)
+        return own[0]
+
+    def gather_to_driver(self, part: bytes) -> list[bytes]:
+        parts = [b""] * self.size if self.rank == 0 else None
+        with self._monitor.guard():
+            distributed.gather_object(part, parts, 0, self._host)
+        return parts or []
 
     def broadcast(self, tensor: Tensor) -> None:
         self._run(distributed.broadcast, tensor, 0)

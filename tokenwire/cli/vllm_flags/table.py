@@ -49,7 +49,8 @@ _HONOURED: tuple[Rule, ...] = (
         --enable-log-requests --disable-log-requests --max-log-len --otlp-traces-endpoint
         --enable-per-request-metrics --enable-prompt-token-ids --enable-lora --max-loras
         --speculative-model-quantization --language-model-only --allowed-media-domains --mm-processor-kwargs
-        --mm-processor-cache-gb --reasoning-effort-map --max-tokenize-tokens""",
+        --mm-processor-cache-gb --reasoning-effort-map --max-tokenize-tokens --pipeline-parallel-size
+        --data-parallel-size --enable-expert-parallel""",
     ),
     Widened("NAME=PATH, or JSON with a name and a path", "--lora-modules", translators.lora_modules),
     Widened("a JSON list, or words", "--allowed-origins --allowed-methods --allowed-headers", translators.json_list),
@@ -206,8 +207,8 @@ _NOT_NEEDED: tuple[Rule, ...] = (
     ),
     NotNeeded("run tokenwire under numactl to bind it", "--numa-bind --numa-bind-nodes=... --numa-bind-cpus=..."),
     NotNeeded(
-        "--tensor-parallel-size splits each expert over the ranks",
-        """--enable-expert-parallel --enable-ep-weight-filter --all2all-backend= --all2all-timeout-seconds=
+        "experts stay on the ranks that loaded them, and their sums use the collective of tensor parallelism",
+        """--enable-ep-weight-filter --all2all-backend= --all2all-timeout-seconds=
         --enable-eplb --eplb-config= --num-redundant-experts= --eplb-window-size= --eplb-step-interval=
         --eplb-log-balancedness --expert-placement-strategy= --enable-elastic-ep --elastic-ep-max-dp-size= --enable-dbo
         --ubatch-size= --dbo-decode-token-threshold= --dbo-prefill-token-threshold= --dbo-schedule=""",
@@ -295,12 +296,12 @@ _REFUSED: tuple[Rule, ...] = (
     ),
     # Several devices
     RefusedFlag(
-        "a model is split only by --tensor-parallel-size, so multiply that by this number",
-        "--pipeline-parallel-size=1 --prefill-context-parallel-size=1",
+        "a prompt is not split between ranks, so multiply --tensor-parallel-size by this number",
+        "--prefill-context-parallel-size=1",
     ),
     RefusedFlag(
-        "a backend runs one replica; start a `tokenwire backend` for each, and a `tokenwire frontend` over them",
-        """--data-parallel-size=1 --data-parallel-size-local=1 --data-parallel-rank=0 --data-parallel-start-rank=0
+        "replicas on other machines need no ranks; start a `tokenwire backend` on each, and a `tokenwire frontend`",
+        """--data-parallel-size-local=1 --data-parallel-rank=0 --data-parallel-start-rank=0
         --data-parallel-multi-port-external-lb --headless --headless-client-handshake-address=""",
     ),
     RefusedFlag("only torchrun joins machines; start `tokenwire backend` under it on each", "--nnodes=1 --node-rank=0"),
