@@ -103,6 +103,23 @@ class BackendOptions(EngineOptions, ServiceOptions):
     data_parallel_size: int = flag(
         1, "For `serve`: start this many backends, each with the whole model", low=1, high=256
     )
+    kv_offloading_size: float = flag(
+        0.0, "Host memory for blocks that leave the device", metavar="GIB", low=0, unset=("None",)
+    )
+    kv_cache_dir: str | None = flag(
+        None, "Keep blocks in this folder too, where they outlive the process", metavar="DIR"
+    )
+    kv_cache_dir_size: float = flag(32.0, "The most that the blocks in --kv-cache-dir take", metavar="GIB", low=0)
+    kv_events_config: dict[str, Any] | None = flag(
+        None, 'Publish cache events over ZeroMQ: {"enable_kv_cache_events": true, "endpoint": ..., "topic": ...}'
+    )
+    role: Literal["both", "prefill", "decode"] = flag(
+        "both", "Its half of a deployment that splits prefill from decode"
+    )
+    kv_transfer: Literal["grpc", "nixl"] = flag("grpc", "What carries blocks between backends; nixl needs it on both")
+    kv_transfer_host: str | None = flag(
+        None, "The address that `serve` names in kv_transfer_params; by default its own", metavar="HOST"
+    )
     max_waiting_requests: int = flag(4096, "Refuse work when this many sequences wait", low=0)
     stall_timeout: float = flag(120.0, "Fail the liveness probe when one step takes longer", metavar="SECONDS", low=0.1)
     grpc_port: int = flag(50052, "The port for frontends", metavar="PORT", low=0, high=65535)
@@ -110,5 +127,7 @@ class BackendOptions(EngineOptions, ServiceOptions):
     link_certfile: str | None = flag(None, "This side's certificate on the link to the other", metavar="FILE")
     link_keyfile: str | None = flag(None, "The key of --link-certfile", metavar="FILE")
     link_ca_certs: str | None = flag(None, "The authority that signs the other side's certificate", metavar="FILE")
+    data_parallel_rank: int = 0
+    """Set by `serve`: which of its backends this is. It is added to the ports for blocks and for cache events."""
     socket_dir: str | None = None
     """Set by `serve`: listen on grpc.sock and http.sock in this folder, and on no port."""

@@ -17,6 +17,14 @@ class RoutingOptions:
     backend_timeout: float = flag(10.0, "A backend that is silent this long is lost", metavar="SECONDS", low=2)
     failover_timeout: float = flag(30.0, "How long a request waits for another backend", metavar="SECONDS", low=0)
     max_failovers: int = flag(5, "How many lost backends one request may outlive", low=0)
+    split_prefill_tokens: int = flag(
+        256, "A prompt of at least this many tokens goes to a prefill backend first", low=1
+    )
+    kv_peers: tuple[str, ...] = flag(
+        (),
+        "The servers that a request's kv_transfer_params may name; by default this machine",
+        metavar="HOST|CIDR[:PORT]",
+    )
     link_certfile: str | None = flag(None, "This side's certificate on the link to the other", metavar="FILE")
     link_keyfile: str | None = flag(None, "The key of --link-certfile", metavar="FILE")
     link_ca_certs: str | None = flag(None, "The authority that signs the other side's certificate", metavar="FILE")

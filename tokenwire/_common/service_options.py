@@ -5,6 +5,8 @@ from typing import Literal
 
 from tokenwire._common.flags import flag
 
+DEFAULT_TRANSFER_PORT = 50053
+
 
 @dataclass(frozen=True)
 class ServiceOptions:
@@ -15,3 +17,10 @@ class ServiceOptions:
     otlp_traces_endpoint: str | None = flag(None, "Send OpenTelemetry traces to this collector", metavar="URL")
     vllm_metrics: bool = flag(False, "Repeat the series that vLLM also has, under its names and labels")
     metrics_model_name: str | None = flag(None, "Their model_name label; it implies --vllm-metrics", metavar="NAME")
+    kv_transfer_port: int | None = flag(
+        None,
+        "The port on which `serve --role prefill` offers its blocks; 50053 by default",
+        metavar="PORT",
+        low=0,
+        high=65535,
+    )

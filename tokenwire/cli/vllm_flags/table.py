@@ -50,7 +50,7 @@ _HONOURED: tuple[Rule, ...] = (
         --enable-per-request-metrics --enable-prompt-token-ids --enable-lora --max-loras
         --speculative-model-quantization --language-model-only --allowed-media-domains --mm-processor-kwargs
         --mm-processor-cache-gb --reasoning-effort-map --max-tokenize-tokens --pipeline-parallel-size
-        --data-parallel-size --enable-expert-parallel""",
+        --data-parallel-size --enable-expert-parallel --kv-offloading-size --kv-events-config""",
     ),
     Widened("NAME=PATH, or JSON with a name and a path", "--lora-modules", translators.lora_modules),
     Widened("a JSON list, or words", "--allowed-origins --allowed-methods --allowed-headers", translators.json_list),
@@ -65,6 +65,11 @@ _HONOURED: tuple[Rule, ...] = (
     Translated("as --max-concurrent-requests", "--max-num-queued-reqs=", same_as("max_concurrent_requests")),
     Translated("as --gpu-memory-utilization", "--device-memory-utilization=", same_as("gpu_memory_utilization")),
     Translated("as --num-speculative-tokens", "--spec-tokens=", same_as("num_speculative_tokens")),
+    Translated(
+        "its kv_role as --role, and OffloadingConnector as --kv-offloading-size",
+        "--kv-transfer-config=",
+        translators.kv_transfer_config,
+    ),
     Translated("as --speculative-model", "--spec-model=", translators.spec_model),
     Widened(
         "[ngram], or an EAGLE, MTP or Medusa head, means no model", "--speculative-model", translators.draft_model_name
@@ -183,11 +188,10 @@ _NOT_NEEDED: tuple[Rule, ...] = (
     ),
     NotNeeded("an fp8 cache has fixed scales, so that a reply never depends on earlier ones", "--calculate-kv-scales"),
     NotNeeded(
-        "the cache stays on the device, and what it drops is computed again",
-        """--swap-space= --preemption-mode= --kv-offloading-size= --kv-offloading-backend= --max-num-inflight-kv-loads=
+        "blocks that leave the device go to --kv-offloading-size and --kv-cache-dir, or are computed again",
+        """--swap-space= --preemption-mode= --kv-offloading-backend= --max-num-inflight-kv-loads=
         --max-async-kv-loads-per-step=""",
     ),
-    NotNeeded("no cache events are published; `tokenwire frontend` routes by prefix itself", "--kv-events-config="),
     NotNeeded(
         "all weights stay on the device, and start-up says if they do not fit",
         """--cpu-offload-gb= --cpu-offload-params=... --offload-backend= --offload-group-size= --offload-num-in-group=
@@ -307,8 +311,8 @@ _REFUSED: tuple[Rule, ...] = (
     RefusedFlag("only torchrun joins machines; start `tokenwire backend` under it on each", "--nnodes=1 --node-rank=0"),
     RefusedFlag("ranks take the visible GPUs in order; choose those with CUDA_VISIBLE_DEVICES", "--device-ids="),
     RefusedFlag(
-        "each backend runs whole requests and sends no cache to another; route whole requests to it",
-        "--kv-transfer-config= --ec-transfer-config= --mm-encoder-only --tokens-only --checkpoint-prepare-on-startup",
+        "only prefill and decode are split between backends, with --role",
+        "--ec-transfer-config= --mm-encoder-only --tokens-only --checkpoint-prepare-on-startup",
     ),
     # Replies
     RefusedFlag("logprobs are always the model's own, before any processor", "--logprobs-mode=raw_logprobs"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenwire._common.flags import read_json_object
 from tokenwire._common.notes import misspelling_of
+from tokenwire._common.service_options import DEFAULT_TRANSFER_PORT
 from tokenwire.cli.vllm_flags.rules import Tell, Translator
 from tokenwire.errors import SetupError
 
@@ -16,6 +17,11 @@ _NGRAM_METHODS = ("ngram", "ngram_gpu", "[ngram]")
 _DRAFT_HEAD = re.compile(r"eagle|medusa|mtp|speculator|accelerator|dflash", re.IGNORECASE)
 _TASKS = ("auto", "none", "generate", "pooling", "embed", "embedding")
 _CLASSIFIER_TASKS = ("classify", "score")
+_KV_ROLES = {
+    "kv_producer": {"role": "prefill"},
+    "kv_consumer": {"role": "decode"},
+    "kv_both": {"kv_transfer_port": str(DEFAULT_TRANSFER_PORT)},
+}
 _DRAFT_KEYS = {"revision": "speculative_model_revision", "quantization": "speculative_model_quantization"}
 
 
@@ -81,6 +87,24 @@ def _tell_of_other_media(settings: dict[str, Any], tell: Tell) -> None:
             raise SetupError(f"it has {kind}: did you mean image?")
     if settings:
         tell(f"does not need {', '.join(settings)}: a request with any medium but images is refused")
+
+
+def kv_transfer_config(text: str, tell: Tell) -> dict[str, Any]:
+    config = read_json_object("its value", text)
+    connector, role = str(config.get("kv_connector")), config.get("kv_role") or "kv_both"
+    extra = config.get("kv_connector_extra_config")
+    extra = extra if isinstance(extra, dict) else {}
+    if connector == "MultiConnector" and isinstance(parts := extra.get("connectors"), list):
+        return {name: value for part in parts for name, value in kv_transfer_config(json.dumps(part), tell).items()}
+    if connector == "OffloadingConnector" and isinstance(size := extra.get("cpu_bytes_to_use"), int | float):
+        return {"kv_offloading_size": str(size / 2**30)}
+    if not isinstance(role, str) or role not in _KV_ROLES:
+        raise SetupError(f"its kv_role must be one of {', '.join(_KV_ROLES)}")
+    if role == "kv_both" and "Nixl" not in connector:
+        tell("is left out, which changes only speed: blocks are kept by --kv-offloading-size and --kv-cache-dir")
+        return {}
+    tell("moves blocks over gRPC, or as --kv-transfer says, and pulls them only from the servers in --kv-peers")
+    return dict(_KV_ROLES[role])
 
 
 def speculative_config(text: str, tell: Tell) -> dict[str, Any]:
