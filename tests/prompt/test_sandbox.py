@@ -1,10 +1,17 @@
+import itertools
+import time
 import tracemalloc
+from dataclasses import replace
+from datetime import datetime, timedelta
 
 import pytest
 
+from tests.support.families import TEMPLATES
 from tests.support.text import prepare, small, user
 from tokenwire.errors import RequestError, SetupError
+from tokenwire_frontend.prompt import sandbox
 from tokenwire_frontend.prompt.budget import RenderError, RenderLimitError
+from tokenwire_frontend.prompt.capabilities import probe
 from tokenwire_frontend.prompt.sandbox import SandboxedTemplate
 
 
@@ -37,6 +44,40 @@ def test_a_template_cannot_reach_python_files_or_its_input(template):
 def test_time_is_bounded(template):
     with pytest.raises(RenderLimitError, match="too long"):
         SandboxedTemplate(template).render({}, seconds=0.02)
+    with pytest.raises(RenderLimitError, match="too long"):
+        probe(SandboxedTemplate(template), {})
+
+
+@pytest.mark.parametrize(
+    "value", ["'a' * 10**7", "'a'.ljust(10**7)", "['a'] * 10**6", "('a' * 1000).replace('a', 'b' * 10000)"]
+)
+def test_a_probe_gets_fewer_steps_with_large_values(value):
+    loop = "{%% set s = %s %%}{%% for _ in range(1000) %%}{%% if 'c' in s %%}{%% endif %%}{%% endfor %%}"
+    probe(SandboxedTemplate(loop % "'a'"), {})
+    with pytest.raises(RenderLimitError, match="too long"):
+        probe(SandboxedTemplate(loop % value), {})
+
+
+@pytest.mark.parametrize(
+    "template",
+    [TEMPLATES["seed_oss"], "{{ strftime_now('%c') }}{% for m in messages %}{{ m.content }}{% endfor %}"],
+    ids=["calls", "time of day"],
+)
+def test_what_a_template_is_found_to_support_does_not_depend_on_the_clock(template, monkeypatch):
+    """A pause of the garbage collector counts as the thread's CPU time. Here every moment is a long one."""
+    program = SandboxedTemplate("{% for _ in range(40) %}{% endfor %}" + template)
+    calm, hours = probe(program, {}), itertools.count()
+
+    class Racing(datetime):
+        @classmethod
+        def now(cls):
+            return datetime(2030, 1, 1) + timedelta(hours=next(hours))
+
+    monkeypatch.setattr(sandbox, "datetime", Racing)
+    monkeypatch.setattr(time, "thread_time", lambda: 3600.0 * next(hours))
+    racing = probe(program, {})
+    assert replace(racing, tool_format=calm.tool_format) == calm and calm.failure is None
+    assert type(racing.tool_format) is type(calm.tool_format)
 
 
 DOUBLE = "{%% set n = namespace(s=%s) %%}{%% for _ in range(26) %%}{%% set n.s = %s %%}{%% endfor %%}"

@@ -1,5 +1,6 @@
-"""The time and size that one rendering of a template may use. Sizes are checked before a value is built."""
+"""The time, or the steps, and the size that one rendering may use. Sizes are checked before a value is built."""
 
+import math
 import re
 import threading
 import time
@@ -9,6 +10,8 @@ from typing import Any, NoReturn
 
 MAX_SECONDS = 5.0
 MAX_CHARS = 64 << 20
+SMALL_SIZE = 1 << 14
+"""A step counts once more for each time that this goes into the largest value so far."""
 _MAX_ITEMS = 1 << 20
 _MAX_INT_BITS = 4096
 
@@ -26,27 +29,32 @@ class RenderLimitError(RenderError):
     pass
 
 
-class _CpuClock(threading.local):
-    deadline = float("inf")
+class _Allowance(threading.local):
+    deadline = math.inf
+    max_steps = math.inf
     steps = 0
+    step_cost = 1
 
 
-_clock = _CpuClock()
+_allowance = _Allowance()
 
 
 @contextmanager
-def cpu_seconds(seconds: float) -> Iterator[None]:
-    """Limits the thread's CPU time, not wall time, so that a busy machine does not make templates fail."""
-    _clock.deadline = time.thread_time() + seconds
+def limited(seconds: float, steps: float) -> Iterator[None]:
+    """Seconds are the thread's CPU time, which a busy machine does not use up, though the garbage collector does.
+    Steps are loop turns and calls, so they are the same in every run."""
+    _allowance.deadline, _allowance.max_steps = time.thread_time() + seconds, steps
+    _allowance.steps, _allowance.step_cost = 0, 1
     try:
         yield
     finally:
-        _clock.deadline = float("inf")
+        _allowance.deadline = _allowance.max_steps = math.inf
 
 
 def step() -> None:
-    _clock.steps += 1
-    if _clock.steps % 16 == 0 and time.thread_time() > _clock.deadline:
+    before = _allowance.steps
+    steps = _allowance.steps = before + _allowance.step_cost
+    if steps >> 4 != before >> 4 and (steps > _allowance.max_steps or time.thread_time() > _allowance.deadline):
         raise RenderLimitError("it ran for too long")
 
 
@@ -61,8 +69,8 @@ def joined(parts: Iterable[Any]) -> str:
     for part in parts:
         texts.append(part if isinstance(part, str) else str(printable(part)))
         size += len(texts[-1])
-        if size > MAX_CHARS:
-            _too_large()
+        if size > SMALL_SIZE:
+            _check_size(size, MAX_CHARS)
     return "".join(texts)
 
 
@@ -91,28 +99,29 @@ def check_call(name: str, subject: Any, arguments: Sequence[Any]) -> None:
         size += added * (len(subject) if isinstance(subject, (str, list, tuple, dict)) else 1)
     else:
         size += size * added
-    if size > MAX_CHARS:
-        _too_large()
+    _check_size(size, MAX_CHARS)
 
 
 def check_operator(operator: str, left: Any, right: Any) -> None:
     sequences = (str, list, tuple)
     if isinstance(left, int) and isinstance(right, int):
-        too_large = (
-            left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
-        ) > _MAX_INT_BITS
+        bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+        _check_size(bits, _MAX_INT_BITS)
     elif operator == "+" and isinstance(left, sequences) and isinstance(right, sequences):
-        too_large = len(left) + len(right) > (MAX_CHARS if isinstance(left, str) else _MAX_ITEMS)
+        _check_size(len(left) + len(right), MAX_CHARS if isinstance(left, str) else _MAX_ITEMS)
     elif operator == "*":
         count, items = (left, right) if isinstance(left, int) else (right, left)
-        most = MAX_CHARS if isinstance(items, str) else _MAX_ITEMS
-        too_large = isinstance(count, int) and isinstance(items, sequences) and count * len(items) > most
-    else:
-        too_large = False
-        if operator == "%" and isinstance(left, str):
-            check_call("format", left, [right])
-    if too_large:
+        if isinstance(count, int) and isinstance(items, sequences):
+            _check_size(count * len(items), MAX_CHARS if isinstance(items, str) else _MAX_ITEMS)
+    elif operator == "%" and isinstance(left, str):
+        check_call("format", left, [right])
+
+
+def _check_size(size: int, most: int) -> None:
+    if size > most:
         _too_large()
+    if size > SMALL_SIZE:
+        _allowance.step_cost = max(_allowance.step_cost, 1 + size // SMALL_SIZE)
 
 
 def _weight(value: Any) -> int:

@@ -1,8 +1,14 @@
-"""Finds out what a template can do by rendering small conversations and looking for their words in the result."""
+"""Finds out what a template can do by rendering small conversations and looking for their words in the result.
 
+The findings are kept for the life of the server, so no clock has a part in them: a probe is limited by its steps, and
+the date that it shows the template is fixed.
+"""
+
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal
 
 from tokenwire_frontend.formats.base import ReasoningFormat, ToolFormat
@@ -12,7 +18,9 @@ from tokenwire_frontend.prompt.sandbox import SandboxedTemplate
 
 TemplateMessage = dict[str, Any]
 
-_SECONDS = 1.0
+# One step may run all of a template, so a large one gets fewer.
+_MAX_STEPS, _MAX_NODES_RUN = 50_000, 50_000_000
+_NOW = datetime(2025, 1, 1)
 _ROLES = ("user", "assistant", "system", "developer", "tool")
 _USER: TemplateMessage = {"role": "user", "content": "probeuser"}
 _ASSISTANT: TemplateMessage = {"role": "assistant", "content": "probeassistant"}
@@ -72,7 +80,8 @@ def _parts(*texts: str) -> list[dict[str, str]]:
 class _Prober:
     def __init__(self, program: SandboxedTemplate, special_tokens: Mapping[str, Any]) -> None:
         self._program = program
-        self._special_tokens = special_tokens
+        self._constants = {**special_tokens, "strftime_now": _NOW.strftime}
+        self._steps = min(_MAX_STEPS, _MAX_NODES_RUN // max(program.num_nodes, 1))
         self.error = ""
         self.no_tools: list[Any] | None = None
         self.tools: list[Any] | None = None
@@ -90,7 +99,7 @@ class _Prober:
         self.error = "the message is not in the prompt"
         variables["tools"] = (self.tools if tools else None) or self.no_tools
         try:
-            return self._program.render({**self._special_tokens, **variables}, _SECONDS)
+            return self._program.render(self._constants | variables, seconds=math.inf, steps=self._steps)
         except RenderLimitError:
             raise
         except RenderError as error:

@@ -6,6 +6,7 @@ from files. On top of that, its loops, calls, operators and filters all go throu
 
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -41,6 +42,7 @@ class SandboxedTemplate:
             raise RenderError(f"line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError, ValueError) as error:
             raise RenderError(str(error)) from None
+        self.num_nodes = len(found)
         self.literals = [node.data for node in found if isinstance(node, nodes.TemplateData)]
         self.literals += [node.value for node in found if isinstance(node, nodes.Const) and isinstance(node.value, str)]
         self.names = frozenset(node.name for node in found if isinstance(node, nodes.Name))
@@ -50,9 +52,9 @@ class SandboxedTemplate:
         tested = [node.node for node in found if isinstance(node, nodes.Test) and node.name.endswith("defined")]
         self.inputs = (self.names - own) | {node.name for node in tested if isinstance(node, nodes.Name)}
 
-    def render(self, variables: Mapping[str, Any], seconds: float = budget.MAX_SECONDS) -> str:
+    def render(self, variables: Mapping[str, Any], seconds: float = budget.MAX_SECONDS, steps: float = math.inf) -> str:
         try:
-            with budget.cpu_seconds(seconds):
+            with budget.limited(seconds, steps):
                 return budget.joined(self._template.generate(variables))
         except RenderError:
             raise
@@ -117,7 +119,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator == "+" and type(left) is type(right) is str and len(left) + len(right) <= budget.MAX_CHARS:
+        if operator == "+" and type(left) is type(right) is str and len(left) + len(right) <= budget.SMALL_SIZE:
             return left + right
         budget.check_operator(operator, left, right)
         return super().call_binop(context, operator, left, right)
