@@ -4,8 +4,12 @@ import json
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 
+from tests.support.commands import tokenwire as tokenwire
 from tests.support.engines import request, run
+from tests.support.processes import serve
+from tests.support.text import prepare, served, system, user
 from tests.support.tiny import tiny_adapter
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import build_backend
@@ -13,6 +17,7 @@ from tokenwire_backend.models import PoolingConfig
 from tokenwire_backend.models.overrides import override_config
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.plan import plan_model
+from tokenwire_backend.weights.served_files import read_served_files
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
@@ -75,6 +80,47 @@ def test_dummy_weights_with_another_tokenizer_need_only_a_config(tiny, tmp_path,
     assert all(stage in caplog.text for stage in ("Reading the config", "Making random weights", "Loading the weights"))
     with pytest.raises(SetupError, match="--tokenizer: there is no folder"):
         build_backend(options(tiny, tokenizer="./missing"))
+
+
+@pytest.mark.parametrize(
+    ("config", "size", "eos"),
+    [
+        ({"vocab_size": 1000, "eos_token_id": 2}, 1000, [2]),
+        ({"text_config": {"vocab_size": 30_000, "eos_token_id": [29_999, 7]}, "eos_token_id": -1}, 30_000, [7, 29_999]),
+        ({"vocab_size": 257}, 257, [0]),
+    ],
+)
+def test_dummy_weights_with_no_tokenizer_get_a_stand_in_with_a_text_for_every_id(tmp_path, caplog, config, size, eos):
+    edit(tmp_path / "config.json", **config)
+    files = read_served_files(options(tmp_path, load_format="dummy"), tmp_path)
+    tokenizer, model, text = Tokenizer.from_str(files.tokenizer_json), served(files), "Grüße an a 世界\n"
+    assert "a stand-in is used" in caplog.text and (tokenizer.get_vocab_size(), files.eos_token_ids) == (size, eos)
+    assert len({model.detokenizer[id] for id in range(size)} - {b""}) == size
+    assert tokenizer.decode(tokenizer.encode(text).ids) == text
+    assert prepare(model, system("Be"), user("Hi")).prompt == "system:\nBe<|end|>\nuser:\nHi<|end|>\nassistant:\n"
+
+
+def test_only_dummy_weights_get_a_stand_in_and_only_with_room_for_bytes(tmp_path):
+    edit(tmp_path / "config.json", vocab_size=100)
+    with pytest.raises(SetupError, match="has no tokenizer"):
+        read_served_files(options(tmp_path), tmp_path)
+    with pytest.raises(SetupError, match="needs a vocab_size from 257"):
+        read_served_files(options(tmp_path, load_format="dummy"), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_lone_config_is_served_and_benchmarked(tiny, tmp_path, tokenwire):
+    shutil.copy(f"{tiny}/config.json", tmp_path)
+    edit(tmp_path / "config.json", vocab_size=32_000)
+    with serve(tmp_path, "--load-format", "dummy") as server:
+        for target in (("--server", server.address), ("--url", server.url)):
+            for form in ("ids", "text", "chat"):
+                flags = ["--prompt-form", form, "--num-prompts", 3, "--input-len", 16, "--output-len", 5]
+                ran = tokenwire("bench", *target, *flags, "--ignore-eos", "--output", "-")
+                assert ran.code == 0, ran.err
+                [result] = json.loads(ran.out)["runs"]
+                assert (result["succeeded"], result["output_tokens"]) == (3, 15)
+        assert "a stand-in is used" in server.logs() and "chat template (a stand-in) " not in server.logs()
 
 
 def test_pooler_config(tiny):

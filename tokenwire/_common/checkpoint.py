@@ -88,12 +88,16 @@ def read_generation_config(location: Path) -> dict[str, Any]:
     return read_json(location / "generation_config.json")
 
 
+def has_tokenizer(location: Path) -> bool:
+    return is_gguf(location) or any(any(location.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
 def read_model_files(folder: Path) -> ModelFiles:
     """Loads the tokenizer, in any format, through transformers, with its chat templates and EOS ids."""
     if is_gguf(folder):
         header = read_header(folder)
         return gguf_tokenizer.model_files(header, gguf_config.generation_config(header))
-    if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+    if not has_tokenizer(folder):
         raise SetupError(
             f"{folder} has no tokenizer, which is needed even to serve token ids: copy the model's tokenizer.json "
             "and tokenizer_config.json into it, or name a model that has them with --tokenizer"

@@ -1,18 +1,34 @@
 """The tokenizer, templates and generation defaults that the flags choose. This module imports no torch."""
 
 import dataclasses
+import logging
 from pathlib import Path
 
-from tokenwire._common.checkpoint import locate, read_config_json, read_generation_config, read_json, read_model_files
+from tokenwire._common.checkpoint import (
+    has_tokenizer,
+    locate,
+    read_config_json,
+    read_generation_config,
+    read_json,
+    read_model_files,
+)
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.weights.stand_in_tokenizer import stand_in_files
+
+log = logging.getLogger(__name__)
+
+_LARGEST_DEFAULT_VOCABULARY = 262_208  # Gemma 3's. A config may leave its size to transformers
 
 
 def read_served_files(options: EngineOptions, folder: Path) -> ModelFiles:
     """`folder` is the model's. It gives the generation defaults and its EOS ids, whichever tokenizer is used."""
     tokenizer_folder = _locate_tokenizer(options) or folder
-    files = read_model_files(tokenizer_folder)
+    if options.load_format == "dummy" and tokenizer_folder == folder and not has_tokenizer(folder):
+        files = _stand_in(options, folder)
+    else:
+        files = read_model_files(tokenizer_folder)
     eos_token_ids = set(files.eos_token_ids) | _eos_token_ids(options.hf_overrides or {})
     if tokenizer_folder != folder:
         files = dataclasses.replace(files, generation_config=read_generation_config(folder))
@@ -26,6 +42,24 @@ def own_chat_templates(adapter_folder: Path, model: ModelFiles) -> dict[str, str
     """Empty if the adapter has none, or has the model's."""
     templates = _chat_templates(adapter_folder)
     return {} if templates == model.chat_templates else templates
+
+
+def _stand_in(options: EngineOptions, folder: Path) -> ModelFiles:
+    log.warning(
+        "%s has no tokenizer, so a stand-in is used, with a plain chat template. Most text takes a token for each "
+        "byte. For real token counts, name a tokenizer with --tokenizer",
+        options.model,
+    )
+    generation_config = read_generation_config(folder)
+    sections = [
+        section
+        for config in (options.hf_overrides or {}, read_config_json(folder))
+        for section in (config.get("text_config"), config)
+        if isinstance(section, dict)
+    ]
+    sizes = (size for section in sections if type(size := section.get("vocab_size")) is int)
+    eos_token_ids = {id for section in (*sections, generation_config) for id in _eos_token_ids(section)}
+    return stand_in_files(next(sizes, _LARGEST_DEFAULT_VOCABULARY), eos_token_ids, generation_config)
 
 
 def _chat_templates(folder: Path) -> dict[str, str]:
