@@ -176,6 +176,8 @@ def test_wrong_arguments_are_named(llm, folder, caplog):
         llm.generate("a", [GREEDY, GREEDY])
     with pytest.raises(SetupError, match="did you mean --max-model-len"):
         LLM(folder, max_modle_len=5)
+    with pytest.raises(SetupError, match="one engine in this process, so data_parallel_size must be 1"):
+        LLM(folder, data_parallel_size=2)
     LLM(folder, trust_remote_code=True, swap_space=4, port=1, enforce_eager=False, max_model_len=64).close()
     assert all(word in caplog.text for word in ("--trust-remote-code", "--swap-space", "port is not needed"))
 

@@ -2,12 +2,17 @@
 
 import httpx
 import pytest
+from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.calls import ask, stub
+from tests.support.endpoint_picker import read_as_picker, scrape_as_picker
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import backend as real_backend
 from tests.support.processes import serve, wait_until
+from tokenwire._common.service_options import ServiceOptions
+from tokenwire._common.vllm_metrics import with_vllm_series
+from tokenwire_frontend.core.metrics import label_by_engine
 
 # What the dashboards in vLLM 0.36's examples/observability query.
 DASHBOARDS = """
@@ -61,6 +66,41 @@ def test_each_choice_counts_once_by_how_it_ended(start, fleet):
     assert value["request_decode_time_seconds_sum"] == pytest.approx(value["inter_token_latency_seconds_sum"])
 
 
+def backend_page(waiting, usage, blocks, running_adapters):
+    registry = CollectorRegistry()
+
+    def gauge(name, value, **labels):
+        series = Gauge(f"tokenwire_{name}", "Text", labels, registry=registry)
+        (series.labels(**labels) if labels else series).set(value)
+
+    gauge("num_requests_running", 1)
+    gauge("num_requests_waiting", waiting)
+    gauge("kv_cache_usage_perc", usage)
+    gauge("cache_config_info", 1, block_size=16, num_gpu_blocks=blocks)
+    gauge("lora_requests_info", 1.8e9, max_lora=2, running_lora_adapters=running_adapters, waiting_lora_adapters="")
+    Histogram("tokenwire_request_queue_time_seconds", "Text", buckets=[1], registry=registry).observe(waiting)
+    return generate_latest(registry)
+
+
+def test_a_router_sees_several_backends_as_one_pod():
+    odd = 'a "b" {c} \\'
+    pages = [backend_page(0, 0.25, 100, f"x,{odd}"), b"", backend_page(7, 0.75, 120, "x,y")]
+    page = with_vllm_series(label_by_engine(pages), ServiceOptions(vllm_metrics=True), "m").decode()
+    assert read_as_picker(page) == {
+        "waiting": 7,
+        "running": 2,
+        "cache_usage": 0.5,
+        "block_size": 16,
+        "blocks": 220,
+        "adapter_slots": 4,
+        "running_adapters": {"x", "y", odd},
+        "waiting_adapters": set(),
+    }
+    samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+    for name in ("tokenwire_num_requests_waiting", "vllm:request_queue_time_seconds_sum"):
+        assert {each.labels["engine"]: each.value for each in samples if each.name == name} == {"0": 0, "2": 7}
+
+
 @pytest.mark.slow
 def test_serve_has_all_that_dashboards_and_routers_read(start, tiny_folder, tmp_path):
     from tests.support.tiny import tiny_adapter
@@ -88,6 +128,16 @@ def test_serve_has_all_that_dashboards_and_routers_read(start, tiny_folder, tmp_
     for page in (series, scrape(engine)):
         wanted = {"model_name": "m", "engine": "0", "block_size": "16", "num_gpu_blocks": "256"}
         assert [sample.labels for sample in page["cache_config_info"]] == [wanted]
+    assert scrape_as_picker(server.url) == {
+        "waiting": 0,
+        "running": 0,
+        "cache_usage": 0,
+        "block_size": 16,
+        "blocks": 256,
+        "adapter_slots": 2,
+        "running_adapters": set(),
+        "waiting_adapters": set(),
+    }
 
     streams = []
     for name, label in (("a", "running_lora_adapters"), ("b", "waiting_lora_adapters")):
@@ -95,7 +145,8 @@ def test_serve_has_all_that_dashboards_and_routers_read(start, tiny_folder, tmp_
         request.model = name
         streams.append(stub(server).GenerateStream(request))
         wait_until(lambda: name in scrape(server)["lora_requests_info"][0].labels[label].split(","), 60)  # noqa: B023
-    labels = scrape(server)["lora_requests_info"][0].labels
-    assert (labels["max_lora"], labels["waiting_lora_adapters"]) == ("2", "a,b")
+    busy = scrape_as_picker(server.url)
+    assert (busy["running"], busy["running_adapters"], busy["waiting_adapters"]) == (1, {"a"}, {"a", "b"})
+    assert 32 < busy["waiting"] < 64 and 0 < busy["cache_usage"] <= 1
     for stream in streams:
         stream.cancel()

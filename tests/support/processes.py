@@ -61,10 +61,13 @@ class Server:
         self._has_http, self._wait_on_entry = module == "tokenwire", ready
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOKENWIRE_")}
+        env = dict(env or {})
+        if "PYTHONPATH" in env and "PYTHONPATH" in inherited:
+            env["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
         self.process = subprocess.Popen(
             [sys.executable, "-m", module, *map(str, arguments)],
             cwd=_ROOT,
-            env={**inherited, "HF_HUB_DISABLE_TELEMETRY": "1", **(env or {})},
+            env={**inherited, "HF_HUB_DISABLE_TELEMETRY": "1", **env},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,

@@ -16,14 +16,25 @@ from typing import Any
 
 
 class Child:
-    def __init__(self, module: str, settings: Mapping[str, Any], *, capture_stdout: bool = False) -> None:
-        """Runs `python -m module`. Its stdout is a pipe with `capture_stdout`, and otherwise this process's stderr."""
+    def __init__(
+        self,
+        module: str,
+        settings: Mapping[str, Any],
+        *,
+        capture_stdout: bool = False,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """Runs `python -m module`, with `env` added to this process's variables.
+
+        Its stdout is a pipe with `capture_stdout`, and otherwise this process's stderr.
+        """
         # In a new session the child gets no Ctrl-C from the terminal, so the parent controls the order of shutdown.
         # -P keeps the working directory off sys.path.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE if capture_stdout else 2,
+            env={**os.environ, **env} if env else None,
             start_new_session=True,
         )
         assert self.process.stdin is not None
@@ -51,9 +62,14 @@ class Child:
         try:
             self.process.wait(timeout)
         except subprocess.TimeoutExpired:
+            self.kill()
+            self.process.wait()
+
+    def kill(self) -> None:
+        """Kills the child's process group, and does not wait."""
+        if self.process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
 
     def _send(self, value: Any) -> None:
         with contextlib.suppress(BrokenPipeError):

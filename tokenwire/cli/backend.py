@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 from tokenwire._common import children, logs, network, tracing
 from tokenwire._common.flags import add_flags, restore_options
@@ -29,16 +30,26 @@ def run(args: argparse.Namespace) -> int:
     recover_model(args)
     vllm_flags.translate(args)
     options = read_backend_options(args)
+    if options.data_parallel_size > 1:
+        raise SetupError(
+            "a backend is one replica, so --data-parallel-size is for `tokenwire serve`: "
+            "start a `tokenwire backend` for each replica, and give each to the frontend's --backend"
+        )
     log_notes(args.notes, options, "backend")
-    return _run(options)
+    return run_rank(options)
 
 
-def _run(options: BackendOptions) -> int:
-    logs.configure(options, "backend")
+def is_follower() -> bool:
+    """torchrun runs one command on every rank, and only rank 0 serves."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
+
+
+def run_rank(options: BackendOptions) -> int:
+    logs.configure(options, f"backend{options.data_parallel_rank}" if options.data_parallel_size > 1 else "backend")
     # While the model loads there are no requests to drain, so exit at once. PID 1 ignores SIGTERM without a handler.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     gc.disable()  # importing torch creates a million long-lived objects, which the collector would scan in vain
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":  # torchrun runs this on every rank
+    if is_follower():
         from tokenwire_backend.build import run_follower
 
         run_follower(options)
@@ -62,19 +73,25 @@ def _run(options: BackendOptions) -> int:
 
 
 def _run_as_child() -> int:
-    options = restore_options(BackendOptions, children.read_settings())
+    settings = children.read_settings()
+    options = restore_options(BackendOptions, settings["options"] | {"socket_dir": settings["socket_dir"]})
+    if settings["processors"]:
+        os.sched_setaffinity(0, settings["processors"])  # before any thread or rank starts, so that they inherit it
 
     def exit_now() -> None:
         # The frontend is gone, so there is nothing to drain. If it was killed, it left the socket folder behind.
-        shutil.rmtree(options.socket_dir or "", ignore_errors=True)
+        shutil.rmtree(settings["folder"], ignore_errors=True)
         tracing.shutdown()
         os._exit(0)
 
     children.on_parent_exit(exit_now)
     try:
-        return _run(options)
+        return run_rank(options)
     except SetupError as error:
-        print(f"tokenwire serve: error: {error}", file=sys.stderr)
+        try:
+            Path(settings["error_file"]).write_text(str(error), errors="backslashreplace")  # the parent prints it
+        except OSError:
+            print(f"tokenwire serve: error: {error}", file=sys.stderr)
         return 2
 
 

@@ -1,4 +1,4 @@
-"""`tokenwire serve`: this process is the frontend, and the backend is its child.
+"""`tokenwire serve`: this process is the frontend, and the backends are its children.
 
 Run as a module, it is the private server that `tokenwire batch --model` starts.
 """
@@ -13,12 +13,15 @@ from typing import Any
 from tokenwire._common import children
 from tokenwire._common.flags import add_flags, read_flags, restore_options
 from tokenwire.cli import vllm_flags
+from tokenwire.cli.backend import is_follower, run_rank
 from tokenwire.cli.command_line import log_notes
 from tokenwire.cli.frontend import exit_on_sigterm, resolve_options, socket_folder
 from tokenwire.cli.model_arguments import add_model_arguments, read_backend_options, recover_model
+from tokenwire.cli.replicas import plan_shares
 from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions
 from tokenwire_frontend.options import FrontendOptions
+from tokenwire_frontend.process.replica import Replica, link_address
 
 # The link is a private Unix socket: it needs no discovery and no certificates. The backend's own are for its peers.
 _NO_TLS: dict[str, Any] = {"link_certfile": None, "link_keyfile": None, "link_ca_certs": None}
@@ -33,7 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return _serve(*read_options(args))
+    frontend, backend = read_options(args)
+    return run_rank(backend) if is_follower() else _serve(frontend, backend)
 
 
 def read_options(args: argparse.Namespace) -> tuple[FrontendOptions, BackendOptions]:
@@ -80,20 +84,26 @@ def private_server(frontend: FrontendOptions, backend: BackendOptions) -> Iterat
 def _serve(frontend: FrontendOptions, backend: BackendOptions, announce: Callable[[str], None] | None = None) -> int:
     exit_on_sigterm()
     frontend = resolve_options(frontend)
+    # The frontend adds vLLM's series for both sides, since it knows the served name.
+    shares = plan_shares(dataclasses.replace(backend, vllm_metrics=False, metrics_model_name=None))
+    replicas: list[Replica] = []
     with socket_folder() as folder:
-        frontend = dataclasses.replace(frontend, backend=(f"unix:{folder}/grpc.sock",), predictor_host=None, **_NO_TLS)
-        backend = dataclasses.replace(backend, socket_dir=folder)
-        # The frontend adds vLLM's series for both sides, since it knows the served name.
-        backend = dataclasses.replace(backend, vllm_metrics=False, metrics_model_name=None)
-        child = children.Child("tokenwire.cli.backend", dataclasses.asdict(backend))
         try:
+            for index, share in enumerate(shares):
+                settings = {"options": dataclasses.asdict(share.options), "processors": share.processors}
+                replicas.append(Replica(index, folder, settings, share.env))
+            addresses = tuple(link_address(replica.public_folder) for replica in replicas)
+            frontend = dataclasses.replace(frontend, backend=addresses, predictor_host=None, **_NO_TLS)
             from tokenwire_frontend.process import worker
             from tokenwire_frontend.process.group import WorkerGroup
 
-            group = WorkerGroup(workers=frontend.workers, folder=folder, has_backend=True)
-            return worker.run(frontend, group, child, is_child=announce is not None, announce=announce)
+            group = WorkerGroup(workers=frontend.workers, folder=folder, backends=len(replicas))
+            return worker.run(frontend, group, replicas, is_child=announce is not None, announce=announce)
         finally:
-            child.stop()
+            for replica in replicas:
+                replica.child.request_exit()
+            for replica in replicas:
+                replica.child.stop()
 
 
 def _run_as_private_server() -> int:

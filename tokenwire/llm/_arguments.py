@@ -10,6 +10,7 @@ from tokenwire._common.flags import read_flags
 from tokenwire.cli import serve, vllm_flags
 from tokenwire.cli.command_line import ServerParser
 from tokenwire.cli.model_arguments import read_backend_options
+from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions, EngineOptions
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.prompt.options import PromptOptions
@@ -29,6 +30,11 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[FrontendOptions, Backe
     given = {name: _plain(value) for name, value in arguments.items() if value is not None}
     args = parser.parse(parser.words_for(given))
     vllm_flags.translate(args)
+    if read_flags(args, BackendOptions).data_parallel_size > 1:
+        raise SetupError(
+            "an LLM is one engine in this process, so data_parallel_size must be 1: make an LLM in each of several "
+            "processes, or use `tokenwire batch --data-parallel-size N` or `tokenwire serve`"
+        )
     for name, value in _DEFAULTS.items():
         setattr(args, name, getattr(args, name) or value)
     for note in args.notes:

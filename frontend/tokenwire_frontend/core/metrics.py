@@ -84,6 +84,23 @@ def add_up(pages: Iterable[bytes]) -> bytes:
     return generate_latest(_FixedCollector(families.values()))
 
 
+def label_by_engine(pages: Sequence[bytes]) -> bytes:
+    """One page from those of several backends, whose series get the label `engine`. A lost backend's page is empty.
+
+    Routers scrape many times a second, so this rewrites lines and parses no values.
+    """
+    families: dict[bytes, list[bytes]] = {}
+    for index, text in enumerate(pages):
+        label = b'engine="%d"' % index
+        for family in (b"\n" + text).split(b"\n# HELP ")[1:]:
+            help_text, kind, *samples = family.rstrip(b"\n").split(b"\n")
+            lines = families.setdefault(kind, [b"# HELP " + help_text, kind])
+            for sample in samples:
+                name, brace, rest = sample.partition(b"{")
+                lines.append(b"%s{%s,%s" % (name, label, rest) if brace else name.replace(b" ", b"{%s} " % label, 1))
+    return b"".join(line + b"\n" for lines in families.values() for line in lines)
+
+
 class _FixedCollector:
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families

@@ -1,7 +1,7 @@
 """The worker processes that share one pair of ports.
 
 With --workers N the kernel spreads connections over N processes, so a probe or a scrape reaches only one of them. That
-worker queries the others, and under `serve` the backend too, over Unix sockets in a private folder.
+worker queries the others, and under `serve` the backends too, over Unix sockets in a private folder.
 
 A worker saves each page of metrics that it reports in that folder too. Once it has ended, or while it hangs, its
 last page stands in for it: a sum that fell would look to Prometheus like a restart, and be counted again.
@@ -18,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenwire._common import network
 from tokenwire_frontend.core import metrics
+from tokenwire_frontend.process.replica import is_listening, public_folder
 
 _TIMEOUT = 5.0
 
@@ -27,7 +28,8 @@ class WorkerGroup:
     worker: int = 0
     workers: int = 1
     folder: str = ""
-    has_backend: bool = False
+    backends: int = 0
+    """How many `serve` has started."""
 
     def answer_others(self, is_ready: Callable[[], bool]) -> network.HttpServer:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,15 +43,21 @@ class WorkerGroup:
     async def others_are_ready(self) -> bool:
         return None not in await self._ask_others("/health")
 
+    async def until_backends_listen(self) -> None:
+        """With several, the server turns ready with all of them, so that the first admin call misses none."""
+        for index in range(self.backends if self.backends > 1 else 0):
+            while not is_listening(public_folder(self.folder, index)):
+                await asyncio.sleep(0.05)
+
     async def metrics_page(self) -> bytes:
         page = self.own_metrics()
         if self.workers > 1:
             answers = zip(self._others(), await self._ask_others("/metrics"), strict=True)
             others = [answer or self._saved_metrics(worker) for worker, answer in answers]
             page = await asyncio.to_thread(metrics.add_up, [page, *others])
-        if self.has_backend:
-            page += await _get(Path(self.folder, "http.sock"), "/metrics") or b""
-        return page
+        sockets = [public_folder(self.folder, index) / "http.sock" for index in range(self.backends)]
+        pages = [answer or b"" for answer in await asyncio.gather(*(_get(each, "/metrics") for each in sockets))]
+        return page + (metrics.label_by_engine(pages) if self.backends > 1 else b"".join(pages))
 
     def own_metrics(self) -> bytes:
         """This worker's page, which is also saved for the others."""

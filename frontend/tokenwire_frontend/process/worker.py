@@ -1,8 +1,8 @@
 """One frontend process, from binding its ports to its exit code.
 
-The first worker is also the parent of the others, and under `serve` of the backend. If any of them dies,
-all end and the exit code is non-zero. Otherwise the order of a shutdown is: turn unready and refuse new
-requests; let those in flight finish, for --shutdown-grace at most; end the rest in an error; close.
+The first worker is also the parent of the others, and under `serve` of the backends. If a worker or the last backend
+dies, all end and the exit code is non-zero. Otherwise the order of a shutdown is: turn unready and refuse new requests;
+let those in flight finish, for --shutdown-grace at most; end the rest in an error; close.
 """
 
 import asyncio
@@ -31,7 +31,10 @@ from tokenwire_frontend.api.registry import enabled_protocols
 from tokenwire_frontend.core import metrics
 from tokenwire_frontend.core.service import Service
 from tokenwire_frontend.options import FrontendOptions
+from tokenwire_frontend.process.catch_up import ReplicaAdmin
 from tokenwire_frontend.process.group import WorkerGroup
+from tokenwire_frontend.process.replica import Replica
+from tokenwire_frontend.process.supervisor import Supervisor, describe_exit
 from tokenwire_frontend.routing.pool import BackendPool
 
 log = logging.getLogger(__name__)
@@ -42,7 +45,7 @@ _FLUSH_SECONDS = 1.0
 def run(
     options: FrontendOptions,
     group: WorkerGroup,
-    backend: children.Child | None = None,
+    replicas: Sequence[Replica] = (),
     *,
     is_child: bool = False,
     announce: Callable[[str], None] | None = None,
@@ -67,7 +70,7 @@ def run(
     gc.set_threshold(20_000)
 
     async def main() -> int:
-        return await _Worker(options, group, backend, announce).run(is_child)
+        return await _Worker(options, group, replicas, announce).run(is_child)
 
     try:
         return uvloop.run(main())
@@ -80,13 +83,15 @@ class _Worker:
         self,
         options: FrontendOptions,
         group: WorkerGroup,
-        backend: children.Child | None,
+        replicas: Sequence[Replica],
         announce: Callable[[str], None] | None,
     ) -> None:
-        self._options, self._group, self._backend, self._announce = options, group, backend, announce
+        self._options, self._group, self._replicas, self._announce = options, group, replicas, announce
         self._loop = asyncio.get_running_loop()
         self._pool = BackendPool(options)
-        self._service = Service(options, self._pool, group.worker, owns_backend=group.has_backend)
+        self._service = Service(options, self._pool, group.worker, owns_backend=group.backends > 0)
+        if group.backends > 1:
+            self._service.admin = ReplicaAdmin(self._pool, group.folder)
         self._keys = ApiKeys(options.api_key, options.admin_api_key)
         self._tls = network.read_tls("--ssl", options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
         if self._tls and options.enable_ssl_refresh:
@@ -103,8 +108,6 @@ class _Worker:
             self._loop.add_signal_handler(number, self._on_signal)
         if is_child:
             children.on_parent_exit(partial(self._from_thread, self._halt, "this server is shutting down"))
-        if self._backend:
-            self._backend.on_exit(partial(self._from_thread, self._on_death, "backend"))
 
         options, shared = self._options, self._group.workers > 1
         listener = network.listen(options.host, options.port, "--port", shared=shared)
@@ -118,7 +121,7 @@ class _Worker:
         await asyncio.gather(rpc.start(), *(server.start() for server in servers))
 
         self._pool.listeners.append(self._changed.set)
-        routing = asyncio.create_task(self._pool.run())
+        routing = asyncio.create_task(self._route())
         routing.add_done_callback(lambda _: self._halt("this server cannot go on"))
         tasks = [routing, asyncio.create_task(self._follow_readiness(names))]
         if self._group.worker == 0:
@@ -139,6 +142,23 @@ class _Worker:
         if not routing.cancelled():
             routing.result()
         return self._exit_code
+
+    async def _route(self) -> None:
+        """Follows the backends until cancelled."""
+
+        async def connect() -> None:
+            await self._group.until_backends_listen()
+            await self._pool.run()
+
+        give_up = partial(self._on_death, "backend")
+        supervisor = Supervisor(self._replicas, self._pool, self._group.folder, self._stopping, give_up)
+        tasks = [asyncio.create_task(connect()), asyncio.create_task(supervisor.run())]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     def _grpc_server(self) -> tuple[grpc.aio.Server, list[str]]:
         protocols = enabled_protocols(self._options)
@@ -172,6 +192,7 @@ class _Worker:
             (self._keys, "API key required"),
             (self._options.enable_admin_api, "admin API" + " with no key" * (not self._keys.for_admin)),
             (self._group.workers > 1, f"{self._group.workers} workers"),
+            (self._group.backends > 1, f"{self._group.backends} backends"),
         )
         log.info("Starting: HTTP on %s, gRPC on %s%s", http, rpc, "".join(f", {name}" for on, name in features if on))
         while not (self._service.ready and await self._group.others_are_ready()):
@@ -236,9 +257,7 @@ class _Worker:
             return
         # A process that exits with code 2 has already printed what is wrong with the flags or the model.
         if code != 2:
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            hint = ", which often means too little memory" if code == -signal.SIGKILL else ""
-            log.error("The %s process %s%s. Stopping.", name, how, hint)
+            log.error("The %s process %s. Stopping.", name, describe_exit(code))
         self._exit_code = 2 if code == 2 else 1
         self._halt(f"this server's {name} process ended")
 
