@@ -139,6 +139,22 @@ def channel_options(max_message_bytes: int = -1) -> list[tuple[str, Any]]:
     ]
 
 
+def open_channel(
+    address: str, options: list[tuple[str, Any]], credentials: grpc.ChannelCredentials | None, tls_name: str
+) -> grpc.aio.Channel:
+    """Straight to one backend. `tls_name` is the name that its certificate must be for."""
+    options = [
+        *options,
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+        # Otherwise a new channel would be given the old one's dead connection.
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    if credentials is None:
+        return grpc.aio.insecure_channel(address, options)
+    return grpc.aio.secure_channel(address, credentials, [*options, ("grpc.ssl_target_name_override", tls_name)])
+
+
 def grpc_server(
     *, max_message_bytes: int = -1, shared: bool = False, interceptors: Sequence[Any] = ()
 ) -> grpc.aio.Server:

@@ -47,6 +47,7 @@ class Options(ChatOptions, total=False):
     add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
     truncation_side: str | None
+    kv_transfer_params: Json | pb.KvTransferParams | None
     max_tokens: int | None
     clamp_max_tokens: bool | None
     min_tokens: int | None
@@ -199,7 +200,9 @@ def message_dict(choice: pb.Choice) -> dict[str, Any]:
 
 
 def _set_option(reader: JsonReader, request: pb.GenerateRequest, name: str, value: Any) -> None:
-    if name in _REQUEST_OPTIONS:
+    if name == "kv_transfer_params":
+        request.kv_transfer_params.CopyFrom(pb.GenerateRequest(kv_transfer_params=value).kv_transfer_params)
+    elif name in _REQUEST_OPTIONS:
         setattr(request, name, value)
     elif name not in ChatOptions.__optional_keys__:
         request.sampling.ClearField(name)  # type: ignore[arg-type]

@@ -93,6 +93,7 @@ class GenerateRequest(_message.Message):
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     TRUNCATION_SIDE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_PARAMS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served name or an adapter's name. Empty means the served model."""
     prompt: _builtins.str
@@ -127,6 +128,10 @@ class GenerateRequest(_message.Message):
         The server treats them as its own notes.
         """
 
+    @_builtins.property
+    def kv_transfer_params(self) -> Global___KvTransferParams:
+        """For a router that splits prefill from decode between servers."""
+
     def __init__(
         self,
         *,
@@ -142,10 +147,11 @@ class GenerateRequest(_message.Message):
         truncate_prompt_tokens: _builtins.int | None = ...,
         truncation_side: _builtins.str = ...,
         user: _builtins.str = ...,
+        kv_transfer_params: Global___KvTransferParams | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "kv_transfer_params", b"kv_transfer_params", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "model", b"model", "notes", b"notes", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "kv_transfer_params", b"kv_transfer_params", "model", b"model", "notes", b"notes", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -161,6 +167,40 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class KvTransferParams(_message.Message):
+    """What a router passes from the server that reads a prompt to the one that answers it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DO_REMOTE_DECODE_FIELD_NUMBER: _builtins.int
+    DO_REMOTE_PREFILL_FIELD_NUMBER: _builtins.int
+    REMOTE_HOST_FIELD_NUMBER: _builtins.int
+    REMOTE_PORT_FIELD_NUMBER: _builtins.int
+    do_remote_decode: _builtins.bool
+    """In the first request: asks for a reply that says where the prompt's blocks are."""
+    do_remote_prefill: _builtins.bool
+    """In that reply, and so in the second request: the blocks are to be pulled from this address.
+    One outside the server's --kv-peers gets a note, and the prompt is computed.
+    """
+    remote_host: _builtins.str
+    remote_port: _builtins.int
+    def __init__(
+        self,
+        *,
+        do_remote_decode: _builtins.bool = ...,
+        do_remote_prefill: _builtins.bool = ...,
+        remote_host: _builtins.str = ...,
+        remote_port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["do_remote_decode", b"do_remote_decode", "do_remote_prefill", b"do_remote_prefill", "remote_host", b"remote_host", "remote_port", b"remote_port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KvTransferParams: _TypeAlias = KvTransferParams  # noqa: Y015
 
 @_typing.final
 class Note(_message.Message):
@@ -845,6 +885,7 @@ class GenerateResponse(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     PROMPT_TEXT_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_PARAMS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The request's id, as in the server's logs."""
     model: _builtins.str
@@ -880,6 +921,10 @@ class GenerateResponse(_message.Message):
         last message.
         """
 
+    @_builtins.property
+    def kv_transfer_params(self) -> Global___KvTransferParams:
+        """With `do_remote_decode`. In a stream: only in the first message."""
+
     def __init__(
         self,
         *,
@@ -893,10 +938,11 @@ class GenerateResponse(_message.Message):
         notes: _abc.Iterable[Global___Note] | None = ...,
         prompt_text: _builtins.str = ...,
         metrics: Global___RequestMetrics | None = ...,
+        kv_transfer_params: Global___KvTransferParams | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kv_transfer_params", b"kv_transfer_params", "metrics", b"metrics", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "digest", b"digest", "id", b"id", "metrics", b"metrics", "model", b"model", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "digest", b"digest", "id", b"id", "kv_transfer_params", b"kv_transfer_params", "metrics", b"metrics", "model", b"model", "notes", b"notes", "prompt_logprobs", b"prompt_logprobs", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,7 @@ A free block keeps its contents, and its hash if it has one, until it is allocat
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class BlockPool:
@@ -16,6 +16,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # free blocks with a hash, least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.on_evicted: Callable[[bytes], None] | None = None
 
     @property
     def num_free(self) -> int:
@@ -50,7 +51,9 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            del self._block_of[evicted := self._hash_of.pop(block)]
+            if self.on_evicted:
+                self.on_evicted(evicted)
         self._ref_counts[block] = 1
         return block
 

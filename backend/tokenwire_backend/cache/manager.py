@@ -5,6 +5,8 @@ import operator
 from tokenwire_backend.cache.block_pool import BlockPool
 from tokenwire_backend.cache.groups import Window
 from tokenwire_backend.cache.hashing import block_hash
+from tokenwire_backend.cache.listener import CacheListener
+from tokenwire_backend.cache.prefix import HASH_BYTES, PrefixLayout, block_key, is_state_key
 from tokenwire_backend.cache.states import StatePlan, StateSlots
 from tokenwire_backend.engine.sequence import Sequence
 
@@ -21,6 +23,7 @@ class CacheManager:
         self.states: StateSlots | None = None
         self.windows: tuple[Window, ...] = (Window(),)  # of each group
         self._prefix_caching = prefix_caching
+        self._listeners: list[CacheListener] = []
 
     def track_windows(self, windows: tuple[Window, ...]) -> None:
         """For a model whose layers form groups. Those with no window come first."""
@@ -29,7 +32,24 @@ class CacheManager:
 
     def track_states(self, num_slots: int) -> None:
         """For a model that keeps recurrent state beside its blocks."""
-        self.states = StateSlots(num_slots, self.block_size, prefix_caching=self._prefix_caching)
+        self.states = StateSlots(num_slots, self.block_size, self._listeners, prefix_caching=self._prefix_caching)
+
+    def listen(self, listener: CacheListener) -> None:
+        self._listeners.append(listener)
+        self.pool.on_evicted = self._tell_evicted
+
+    @property
+    def layout(self) -> PrefixLayout:
+        return PrefixLayout(self.block_size, self.windows, self.states is not None)
+
+    def pool_of(self, key: bytes) -> tuple[BlockPool, bytes]:
+        """The pool that an entry belongs in, and the hash that it has there."""
+        return (self.states.pool, key[:HASH_BYTES]) if self.states and is_state_key(key) else (self.pool, key)
+
+    def holds(self, key: bytes) -> bool:
+        """Any thread may ask, though the answer may be out of date at once."""
+        pool, known_as = self.pool_of(key)
+        return pool.lookup(known_as) is not None
 
     @property
     def usage(self) -> float:
@@ -80,6 +100,8 @@ class CacheManager:
             self.pool.share(shared)
             sequence.blocks += hits
             sequence.num_computed = sequence.num_committed = self.num_tokens(hits)
+            for listener in self._listeners:
+                listener.on_reused(sequence, len(hits) // len(self.windows))
         for _ in range(missing):
             sequence.blocks.append(self.pool.allocate())
         sequence.num_reserved = self.num_tokens(sequence.blocks)
@@ -106,10 +128,13 @@ class CacheManager:
         if self.windows[-1].size:
             self._free_unseen(sequence)
         num_full = min(sequence.num_computed, len(sequence.tokens)) // size
-        for index in range(sequence.num_committed // size, num_full if self._prefix_caching else 0):
+        indices = range(sequence.num_committed // size, num_full if self._prefix_caching else 0)
+        for index in indices:
             for at, key in enumerate(self._keys(sequence, index), index * len(self.windows)):
                 self.pool.register(sequence.blocks[at], key)
         sequence.num_committed = num_full * size
+        for listener in self._listeners:
+            listener.on_computed(sequence, indices)
 
     def rewind(self, sequence: Sequence, num_tokens: int) -> None:
         """Forgets the last computed tokens, which were rejected drafts. Later tokens overwrite their slots."""
@@ -123,6 +148,8 @@ class CacheManager:
         self.pool.free(block for block in reversed(sequence.blocks) if block != UNSEEN)
         if self.states:
             self.states.release(sequence)
+        for listener in self._listeners:
+            listener.on_released(sequence)
         sequence.blocks = []
         sequence.num_reserved = sequence.num_computed = sequence.num_committed = 0
 
@@ -134,11 +161,17 @@ class CacheManager:
         self.pool.forget_hashes()
         if self.states:
             self.states.pool.forget_hashes()
+        for listener in self._listeners:
+            listener.on_cleared()
+
+    def _tell_evicted(self, key: bytes) -> None:
+        for listener in self._listeners:
+            listener.on_evicted(key)
 
     def _keys(self, sequence: Sequence, index: int) -> list[bytes]:
         """What each group's block of these tokens is known by."""
         key = block_hash(sequence, index, self.block_size)
-        return [key, *(key + bytes([group]) for group in range(1, len(self.windows)))]
+        return [key, *(block_key(key, group) for group in range(1, len(self.windows)))]
 
     def _num_unseen(self, window: Window, position: int) -> int:
         return window.first_visible(position) // self.block_size

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from tokenwire_backend.cache.block_pool import BlockPool
 from tokenwire_backend.cache.hashing import block_hash
+from tokenwire_backend.cache.listener import CacheListener
 from tokenwire_backend.engine.sequence import Sequence
 
 ZEROS = -1  # in place of a slot: the state before the first token
@@ -50,7 +51,10 @@ class _Saving(NamedTuple):
 
 
 class StateSlots:
-    def __init__(self, num_slots: int, block_size: int, *, prefix_caching: bool) -> None:
+    def __init__(
+        self, num_slots: int, block_size: int, listeners: list[CacheListener], *, prefix_caching: bool
+    ) -> None:
+        self._listeners = listeners
         self.pool = BlockPool(num_slots)
         self._block_size = block_size
         self._prefix_caching = prefix_caching
@@ -121,6 +125,8 @@ class StateSlots:
         slots = self._running.pop(sequence)
         shared = [] if slots.current in (ZEROS, slots.own) else [slots.current]
         self.pool.free([*shared, *slots.drafts, slots.own])
+        if slots.latest_saved:
+            self._tell_kept(slots.latest_saved)
 
     def end_step(self) -> None:
         """Once the step has been launched, and the tokens that it took in are known."""
@@ -132,8 +138,14 @@ class StateSlots:
                     self.pool.discard(slots.latest_saved)
                     slots.latest_saved = key
                 self.pool.register(slot, key)
+                if length <= slots.prompt_end or sequence not in self._running:
+                    self._tell_kept(key)
             self.pool.free([slot])
         self._read, self._saving = [], []
+
+    def _tell_kept(self, block_hash: bytes) -> None:
+        for listener in self._listeners:
+            listener.on_state_kept(block_hash)
 
     def _is_worth_saving(self, sequence: Sequence, slots: _SequenceSlots, length: int) -> bool:
         if not self._prefix_caching or length > slots.prompt_end:

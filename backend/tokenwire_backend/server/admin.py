@@ -17,6 +17,7 @@ from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.runtime import weight_update
 from tokenwire_backend.runtime.sizing import require_host_memory
 from tokenwire_backend.server import messages
+from tokenwire_backend.server.blocks.mover import cache_identity
 from tokenwire_backend.server.connection import FrontendConnection
 from tokenwire_backend.server.dispatcher import Dispatcher
 from tokenwire_backend.weights.adapters import read_adapter
@@ -36,6 +37,7 @@ class Administrator:
     def __init__(self, backend: Backend, dispatcher: Dispatcher, options: EngineOptions) -> None:
         self._backend = backend
         self._dispatcher = dispatcher
+        self._mover = dispatcher.cache_services.mover
         self._options = options
         self._adapters = backend.engine.input_processor.adapters
         self._changing_adapters, self._changing_weights = asyncio.Lock(), asyncio.Lock()
@@ -81,6 +83,8 @@ class Administrator:
                     await self._update_weights(command.update_weights)
             case "reset_prefix_cache":
                 await self._between_steps(self._backend.engine.forget_prefixes)
+                if self._mover:
+                    await self._mover.clear_store()
             case _:
                 raise RequestError("this backend's release does not have that command")
 
@@ -148,8 +152,9 @@ class Administrator:
             await self._until_idle()
             info = self._copy_of_info()
             info.digest = digest
+            info.cache_identity = cache_identity(digest, self._backend) if self._mover else ""
             dispatcher.announce(info)  # from here on, a submit for the old weights is stale
-            await self._between_steps(self._replace_weights)
+            await self._between_steps(partial(self._replace_weights, info.cache_identity))
             log.info("Now serving the weights of %r, with the digest %.16s", path, digest)
         finally:
             dispatcher.updating = False
@@ -167,9 +172,11 @@ class Administrator:
             raise RequestError(f"another rank could not read {path}: its log has the cause")
         return await asyncio.to_thread(self._backend.digest_with, staged.folder)
 
-    def _replace_weights(self) -> None:
+    def _replace_weights(self, identity: str) -> None:
         self._backend.worker.runner.on_every_rank(weight_update.apply_staged)
         self._backend.engine.on_weights_replaced()
+        if self._mover:
+            self._mover.on_weights_replaced(identity)
 
     async def _until_idle(self) -> None:
         idle_checks = 0

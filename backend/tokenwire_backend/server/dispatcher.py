@@ -5,10 +5,11 @@ refusal, or by a cancel. Outputs for a closed request are dropped.
 """
 
 import asyncio
+import copy
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from collections.abc import Sequence as Items
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ from tokenwire_backend.engine.request import EngineOutput, EngineRequest, Tenant
 from tokenwire_backend.engine.sequence import Sequence
 from tokenwire_backend.options import BackendOptions
 from tokenwire_backend.server import messages
+from tokenwire_backend.server.blocks.mover import BlockMover
+from tokenwire_backend.server.blocks.setup import CacheServices
 from tokenwire_backend.server.connection import FrontendConnection
 from tokenwire_backend.server.engine_thread import EngineThread
 from tokenwire_backend.server.grammar_trials import GrammarTrials
@@ -40,6 +43,7 @@ class _OpenRequest:
     tenant: Tenant
     span: tracing.Span
     check_only: bool
+    blocks_from: pb.Peer | None
     on_close: Callable[[], None] | None = None
     prefill_since: float | None = None  # until the first token
 
@@ -51,8 +55,10 @@ class Dispatcher:
         info: pb.EngineInfo,
         options: BackendOptions,
         metrics: BackendMetrics,
+        cache_services: CacheServices,
         image_encoder: ImageEncoder | None = None,
     ) -> None:
+        self.cache_services = cache_services
         self.info = info
         self.image_encoder = image_encoder
         self.connections: set[FrontendConnection] = set()
@@ -70,7 +76,9 @@ class Dispatcher:
         self._slow_compiler = ThreadPoolExecutor(1, thread_name_prefix="prepare-slow")
         self.grammar_trials = GrammarTrials(engine.input_processor.sampling.grammars)
         self._tasks: set[asyncio.Task[None]] = set()
-        self.thread = EngineThread(engine, self._on_step, self._on_crash)
+        self.thread = EngineThread(engine, self._on_step, self._on_crash, cache_services.between_steps)
+        if cache_services.mover:
+            cache_services.mover.thread = self.thread
 
     @property
     def idle(self) -> bool:
@@ -107,7 +115,7 @@ class Dispatcher:
                 continue
             choices = messages.read_choices(group, [self._open(connection, submit, group[0]) for submit in group])
             if group[0].images or self._engine.input_processor.is_slow(choices):
-                self._start_admitting(choices, group[0])
+                self._start(self._admit_slowly(choices, group[0]), [request.id for request in choices])
             else:
                 ready.append((choices, self._prepare(choices)))
         self._admit(ready)
@@ -142,7 +150,9 @@ class Dispatcher:
             self.image_encoder.close()
         for threads in (self._compilers, self._slow_compiler):
             threads.shutdown(wait=False, cancel_futures=True)
-        return self.thread.stop(timeout)
+        if stopped := self.thread.stop(timeout):
+            self.cache_services.close()
+        return stopped
 
     def abort_for_failover(self, reason: str) -> None:
         """Ends every sequence with the error that makes its frontend resume it on another backend."""
@@ -174,8 +184,9 @@ class Dispatcher:
         sizes = {"prompt_tokens": len(first.prompt_token_ids), "resumed_tokens": len(submit.output_token_ids)}
         span = tracing.Span("sequence", first.traceparent, {"request_id": first.request_id, **sizes})
         tenant = messages.tenant_of(first)
+        peer = copy.copy(first.blocks_from) if first.HasField("blocks_from") else None  # a part keeps its message alive
         self._open_requests[engine_id] = _OpenRequest(
-            connection, submit.id, first.request_id, tenant, span, first.check_only
+            connection, submit.id, first.request_id, tenant, span, first.check_only, peer
         )
         self._places.take(tenant)
         return engine_id
@@ -201,12 +212,11 @@ class Dispatcher:
             log.exception("A request could not be prepared")
             return RequestError(f"the request could not be prepared: {type(error).__name__}", code=ErrorCode.FAILED)
 
-    def _start_admitting(self, choices: list[EngineRequest], first: pb.Submit) -> None:
-        """The task is cancelled when the last of the choices closes."""
-        task = asyncio.create_task(self._admit_slowly(choices, first))
+    def _start(self, work: Coroutine[None, None, None], ids: list[int]) -> None:
+        """The work is cancelled when the last of these choices closes."""
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        ids = [request.id for request in choices]
 
         def cancel_if_last() -> None:
             if not task.done() and not any(each in self._open_requests for each in reversed(ids)):
@@ -238,20 +248,37 @@ class Dispatcher:
         return tuple(await self.image_encoder.encode(submit.images, messages.tenant_of(submit), submit.cache_salt))
 
     def _admit(self, prepared: list[tuple[list[EngineRequest], list[Sequence] | RequestError]]) -> None:
-        sequences = []
+        sequences, mover = [], self.cache_services.mover
         for choices, result in prepared:
             if isinstance(result, RequestError):
                 self._deliver([EngineOutput(request.id, [], error=result) for request in choices])
                 continue
-            for sequence in result:
-                if entry := self._open_requests.get(sequence.id):
-                    entry.connection.admit(entry.frontend_id)
-                    if entry.check_only:
-                        self._deliver([EngineOutput(sequence.id, [], finish="stop")])
-                    else:
-                        entry.prefill_since = sequence.created
-                        sequences.append(sequence)
+            if not (admitted := [sequence for sequence in result if self._confirm(sequence)]):
+                continue
+            peer = self._open_requests[admitted[0].id].blocks_from
+            if mover and mover.may_restore(admitted[0], peer):
+                self._start(self._restore_and_add(mover, admitted, peer), [sequence.id for sequence in admitted])
+            else:
+                sequences += admitted
         self.thread.add(sequences)
+
+    def _confirm(self, sequence: Sequence) -> bool:
+        """Tells the frontend that the sequence is admitted, and returns whether it is to run."""
+        if not (entry := self._open_requests.get(sequence.id)):
+            return False
+        entry.connection.admit(entry.frontend_id)
+        if entry.check_only:
+            self._deliver([EngineOutput(sequence.id, [], finish="stop")])
+        else:
+            entry.prefill_since = sequence.created
+        return not entry.check_only
+
+    async def _restore_and_add(self, mover: BlockMover, choices: list[Sequence], peer: pb.Peer | None) -> None:
+        try:
+            await mover.restore(choices[0], peer)
+        except Exception:
+            log.exception("A prefix could not be restored, so it is computed")
+        self.thread.add([sequence for sequence in choices if sequence.id in self._open_requests])
 
     def _deliver(self, outputs: list[EngineOutput]) -> None:
         for output in outputs:

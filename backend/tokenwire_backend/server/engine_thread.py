@@ -15,17 +15,22 @@ T = TypeVar("T")
 
 
 class EngineThread:
-    """`on_step` gets each step's outputs and seconds, and `on_crash` what ended the thread. Both run on it."""
+    """`on_step` gets each step's outputs and seconds, and `on_crash` what ended the thread. Both run on it.
+
+    So does `between`, after each step and each command.
+    """
 
     def __init__(
         self,
         engine: Engine,
         on_step: Callable[[list[EngineOutput], float], None],
         on_crash: Callable[[BaseException], None],
+        between: Callable[[], None] = lambda: None,
     ) -> None:
         self._engine = engine
         self._on_step = on_step
         self._on_crash = on_crash
+        self._between = between
         # Sequences to add, an id to abort, a function to call, or None to stop.
         self._inbox: queue.SimpleQueue[list[Sequence] | int | Callable[[], None] | None] = queue.SimpleQueue()
         self._step_started: float | None = None
@@ -64,6 +69,7 @@ class EngineThread:
                 started = self._step_started = time.monotonic()
                 outputs = self._engine.step()
                 self._step_started = None
+                self._between()
                 self._on_step(outputs, time.monotonic() - started)
         except BaseException as error:
             self._on_crash(error)
@@ -82,4 +88,5 @@ class EngineThread:
             else:
                 for sequence in command:
                     engine.add(sequence)
+            self._between()
         return True

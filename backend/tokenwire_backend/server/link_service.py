@@ -10,6 +10,7 @@ from tokenwire_backend.build import Backend
 from tokenwire_backend.options import BackendOptions
 from tokenwire_backend.server import messages
 from tokenwire_backend.server.admin import Administrator
+from tokenwire_backend.server.blocks.setup import CacheServices
 from tokenwire_backend.server.connection import FrontendConnection
 from tokenwire_backend.server.dispatcher import Dispatcher
 from tokenwire_backend.server.image_encoder import ImageEncoder
@@ -22,13 +23,16 @@ _HEARTBEAT_SECONDS = 0.8
 class LinkService(LinkEndpoint):
     def __init__(self, backend: Backend, options: BackendOptions) -> None:
         """Starts the engine's thread. It needs a running event loop."""
-        self.metrics = BackendMetrics(backend)
+        cache_services = CacheServices(backend, options)
+        self.mover = cache_services.mover
+        self.metrics = BackendMetrics(backend, self.mover)
         image_encoder = None
         if backend.vision:
             threads, cache_bytes = options.threads or usable_cores(), int(options.mm_processor_cache_gb * 2**30)
             image_encoder = ImageEncoder(backend.vision, backend.worker.runner.device, threads, cache_bytes)
         info = messages.engine_info(backend, options)
-        self.dispatcher = Dispatcher(backend.engine, info, options, self.metrics, image_encoder)
+        info.cache_identity = self.mover.identity if self.mover else ""
+        self.dispatcher = Dispatcher(backend.engine, info, options, self.metrics, cache_services, image_encoder)
         self._administrator = Administrator(backend, self.dispatcher, options)
         self._files = backend.files.to_bytes()
 

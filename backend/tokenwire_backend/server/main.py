@@ -25,6 +25,8 @@ from tokenwire.backend.v1 import engine_pb2, engine_pb2_grpc
 from tokenwire.errors import RequestError
 from tokenwire_backend.build import Backend, build_backend, freeze_heap
 from tokenwire_backend.options import BackendOptions
+from tokenwire_backend.server.blocks.peers import join_peers
+from tokenwire_backend.server.blocks.settings import check_block_flags
 from tokenwire_backend.server.dispatcher import Dispatcher
 from tokenwire_backend.server.grpc_transport import EngineServicer
 from tokenwire_backend.server.link_service import LinkService
@@ -38,6 +40,7 @@ _SERVICE = engine_pb2.DESCRIPTOR.services_by_name["EngineService"].full_name
 def run(options: BackendOptions) -> int:
     """Returns the exit code."""
     tls = network.read_tls("--link", options.link_certfile, options.link_keyfile, options.link_ca_certs)
+    check_block_flags(options)
     backend = build_backend(options)
     try:
         backend.engine.input_processor.sampling.grammars.load()
@@ -58,6 +61,7 @@ async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | N
     engine_pb2_grpc.add_EngineServiceServicer_to_server(EngineServicer(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     add_reflection(server, [_SERVICE, health.SERVICE_NAME])
+    transfers = join_peers(service.mover, server, dispatcher.info, options, tls) if service.mover else None
     listener, addresses = _bind(server, options, tls)
     http = network.HttpServer(_app(dispatcher, service.metrics, options), listener)
 
@@ -65,7 +69,9 @@ async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | N
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     dispatcher.crashed.add_done_callback(lambda _: stop.set())
-    await server.start()
+    servers = [transfers, server] if transfers else [server]
+    for each in servers:
+        await each.start()
     await http.start()
     log.info("The engine is ready: %s", addresses)
     await _report_health(checks, dispatcher, stop)
@@ -81,7 +87,7 @@ async def _serve(backend: Backend, options: BackendOptions, tls: network.Tls | N
     else:
         dispatcher.abort_for_failover("the backend shut down")
         await _until(lambda: dispatcher.idle, 1.0)
-    await server.stop(0.2)
+    await asyncio.gather(*(each.stop(0.2) for each in servers))
     await http.stop()
     if dispatcher.close(timeout=2.0) and not crashed:
         backend.worker.runner.group.close()

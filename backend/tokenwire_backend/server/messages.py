@@ -21,9 +21,10 @@ from tokenwire_backend.engine.request import (
 )
 from tokenwire_backend.models import CausalLM, PoolingConfig
 from tokenwire_backend.models.classifier import Classifier
-from tokenwire_backend.options import EngineOptions
+from tokenwire_backend.options import BackendOptions
 
 _FINISHES = {"stop": pb.FINISH_STOP, "length": pb.FINISH_LENGTH}
+_ROLES = {"both": pb.ROLE_UNSPECIFIED, "prefill": pb.ROLE_PREFILL, "decode": pb.ROLE_DECODE}
 _CODES = {
     ErrorCode.OVERLOADED: pb.ERROR_CODE_OVERLOADED,
     ErrorCode.UNAVAILABLE: pb.ERROR_CODE_UNAVAILABLE,
@@ -36,13 +37,14 @@ class StaleSubmit(RequestError):
     """It was prepared for weights or an adapter that this backend no longer has, or is about to replace."""
 
 
-def engine_info(backend: Backend, options: EngineOptions) -> pb.EngineInfo:
+def engine_info(backend: Backend, options: BackendOptions) -> pb.EngineInfo:
     input_processor, runner = backend.engine.input_processor, backend.worker.runner
     adapters = input_processor.adapters.by_name
     return pb.EngineInfo(
         model=options.model,
         digest=backend.digest,
         takes_choices=True,
+        role=_ROLES[options.role],
         fingerprint=backend.worker.fingerprint,
         max_model_len=input_processor.max_model_len,
         vocab_size=input_processor.vocab_size,

@@ -9,14 +9,15 @@ from prometheus_client.registry import Collector
 
 from tokenwire_backend.build import Backend
 from tokenwire_backend.engine.sequence import Sequence
+from tokenwire_backend.server.blocks.mover import BlockMover
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _TOKENS = tuple(2**power for power in range(15))
 
 
 class BackendMetrics(Collector):
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, mover: BlockMover | None = None) -> None:
+        self._backend, self._mover = backend, mover
         self.registry = CollectorRegistry()
         self.queue_time = self._histogram("request_queue_time_seconds", "From a sequence's arrival to its first step")
         self.prefill_time = self._histogram("request_prefill_time_seconds", "From its first step to its first token")
@@ -61,6 +62,7 @@ class BackendMetrics(Collector):
             "Parts that fell back to a slower way at start-up; the log names them",
             len(self._backend.worker.fallbacks),
         )
+        yield from self._block_series()
         yield _info("backend_info", "What it runs on", 1, device=runner.device.kind, kernels=runner.kernels.name)
         sizes = {"block_size": scheduler.cache.block_size, "num_gpu_blocks": scheduler.cache.num_blocks}
         yield _info("cache_config_info", "The cache's blocks", 1, **sizes)
@@ -72,6 +74,30 @@ class BackendMetrics(Collector):
             running_lora_adapters=_adapters_of(list(scheduler.running.values())),
             waiting_lora_adapters=_adapters_of(waiting),
         )
+
+    def _block_series(self) -> Iterator[Metric]:
+        mover = self._mover
+        store = mover.store if mover else None
+        disk = store.disk if store else None
+        for name, text, count in (
+            (
+                "kv_transfer_tokens",
+                "Tokens whose blocks came from another backend",
+                mover and mover.restored_tokens["peer"],
+            ),
+            ("kv_transfer_failures", "Pulls from another backend that failed", mover and mover.failed_transfers),
+            (
+                "kv_store_hit_tokens",
+                "Tokens whose blocks came from the store",
+                mover and mover.restored_tokens["store"],
+            ),
+            ("kv_store_failures", "Damaged files, and failed reads and writes of the disk", disk and disk.failures),
+        ):
+            yield CounterMetricFamily(f"tokenwire_{name}", text, count or 0)
+        sizes = GaugeMetricFamily("tokenwire_kv_store_bytes", "What the block store holds", labels=["tier"])
+        sizes.add_metric(["host"], store.used_host_bytes if store else 0)
+        sizes.add_metric(["disk"], disk.used_bytes if disk else 0)
+        yield sizes
 
     def _tokens(self) -> int:
         stats = self._backend.engine.stats

@@ -9,8 +9,9 @@ import logging
 import random
 import socket
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, Self, cast
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 from google.protobuf import text_format
 
@@ -25,79 +26,26 @@ from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.executor import SizeTieredExecutor, size_to_pool, size_to_prepare
 from tokenwire_frontend.core.image_loader import ImageLoader
 from tokenwire_frontend.core.key_limits import KeyLimits
+from tokenwire_frontend.core.kv_transfer import read_transfer_params
+from tokenwire_frontend.core.response_stream import ResponseStream
 from tokenwire_frontend.core.served_model import PreparedRequest
 from tokenwire_frontend.core.validator_pool import ValidatorPool
 from tokenwire_frontend.options import FrontendOptions
 from tokenwire_frontend.output.beam_search import BeamSearch
 from tokenwire_frontend.output.pooled import best_first
 from tokenwire_frontend.output.reply import ReplyBuilder
-from tokenwire_frontend.output.schema_check import SchemaCheck
 from tokenwire_frontend.output.timer import ChoiceTimer
 from tokenwire_frontend.prompt.images import ChatImages
 from tokenwire_frontend.routing.balancer import affinity_key
 from tokenwire_frontend.routing.catalog import CatalogEntry
-from tokenwire_frontend.routing.pacer import StreamPacer
+from tokenwire_frontend.routing.plan import G, RoutingPlan
 from tokenwire_frontend.routing.pool import BackendPool
-from tokenwire_frontend.routing.routed_request import G, RoutedRequest, RoutingPlan
+from tokenwire_frontend.routing.routed_request import RoutedRequest
 
 log = logging.getLogger(__name__)
 
 # Seeds stay exact in a JSON number.
 _SEED_BITS = 48
-
-
-class ResponseStream:
-    """An admitted request's stream of replies. Leaving its `async with` block, or its RequestContext, cancels it."""
-
-    def __init__(
-        self, routed: RoutedRequest[ReplyBuilder], ctx: RequestContext, pacer: StreamPacer, validators: ValidatorPool
-    ) -> None:
-        self._routed, self._ctx, self._pacer, self._validators = routed, ctx, pacer, validators
-        if routed.plan.group.collector:
-            validators.warm_up()
-        self._ahead: pb.GenerateResponse | None = None
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._routed.stop()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> pb.GenerateResponse:
-        routed, response = self._routed, self._ahead
-        self._pacer.wrote()
-        while response is None:
-            if not routed.ended:
-                await routed.readable.wait()
-                routed.readable.clear()
-            # Before its first output the request may still change models, and with them its ReplyBuilder.
-            response = routed.plan.group.take() if routed.has_output else None
-            if response is None:
-                routed.caught_up()
-                if routed.ended:
-                    raise routed.error or StopAsyncIteration
-        # Whatever did not fit in this message goes out next. Output that arrives later waits for the pacer.
-        self._ahead = routed.plan.group.take()
-        if self._ahead is None:
-            routed.caught_up()
-        response.id, response.digest = self._ctx.request_id, routed.plan.model.engine.digest
-        self._ctx.record_digest(response.digest)
-        if collector := routed.plan.group.collector:
-            await self._check(collector.finished(response))
-        return response
-
-    async def _check(self, outputs: Iterable[tuple[SchemaCheck, str]]) -> None:
-        """A choice's finish reason is sent only once its output has passed."""
-        try:
-            for check, output in outputs:
-                await self._validators.require_fit(check, output)
-        except RequestError as error:
-            self._ctx.error = error
-            self._routed.stop(error)
-            raise
 
 
 class _PoolingGroup:
@@ -214,10 +162,14 @@ class Service:
     async def generate(self, request: pb.GenerateRequest, ctx: RequestContext) -> ResponseStream:
         """Returns once a backend has admitted the request, so that any refusal comes before a stream begins."""
         seed = self._seeds.getrandbits(_SEED_BITS)
+        peer = await read_transfer_params(request, self._pool) if request.HasField("kv_transfer_params") else None
 
         async def plan(model: CatalogEntry) -> RoutingPlan[ReplyBuilder]:
             images = await self._images.load(request.chat, model, request.model)
-            return await self.offload(size_to_prepare(request, images), self._plan, model, request, images, seed, ctx)
+            planned = await self.offload(
+                size_to_prepare(request, images), self._plan, model, request, images, seed, ctx
+            )
+            return replace(planned, blocks_from=peer, may_split=False) if peer else planned
 
         return ResponseStream(await self._start(ctx, request.model, plan), ctx, self._pool.pacer, self._validators)
 
@@ -350,6 +302,8 @@ class Service:
             next_round=next_round,
             prompt_tokens=len(ids),
             context=min(len(ids) + sampling.max_tokens, model.engine.max_model_len),
+            may_split=len(ids) >= self.options.split_prefill_tokens and not sampling.HasField("prompt_logprobs"),
+            is_prefill=request.kv_transfer_params.do_remote_decode,
             key=affinity_key(request, ids, model.engine.block_size),
             token_weight=1 + sampling.HasField("logprobs") + (len(sampling.logprob_token_ids) or sampling.logprobs),
         )

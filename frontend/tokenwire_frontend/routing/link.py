@@ -54,9 +54,13 @@ def _lost_with_command() -> RequestError:
 
 
 class BackendLink:
-    def __init__(self, address: str, transport: LinkTransport, observer: LinkObserver, timeout: float) -> None:
+    def __init__(
+        self, address: str, transport: LinkTransport, observer: LinkObserver, timeout: float, tls_name: str = ""
+    ) -> None:
         """The backend counts as lost after `timeout` seconds of silence."""
         self.address = address
+        self.peer = engine_pb2.Peer(address=address, tls_name=tls_name)
+        """How another backend reaches it."""
         self.model: CatalogEntry | None = None
         self.engine = engine_pb2.EngineInfo()
         self.keys: Counter[bytes] = Counter()
@@ -96,6 +100,10 @@ class BackendLink:
         return self._silent_ticks >= _QUIET_TICKS
 
     @property
+    def is_local(self) -> bool:
+        return self.address.startswith(("unix:", "memory:"))
+
+    @property
     def idle(self) -> bool:
         return not self._sequences
 
@@ -130,6 +138,14 @@ class BackendLink:
                 self._outbox.append(engine_pb2.ExchangeRequest())
             self._outbox[-1].cancels.extend(live)
             self._outbox_filled.set()
+
+    def enter_key(self, key: bytes) -> None:
+        self.keys[key] += 1
+
+    def leave_key(self, key: bytes) -> None:
+        self.keys[key] -= 1
+        if not self.keys[key]:
+            del self.keys[key]
 
     async def run(self, command: engine_pb2.Command) -> RequestError | str:
         """Returns why the command failed, or its answer. By then, `engine` and `model` show any change."""
@@ -265,4 +281,4 @@ class BackendLink:
 
     @property
     def _label(self) -> str:
-        return "process" if self.address.startswith(("unix:", "memory:")) else self.address
+        return "process" if self.is_local else self.address

@@ -13,6 +13,7 @@ from tokenwire_frontend.routing.catalog import CatalogEntry, ModelCatalog
 from tokenwire_frontend.routing.discovery import BackendTarget, read_targets
 from tokenwire_frontend.routing.link import BackendLink
 from tokenwire_frontend.routing.pacer import StreamPacer
+from tokenwire_frontend.routing.peers import KnownPeers
 from tokenwire_frontend.routing.transport import GrpcTransport, MemoryTransport
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class BackendPool:
         self.catalog = ModelCatalog(options)
         self.pacer = StreamPacer()
         self.links: dict[str, BackendLink] = {}
+        self.peers = KnownPeers(options, self.links)
         self.ready: list[BackendLink] = []
         self.newest: CatalogEntry | None = None
         """The model that appeared most recently. It outlives its backends, so that rendering and tokenizing go on."""
@@ -95,7 +97,7 @@ class BackendPool:
         for address in names.keys() - self.links.keys():
             timeout = self.options.backend_timeout
             transport = GrpcTransport(address, names[address], self._tls, fetch_timeout=6 * timeout)
-            self.links[address] = BackendLink(address, transport, self, timeout)
+            self.links[address] = BackendLink(address, transport, self, timeout, names[address])
         # Kubernetes takes a pod out of DNS as it starts to drain, so its link stays open until it is idle.
         for address in self.links.keys() - names.keys():
             log.info("Backend %s is no longer listed, and gets no new requests", address)

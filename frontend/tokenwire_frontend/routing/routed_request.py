@@ -14,8 +14,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic
 
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import ErrorCode, RequestError
@@ -25,8 +24,10 @@ from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.routing.balancer import choose
 from tokenwire_frontend.routing.catalog import CatalogEntry
 from tokenwire_frontend.routing.link import BackendLink, request_error
+from tokenwire_frontend.routing.plan import G, RoutingPlan
 from tokenwire_frontend.routing.pool import BackendPool
 from tokenwire_frontend.routing.probation import Probation
+from tokenwire_frontend.routing.split import prefill_submit, run_prefill, with_role
 
 log = logging.getLogger(__name__)
 
@@ -36,45 +37,6 @@ MAX_UNREAD = 1 << 16
 _LOSSES_IN_A_ROW = 3
 _RETRY_PAUSE = 0.25
 _SETTLING_TIME = 0.1
-
-
-class SequenceGroup(Protocol):
-    """A request's task: what to submit for each sequence, and what to do with its outputs."""
-
-    def submit(self, index: int, may_share: bool, /) -> engine_pb2.Submit:
-        """With `may_share`, it may be `another_choice` of the submit before it."""
-
-    def feed(self, index: int, output: engine_pb2.Output, /) -> bool: ...
-
-
-G = TypeVar("G", bound=SequenceGroup)
-
-
-@dataclass(frozen=True)
-class RoutingPlan(Generic[G]):
-    """A request as prepared for one model."""
-
-    model: CatalogEntry
-    group: G
-    sequences: int
-    prompt_tokens: int
-    context: int
-    """The most tokens that one of its sequences can reach."""
-    key: bytes = b""
-    """For the balancer: requests with one key share a prefix."""
-    token_weight: int = 1
-    """What one token adds to the unread count: itself and its logprobs."""
-    next_round: Callable[[], int] | None = None
-    """For work in rounds, such as beam search: how many sequences follow once these have all ended."""
-
-    def fits(self, link: BackendLink) -> bool:
-        ours, theirs = self.model.engine, link.engine
-        return link.model is self.model or (
-            theirs.digest == ours.digest
-            and self.context <= theirs.max_model_len
-            and (self.context < ours.max_model_len or theirs.max_model_len == ours.max_model_len)
-            and set(ours.logits_processors) <= set(theirs.logits_processors)
-        )
 
 
 class RoutedRequest(Generic[G]):
@@ -103,6 +65,10 @@ class RoutedRequest(Generic[G]):
         self.has_output = False
         self._adapter_source: BackendLink | None = None
         """Where it last ran. That backend keeps an unloaded adapter for the requests that began with it."""
+        self.first_backend: BackendLink | None = None
+        """The one that gave the first output, which has the prompt's blocks."""
+        self._may_split = True
+        self._prefilled_on: BackendLink | None = None
         self._fingerprint = ""
         """Of the backend that gave the first output."""
         self._metrics = ChoiceMetrics(ctx)
@@ -166,7 +132,7 @@ class RoutedRequest(Generic[G]):
             self.stop(self._ctx.explain(raised))
             return
         if not self.has_output and self._link is not None:
-            self.has_output, self._fingerprint = True, self._link.engine.fingerprint
+            self.has_output, self.first_backend, self._fingerprint = True, self._link, self._link.engine.fingerprint
         urgent = ended
         if count := len(output.token_ids):
             urgent |= self._metrics.add_tokens(index, count)
@@ -228,9 +194,7 @@ class RoutedRequest(Generic[G]):
     def _leave(self, reason: str) -> None:
         if (link := self._link) is not None:
             link.cancel(self._ids.values())
-            link.keys[self.plan.key] -= 1
-            if not link.keys[self.plan.key]:
-                del link.keys[self.plan.key]
+            link.leave_key(self.plan.key)
             # A backend that went silent may have been cut off together with the first one, so it proves nothing.
             failed = reason in ("lost", "stalled") and not link.quiet
             self._is_culprit = failed and self._probation is not None and self._probation.alone
@@ -245,6 +209,9 @@ class RoutedRequest(Generic[G]):
             since = time.monotonic()
             while not self.ended:
                 link = await self._find_backend(refused, since + self._pool.options.failover_timeout)
+                if self._may_split and await self._prefill_for(link):
+                    since = time.monotonic()
+                    continue
                 if self._losses_in_a_row:
                     self._probation = await link.probation.enter()
                     if link not in self._pool.ready or not self._fits(link):
@@ -267,6 +234,21 @@ class RoutedRequest(Generic[G]):
         finally:
             self._end_probation()
 
+    async def _prefill_for(self, link: BackendLink) -> bool:
+        """Has a prefill backend compute a long prompt, if `link` could use its blocks. Returns whether one tried."""
+        self._may_split, identity = False, link.engine.cache_identity
+        if not (self.plan.may_split and identity) or link.engine.role == engine_pb2.ROLE_PREFILL:
+            return False
+        usable = (each for each in with_role(self._pool.ready, prefill=True) if not (each.quiet or each.updating))
+        if not (fitting := [each for each in usable if each.engine.cache_identity == identity and self._fits(each)]):
+            return False
+        prefiller = choose(fitting, self.plan.key, self._adapter_digest)
+        submit = self._labelled(prefill_submit(self.plan.group.submit(0, False)), prefiller)
+        if await run_prefill(prefiller, submit, self.plan.key):
+            self._prefilled_on = prefiller
+        self._ctx.span.event("prefill", {"backend": prefiller.address, "succeeded": self._prefilled_on is not None})
+        return True
+
     def _end_probation(self) -> None:
         if self._probation:
             self._probation.end()
@@ -280,6 +262,7 @@ class RoutedRequest(Generic[G]):
             if self._losses_in_a_row == _LOSSES_IN_A_ROW - 1 and len(self._pool.ready) == 1:
                 links = [link for link in links if link.ready_since > self._first_of_row]
             if self._open and (fitting := [link for link in links if self._fits(link)]):
+                fitting = self._best_suited(fitting)
                 same = [link for link in fitting if link.engine.fingerprint == self._fingerprint and not link.quiet]
                 return choose((same if self.has_output else None) or fitting, self.plan.key, self._adapter_digest)
             if not self.has_output and (model := self._model_among(links, by_name_only=awaits_update)):
@@ -303,6 +286,15 @@ class RoutedRequest(Generic[G]):
             await self._pool.wait_for_change(min(left, _RETRY_PAUSE) if refused else left)
             refused.clear()
 
+    def _best_suited(self, links: list[BackendLink]) -> list[BackendLink]:
+        """By role. Any backend can run a whole request, so one of the other role stands in where none is left."""
+        links = with_role(links, prefill=self.plan.is_prefill) or links
+        return [link for link in links if self._can_pull(link)] or links
+
+    def _can_pull(self, link: BackendLink) -> bool:
+        source = self._prefilled_on
+        return source is not None and source is not link and source.engine.cache_identity == link.engine.cache_identity
+
     @property
     def _adapter_digest(self) -> str:
         return self.plan.model.adapter_digest(self._name)
@@ -324,17 +316,22 @@ class RoutedRequest(Generic[G]):
         return choose(candidates, b"").model if candidates else None
 
     def _submit(self, link: BackendLink) -> None:
-        indices, ctx = sorted(self._open), self._ctx
-        submits = {at: self.plan.group.submit(at, link.engine.takes_choices and at != indices[0]) for at in indices}
-        for submit in submits.values():
-            submit.request_id, submit.traceparent = ctx.request_id, ctx.span.traceparent
-            submit.tenant_key, submit.lost_backend = ctx.key_id, self._losses > 0
-            submit.digest, submit.continues = link.engine.digest, self._continues_on(link)
+        indices, shares = sorted(self._open), link.engine.takes_choices
+        submits = {at: self._labelled(self.plan.group.submit(at, shares and at != indices[0]), link) for at in indices}
+        source = self._prefilled_on
+        if peer := source.peer if source and source.model and self._can_pull(link) else self.plan.blocks_from:
+            submits[indices[0]].blocks_from.CopyFrom(peer)
         alone = self._alone or any(submit.images for submit in submits.values())  # which keeps messages small
         self._left.clear()
         self._adapter_source = link
         self._link, self._ids, self._unadmitted = link, link.submit(self, submits, alone=alone), len(submits)
-        link.keys[self.plan.key] += 1
+        link.enter_key(self.plan.key)
+
+    def _labelled(self, submit: engine_pb2.Submit, link: BackendLink) -> engine_pb2.Submit:
+        submit.request_id, submit.traceparent = self._ctx.request_id, self._ctx.span.traceparent
+        submit.tenant_key, submit.lost_backend = self._ctx.key_id, self._losses > 0
+        submit.digest, submit.continues = link.engine.digest, self._continues_on(link)
+        return submit
 
     async def _after_leaving(self, link: BackendLink) -> None:
         if self._reason == "next round":

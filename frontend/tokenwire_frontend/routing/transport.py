@@ -56,15 +56,8 @@ class GrpcTransport:
             # a backend that gets ahead wait and merge its steps, where they would otherwise queue up here one by one.
             ("grpc.http2.bdp_probe", 0),
             ("grpc.http2.lookahead_bytes", 8192),
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.enable_retries", 0),
-            # Otherwise a new channel would be given the old one's dead connection.
-            ("grpc.use_local_subchannel_pool", 1),
         ]
-        if self._credentials is None:
-            return grpc.aio.insecure_channel(self._address, options)
-        options.append(("grpc.ssl_target_name_override", self._host))
-        return grpc.aio.secure_channel(self._address, self._credentials, options)
+        return network.open_channel(self._address, options, self._credentials, self._host)
 
 
 class _GrpcStream:

@@ -19,6 +19,26 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Role:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ROLE_UNSPECIFIED: _Role.ValueType  # 0
+    """Both."""
+    ROLE_PREFILL: _Role.ValueType  # 1
+    ROLE_DECODE: _Role.ValueType  # 2
+
+class Role(_Role, metaclass=_RoleEnumTypeWrapper):
+    """What a backend is for. Any backend can run a whole request."""
+
+ROLE_UNSPECIFIED: Role.ValueType  # 0
+"""Both."""
+ROLE_PREFILL: Role.ValueType  # 1
+ROLE_DECODE: Role.ValueType  # 2
+Global___Role: _TypeAlias = Role  # noqa: Y015
+
 class _State:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -104,6 +124,130 @@ ERROR_CODE_FAILED: ErrorCode.ValueType  # 4
 ERROR_CODE_STALE: ErrorCode.ValueType  # 5
 """The backend's weights or adapters have changed, or are about to. The request must be routed again."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
+
+@_typing.final
+class PullRequest(_message.Message):
+    """Asks for a prefix."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    OVER_NIXL_FIELD_NUMBER: _builtins.int
+    identity: _builtins.str
+    """As EngineInfo.cache_identity."""
+    start: _builtins.int
+    """How many of those the caller has."""
+    over_nixl: _builtins.bool
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Of each block from the start of the prompt."""
+
+    def __init__(
+        self,
+        *,
+        identity: _builtins.str = ...,
+        block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+        start: _builtins.int = ...,
+        over_nixl: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "identity", b"identity", "over_nixl", b"over_nixl", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullRequest: _TypeAlias = PullRequest  # noqa: Y015
+
+@_typing.final
+class PullResponse(_message.Message):
+    """Entries of one size: blocks, or recurrent states."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    REGION_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """Their bytes, one entry after another."""
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def region(self) -> Global___NixlRegion:
+        """Over NIXL: where to read that."""
+
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.bytes] | None = ...,
+        data: _builtins.bytes = ...,
+        region: Global___NixlRegion | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["region", b"region"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "keys", b"keys", "region", b"region"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullResponse: _TypeAlias = PullResponse  # noqa: Y015
+
+@_typing.final
+class NixlRegion(_message.Message):
+    """Host memory that is registered with a NIXL agent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    CRC32_FIELD_NUMBER: _builtins.int
+    agent: _builtins.bytes
+    """The agent's metadata."""
+    address: _builtins.int
+    size: _builtins.int
+    crc32: _builtins.int
+    def __init__(
+        self,
+        *,
+        agent: _builtins.bytes = ...,
+        address: _builtins.int = ...,
+        size: _builtins.int = ...,
+        crc32: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "crc32", b"crc32", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NixlRegion: _TypeAlias = NixlRegion  # noqa: Y015
+
+@_typing.final
+class Peer(_message.Message):
+    """Another backend's BlockService."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    TLS_NAME_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """HOST:PORT."""
+    tls_name: _builtins.str
+    """The name that its certificate must be for."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        tls_name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "tls_name", b"tls_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Peer: _TypeAlias = Peer  # noqa: Y015
 
 @_typing.final
 class ExchangeRequest(_message.Message):
@@ -273,6 +417,7 @@ class Submit(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
     INSTRUCTION_TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCKS_FROM_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the frontend, and never used twice in a stream."""
     embed: _builtins.bool
@@ -324,6 +469,10 @@ class Submit(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
         """In the order of their tokens in the prompt."""
 
+    @_builtins.property
+    def blocks_from(self) -> Global___Peer:
+        """A backend that has just computed the prompt. Its blocks are pulled, and what cannot be is computed."""
+
     def __init__(
         self,
         *,
@@ -348,10 +497,11 @@ class Submit(_message.Message):
         images: _abc.Iterable[Global___Image] | None = ...,
         second_segment: _builtins.int = ...,
         instruction_tokens: _builtins.int = ...,
+        blocks_from: Global___Peer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blocks_from", b"blocks_from", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "another_choice", b"another_choice", "cache_salt", b"cache_salt", "check_only", b"check_only", "continues", b"continues", "digest", b"digest", "embed", b"embed", "id", b"id", "images", b"images", "instruction_tokens", b"instruction_tokens", "lost_backend", b"lost_backend", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "second_segment", b"second_segment", "tenant_key", b"tenant_key", "tenant_user", b"tenant_user", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "another_choice", b"another_choice", "blocks_from", b"blocks_from", "cache_salt", b"cache_salt", "check_only", b"check_only", "continues", b"continues", "digest", b"digest", "embed", b"embed", "id", b"id", "images", b"images", "instruction_tokens", b"instruction_tokens", "lost_backend", b"lost_backend", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "second_segment", b"second_segment", "tenant_key", b"tenant_key", "tenant_user", b"tenant_user", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -845,6 +995,10 @@ class EngineInfo(_message.Message):
     TASKS_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
     IMAGE_PLACEHOLDER_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    CACHE_IDENTITY_FIELD_NUMBER: _builtins.int
+    TRANSFER_HOST_FIELD_NUMBER: _builtins.int
+    TRANSFER_PORT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the backend was given."""
     digest: _builtins.str
@@ -875,6 +1029,12 @@ class EngineInfo(_message.Message):
     """It was started with --enable-admin-api."""
     image_placeholder: _builtins.str
     """What a chat template writes for an image. Empty if the model reads only text."""
+    role: Global___Role.ValueType
+    cache_identity: _builtins.str
+    """Backends with the same one can use each other's blocks. Empty if its blocks cannot move."""
+    transfer_host: _builtins.str
+    """Under `serve`: where other servers reach its BlockService, if they can. Elsewhere that is the link's own address."""
+    transfer_port: _builtins.int
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -928,10 +1088,14 @@ class EngineInfo(_message.Message):
         tasks: _abc.Iterable[_builtins.str] | None = ...,
         pooling: Global___PoolingInfo | None = ...,
         image_placeholder: _builtins.str = ...,
+        role: Global___Role.ValueType = ...,
+        cache_identity: _builtins.str = ...,
+        transfer_host: _builtins.str = ...,
+        transfer_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "adapter_paths", b"adapter_paths", "adapter_templates", b"adapter_templates", "adapters", b"adapters", "block_size", b"block_size", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "files_digest", b"files_digest", "fingerprint", b"fingerprint", "image_placeholder", b"image_placeholder", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "pooling", b"pooling", "quantization", b"quantization", "takes_choices", b"takes_choices", "takes_commands", b"takes_commands", "tasks", b"tasks", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "adapter_paths", b"adapter_paths", "adapter_templates", b"adapter_templates", "adapters", b"adapters", "block_size", b"block_size", "cache_identity", b"cache_identity", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "files_digest", b"files_digest", "fingerprint", b"fingerprint", "image_placeholder", b"image_placeholder", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "pooling", b"pooling", "quantization", b"quantization", "role", b"role", "takes_choices", b"takes_choices", "takes_commands", b"takes_commands", "tasks", b"tasks", "transfer_host", b"transfer_host", "transfer_port", b"transfer_port", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -149,3 +149,80 @@ class EngineService(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class BlockServiceStub(object):
+    """Gives a backend's cached blocks to another backend, which would otherwise compute them.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Pull = channel.stream_stream(
+                '/tokenwire.backend.v1.BlockService/Pull',
+                request_serializer=tokenwire_dot_backend_dot_v1_dot_engine__pb2.PullRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_backend_dot_v1_dot_engine__pb2.PullResponse.FromString,
+                _registered_method=True)
+
+
+class BlockServiceServicer(object):
+    """Gives a backend's cached blocks to another backend, which would otherwise compute them.
+    """
+
+    def Pull(self, request_iterator, context):
+        """The first request names a prefix. The responses are as much of it as the backend has. Over NIXL, an empty request
+        answers each of them once its region has been read. FAILED_PRECONDITION if the identity differs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_BlockServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Pull': grpc.stream_stream_rpc_method_handler(
+                    servicer.Pull,
+                    request_deserializer=tokenwire_dot_backend_dot_v1_dot_engine__pb2.PullRequest.FromString,
+                    response_serializer=tokenwire_dot_backend_dot_v1_dot_engine__pb2.PullResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'tokenwire.backend.v1.BlockService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('tokenwire.backend.v1.BlockService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class BlockService(object):
+    """Gives a backend's cached blocks to another backend, which would otherwise compute them.
+    """
+
+    @staticmethod
+    def Pull(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tokenwire.backend.v1.BlockService/Pull',
+            tokenwire_dot_backend_dot_v1_dot_engine__pb2.PullRequest.SerializeToString,
+            tokenwire_dot_backend_dot_v1_dot_engine__pb2.PullResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

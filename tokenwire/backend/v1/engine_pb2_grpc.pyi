@@ -89,3 +89,40 @@ class EngineServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
 def add_EngineServiceServicer_to_server(servicer: EngineServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class BlockServiceStub:
+    """Gives a backend's cached blocks to another backend, which would otherwise compute them."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> BlockServiceAsyncStub: ...
+    Pull: _grpc.StreamStreamMultiCallable[_engine_pb2.PullRequest, _engine_pb2.PullResponse]
+    """The first request names a prefix. The responses are as much of it as the backend has. Over NIXL, an empty request
+    answers each of them once its region has been read. FAILED_PRECONDITION if the identity differs.
+    """
+
+@_typing.type_check_only
+class BlockServiceAsyncStub(BlockServiceStub):
+    """Gives a backend's cached blocks to another backend, which would otherwise compute them."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Pull: _aio.StreamStreamMultiCallable[_engine_pb2.PullRequest, _engine_pb2.PullResponse]  # type: ignore[assignment]
+    """The first request names a prefix. The responses are as much of it as the backend has. Over NIXL, an empty request
+    answers each of them once its region has been read. FAILED_PRECONDITION if the identity differs.
+    """
+
+class BlockServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Gives a backend's cached blocks to another backend, which would otherwise compute them."""
+
+    @_abc_1.abstractmethod
+    def Pull(
+        self,
+        request_iterator: _MaybeAsyncIterator[_engine_pb2.PullRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_engine_pb2.PullResponse], _abc.AsyncIterator[_engine_pb2.PullResponse]]:
+        """The first request names a prefix. The responses are as much of it as the backend has. Over NIXL, an empty request
+        answers each of them once its region has been read. FAILED_PRECONDITION if the identity differs.
+        """
+
+def add_BlockServiceServicer_to_server(servicer: BlockServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -11,7 +11,7 @@ from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.agents.transcript import Transcript
 from tokenwire_frontend.api.openai.bodies import ChatFields, GenerationFields, ResponseFormat
 from tokenwire_frontend.api.openai.chat import to_chat
-from tokenwire_frontend.api.openai.requests import as_sent, prompt_settings
+from tokenwire_frontend.api.openai.requests import as_sent, prompt_settings, set_transfer_params
 from tokenwire_frontend.api.openai.sampling import to_sampling
 
 _CHAT_ONLY_OUTPUTS = (
@@ -89,6 +89,7 @@ class AgentRequest:
             sampling.max_tokens = 1
         request = pb.GenerateRequest(chat=to_chat(reader, chat_fields), sampling=sampling, **prompt_settings(fields))
         request.chat.messages.extend(draft.finished() for draft in transcript.messages)
+        set_transfer_params(request, fields, reader, chat_names)
         request.notes.extend(reader.notes)
         own_names = {**names, **{inner: names.get(outer, outer) for inner, outer in chat_names.items()}}
         paths = {"messages": [draft.path for draft in transcript.messages], "tools": transcript.tool_paths}

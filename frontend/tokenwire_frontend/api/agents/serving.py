@@ -12,8 +12,10 @@ from tokenwire_frontend.api.agents.request import AgentRequest
 from tokenwire_frontend.api.agents.transcript import Json
 from tokenwire_frontend.api.agents.writer import BlockWriter
 from tokenwire_frontend.api.http_responses import event, event_stream, json_response
+from tokenwire_frontend.api.openai.replies import transfer_fields
 from tokenwire_frontend.core.context import RequestContext
-from tokenwire_frontend.core.service import ResponseStream, Service
+from tokenwire_frontend.core.response_stream import ResponseStream
+from tokenwire_frontend.core.service import Service
 
 KEEP_ALIVE_SECONDS = 10.0
 
@@ -28,7 +30,7 @@ async def generate(service: Service, writer: BlockWriter, ctx: RequestContext) -
             return event_stream(stream_events(service, writer, stream, ctx))
         responses = [response async for response in stream]
     size = sum(response.ByteSize() for response in responses)
-    return await service.offload(size, lambda: json_response(writer.reply(responses)))
+    return await service.offload(size, lambda: json_response(writer.reply(responses) | transfer_fields(responses[0])))
 
 
 async def render(service: Service, agent: AgentRequest, ctx: RequestContext) -> pb.RenderResponse:

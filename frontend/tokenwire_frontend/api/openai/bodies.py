@@ -106,6 +106,18 @@ class PromptFields(RequestFields):
     truncation_side: Literal["left", "right"] | None = None
 
 
+class KvTransferParams(JsonObject):
+    """What a router passes from the server that read a prompt to the one that answers it."""
+
+    do_remote_decode: bool = False
+    do_remote_prefill: bool = False
+    remote_host: str = ""
+    remote_port: Int32 = 0
+    prompt_token_ids: TokenIds = []
+
+    other_fields = others.ON_KV_TRANSFER
+
+
 class GenerationFields(PromptFields):
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
@@ -159,20 +171,11 @@ class GenerationFields(PromptFields):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     return_prompt_text: bool | None = None
-
-
-class KvTransferParams(JsonObject):
-    """What a router passes from the server that read a prompt to the one that answers it."""
-
-    prompt_token_ids: TokenIds = []
-
-    other_fields = others.ON_KV_TRANSFER
+    kv_transfer_params: KvTransferParams | None = None
 
 
 class ChatCompletionBody(GenerationFields):
     """Together with ChatFields."""
-
-    kv_transfer_params: KvTransferParams | None = None
 
     other_fields = others.ON_CHAT
 

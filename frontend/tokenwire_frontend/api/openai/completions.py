@@ -11,7 +11,7 @@ import msgspec
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.http_responses import fingerprint_of
 from tokenwire_frontend.api.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
-from tokenwire_frontend.api.openai.replies import Json
+from tokenwire_frontend.api.openai.replies import Json, transfer_fields
 from tokenwire_frontend.api.openai.requests import CompletionRequest
 
 FINISH_REASONS = {
@@ -177,7 +177,7 @@ def completion_reply(completion: CompletionRequest, responses: Sequence[pb.Gener
         # No content reaches the client before the whole reply does, so the time to the first is null.
         unmeasured = dict.fromkeys(pb.RequestMetrics.DESCRIPTOR.fields_by_name)
         reply["metrics"] = unmeasured | _metrics(responses[0].metrics) | {"time_to_first_content_token_ms": None}
-    return reply | {"usage": _usage(response.usage for response in responses)}
+    return reply | transfer_fields(responses[0]) | {"usage": _usage(response.usage for response in responses)}
 
 
 class ChunkEncoder:
@@ -199,7 +199,7 @@ class ChunkEncoder:
     def feed(self, index: int, response: pb.GenerateResponse) -> bytes:
         """The events, if any, for a response to the prompt at `index`."""
         if not self._start:
-            head = _head(self._completion, response, "chat.completion.chunk")
+            head = _head(self._completion, response, "chat.completion.chunk") | transfer_fields(response)
             self._start = b"data: " + _encode(head)[:-1] + b',"choices":['
         writer, choices, events = self._writers[index], response.choices[:], []
         writer.keep_prompt_fields(response)

@@ -4,7 +4,6 @@ from tokenwire._common.json_reader import Alias, FieldRule, Harmless, LeftOut, R
 
 _NO_SAMPLER = "this server has no such sampler"
 _NO_OUTPUT = "this server does not return that"
-_NO_CONNECTOR = LeftOut("this server does not use vLLM's connectors")
 
 
 def _all(rule: FieldRule, names: str) -> dict[str, FieldRule]:
@@ -48,7 +47,7 @@ ON_GENERATION: dict[str, FieldRule] = {
     "repetition_detection": LeftOut("this server does not end a reply for repeating itself"),
     "stream_interval": LeftOut("tokens are sent as soon as the client can read them", off=(1,)),
     "vllm_xargs": LeftOut("give a processor's arguments in logits_processors"),
-    "ec_transfer_params": _NO_CONNECTOR,
+    "ec_transfer_params": LeftOut("each server encodes its own images"),
     **_all(LeftOut(_NO_OUTPUT), "return_weight_versions return_token_offsets routed_experts_prompt_start"),
     # llama.cpp, and the front ends that were written for it.
     **_all(LeftOut(_NO_SAMPLER), "mirostat mirostat_mode dynatemp_range dry_multiplier xtc_probability top_a"),
@@ -80,13 +79,11 @@ ON_CHAT: dict[str, FieldRule] = {
     "parse_tool_calls": LeftOut("calls always come in tool_calls", off=(True,)),
 }
 
-ON_KV_TRANSFER = _all(
-    _NO_CONNECTOR, "do_remote_decode do_remote_prefill remote_engine_id remote_block_ids remote_host remote_port"
-)
+# Blocks are found by their hashes, so nothing else needs to name them.
+ON_KV_TRANSFER = _all(Harmless(), "remote_engine_id remote_request_id remote_block_ids transfer_id tp_size")
 
 ON_COMPLETION: dict[str, FieldRule] = {
     **ON_GENERATION,
-    "kv_transfer_params": _NO_CONNECTOR,
     "suffix": Refused("is not supported: write the model's own fill-in-the-middle tokens in prompt"),
     "tools": Refused("needs messages: use /v1/chat/completions"),
 }

@@ -116,3 +116,10 @@ def model_cards(info: pb.GetModelInfoResponse, created: int) -> list[Json]:
         *({"id": name, **card, "root": info.model, "parent": None} for name in (info.model, *info.aliases)),
         *({"id": name, **card, "root": paths.get(name, name), "parent": info.model} for name in info.adapters),
     ]
+
+
+def transfer_fields(response: pb.GenerateResponse) -> Json:
+    if not response.HasField("kv_transfer_params"):
+        return {}
+    params = response.kv_transfer_params
+    return {"kv_transfer_params": {name: getattr(params, name) for name in params.DESCRIPTOR.fields_by_name}}

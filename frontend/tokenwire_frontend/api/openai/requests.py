@@ -64,9 +64,7 @@ def chat_completion(
     if isinstance(chat.reasoning, bodies.ReasoningOptions) and chat.reasoning.exclude:
         sampling.include_reasoning = False
     request = pb.GenerateRequest(chat=to_chat(reader, chat), sampling=sampling, **prompt_settings(fields))
-    if fields.kv_transfer_params:
-        request.chat.prompt_token_ids.extend(fields.kv_transfer_params.prompt_token_ids)
-        names["prompt_token_ids"] = "kv_transfer_params.prompt_token_ids"
+    set_transfer_params(request, fields, reader, names)
     request.notes.extend(reader.notes)
     return CompletionRequest([request], fields, names, uses_functions(chat))
 
@@ -82,6 +80,7 @@ def read_completion(body: Body, reader: JsonReader | None = None) -> CompletionR
         shared.sampling.max_tokens = max(_COMPLETION_TOKENS, shared.sampling.min_tokens)
     if fields.echo and fields.truncate_prompt_tokens is not None:
         shared.sampling.return_prompt_text = True  # `text_offset` needs the text that was kept
+    set_transfer_params(shared, fields, reader, names)
     check_copies(shared, len(prompts), "prompt")
     requests = [
         pb.GenerateRequest(prompt=prompt) if isinstance(prompt, str) else pb.GenerateRequest(token_ids=prompt)
@@ -91,6 +90,21 @@ def read_completion(body: Body, reader: JsonReader | None = None) -> CompletionR
         request.MergeFrom(shared)
     requests[0].notes.extend(reader.notes)
     return CompletionRequest(requests, fields, names)
+
+
+def set_transfer_params(
+    request: pb.GenerateRequest, fields: bodies.GenerationFields, reader: JsonReader, names: dict[str, str]
+) -> None:
+    if not (given := fields.kv_transfer_params):
+        return
+    params = request.kv_transfer_params
+    params.do_remote_decode, params.do_remote_prefill = given.do_remote_decode, given.do_remote_prefill
+    params.remote_host, params.remote_port = given.remote_host, given.remote_port
+    if request.HasField("chat"):
+        request.chat.prompt_token_ids.extend(given.prompt_token_ids)
+        names["prompt_token_ids"] = "kv_transfer_params.prompt_token_ids"
+    elif given.prompt_token_ids:
+        reader.leave_out("kv_transfer_params.prompt_token_ids", "a completion's tokens are those of its prompt")
 
 
 def check_copies(shared: pb.GenerateRequest, count: int, field: str) -> None:

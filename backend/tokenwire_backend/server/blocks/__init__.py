@@ -1,0 +1,1 @@
+"""Moves cached blocks off the device and back: to the block store, and between backends. Also tells routers of them."""

@@ -1,0 +1,68 @@
+"""Checks the flags for moving blocks, before any model is loaded."""
+
+import importlib.util
+from typing import Annotated, Literal
+
+import msgspec
+
+from tokenwire._common.service_options import DEFAULT_TRANSFER_PORT
+from tokenwire.errors import SetupError
+from tokenwire_backend.options import BackendOptions
+
+_Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+_NIXL_PACKAGES = ("nixl", "nixl_cu13", "nixl_cu12")  # the first picks one of the others, which also work alone
+
+
+class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
+    enable_kv_cache_events: bool = False
+    publisher: Literal["zmq", "null"] | None = None
+    endpoint: str = "tcp://*:5557"
+    replay_endpoint: str | None = None
+    topic: str = ""
+    buffer_steps: _Count = 10_000
+    hwm: _Count = 100_000
+    max_queue_size: _Count = 100_000
+    encoding: Literal["array", "map"] = "array"
+
+
+def check_block_flags(options: BackendOptions) -> None:
+    if not options.enable_prefix_caching and (flag := flag_that_moves_blocks(options)):
+        raise SetupError(f"{flag} works through the prefix cache: leave out --no-enable-prefix-caching")
+    events_config(options)
+    if options.kv_transfer == "nixl":
+        nixl_package()
+
+
+def flag_that_moves_blocks(options: BackendOptions) -> str | None:
+    given = {
+        "--kv-offloading-size": options.kv_offloading_size,
+        "--kv-cache-dir": options.kv_cache_dir,
+        "--role": options.role != "both",
+        "--kv-transfer-port": options.kv_transfer_port is not None,
+        "--kv-transfer": options.kv_transfer != "grpc",
+    }
+    return next((flag for flag, value in given.items() if value), None)
+
+
+def transfer_port(options: BackendOptions) -> int | None:
+    """Where the backend of `serve` offers its blocks, if it does. Any other offers them on its gRPC port."""
+    port = options.kv_transfer_port
+    if options.socket_dir is None or options.role == "decode" or (options.role == "both" and port is None):
+        return None
+    port = DEFAULT_TRANSFER_PORT if port is None else port
+    return port and port + options.data_parallel_rank
+
+
+def events_config(options: BackendOptions) -> EventsConfig | None:
+    try:
+        config = msgspec.convert(options.kv_events_config or {}, EventsConfig, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"--kv-events-config is not valid: {error}") from None
+    return config if config.enable_kv_cache_events and config.publisher != "null" else None
+
+
+def nixl_package() -> str:
+    for package in _NIXL_PACKAGES:
+        if importlib.util.find_spec(package):
+            return package
+    raise SetupError("--kv-transfer nixl needs the extra: pip install 'tokenwire[nixl]'")
