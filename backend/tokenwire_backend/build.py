@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ from tokenwire_backend.engine.adapter_registry import AdapterRegistry
 from tokenwire_backend.engine.encoder_scheduler import EncoderScheduler
 from tokenwire_backend.engine.input_processor import InputProcessor
 from tokenwire_backend.engine.loop import Engine
+from tokenwire_backend.engine.pipeline import PipelinedEngine, PipelineScheduler
 from tokenwire_backend.engine.scheduler import Scheduler
 from tokenwire_backend.engine.stats import EngineStats
 from tokenwire_backend.models import CausalLM
@@ -145,7 +147,7 @@ def assemble_engine(
     head_token_ids: Sequence[int] = (),
 ) -> Engine:
     runner, limits, stats = worker.runner, worker.runner.limits, EngineStats()
-    is_encoder = runner.model.is_encoder
+    is_encoder, stages = runner.model.is_encoder, runner.group.num_stages
     cache = CacheManager(
         worker.num_blocks, options.block_size, prefix_caching=options.enable_prefix_caching and not is_encoder
     )
@@ -155,9 +157,18 @@ def assemble_engine(
         speculator = Speculator(proposer, stats, DraftThrottle(limits.max_drafts))
     elif limits.max_drafts:
         speculator = Speculator(NgramProposer(limits.max_drafts), stats)
-    return Engine(
+    new_engine: Callable[..., Engine] = Engine
+    new_scheduler: Callable[..., Scheduler] = EncoderScheduler if is_encoder else Scheduler
+    if stages > 1:
+        new_engine, new_scheduler = (
+            partial(PipelinedEngine, depth=stages),
+            partial(PipelineScheduler, num_stages=stages),
+        )
+        if speculator:  # no sequence is planned with a token in flight, so a step in flight need stop no proposer
+            speculator.proposer.drafts_ahead = True
+    return new_engine(
         input_processor=input_processor,
-        scheduler=(EncoderScheduler if is_encoder else Scheduler)(
+        scheduler=new_scheduler(
             cache,
             stats,
             max_num_seqs=limits.max_seqs,
@@ -174,7 +185,7 @@ def assemble_engine(
         },
         stats=stats,
         speculator=speculator,
-        overlap=runner.device.asynchronous,
+        overlap=runner.device.asynchronous and stages == 1,
         steps_per_flush=options.num_scheduler_steps,
     )
 

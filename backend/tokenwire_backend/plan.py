@@ -5,7 +5,16 @@ from pathlib import Path
 
 from tokenwire._common.checkpoint import locate, read_config_json
 from tokenwire.errors import SetupError
-from tokenwire_backend.models import CausalLM, ModelConfig, PoolingConfig, build_model, read_config, read_pooling
+from tokenwire_backend.layers import Experts
+from tokenwire_backend.models import (
+    CausalLM,
+    ModelConfig,
+    PoolingConfig,
+    build_model,
+    build_share,
+    read_config,
+    read_pooling,
+)
 from tokenwire_backend.models.fallback import TransformersConfig
 from tokenwire_backend.models.pooling import check_dense_sizes, pooling_notes
 from tokenwire_backend.options import EngineOptions
@@ -43,7 +52,7 @@ def plan_model(options: EngineOptions) -> ModelPlan:
     notes = [note for each in (config, draft_config) if isinstance(each, TransformersConfig) for note in each.notes]
     if no_images := why_no_images(options, config, folder):
         notes.append(no_images)
-    notes += pooling_notes(folder) + _unused_overrides(options, config, folder)
+    notes += pooling_notes(folder) + _unused_overrides(options, config, folder) + _layout_notes(options, model)
     return ModelPlan(folder, config, adapters, pooling, draft_config, no_images is None, notes)
 
 
@@ -54,12 +63,20 @@ def check_options(options: EngineOptions, config: ModelConfig) -> None:
     if isinstance(config, TransformersConfig):
         config.check_options(options)
     check_quantization_flag(options.quantization, config.quantization)
-    positions = build_model(config, num_ranks=options.tensor_parallel_size).max_positions
+    positions = build_share(config, options, 0, 0).max_positions
     if (options.max_model_len or 0) > positions:
         raise SetupError(
             f"--max-model-len {options.max_model_len} is more than the model's {positions} positions: lower it, "
             "or give the RoPE scaling that the model's card names with --hf-overrides"
         )
+
+
+def _layout_notes(options: EngineOptions, model: CausalLM) -> list[str]:
+    if not options.enable_expert_parallel:
+        return []
+    if options.tensor_parallel_size == 1:
+        return ["--enable-expert-parallel has no effect with --tensor-parallel-size 1: one rank holds every expert"]
+    return [] if model.find(Experts) else ["--enable-expert-parallel has no effect: this model has no experts"]
 
 
 def _plan_pooling(options: EngineOptions, model: CausalLM, folder: Path) -> PoolingConfig:

@@ -71,6 +71,8 @@ def random_run(seed, **mode):
     for each in requests:
         submit(engine, each)
         advance(engine, results, steps=rng.choice([0, 0, 1, 3]))
+        if "stages" in mode and each.id % 3 == 0:
+            assert engine.runner.on_every_rank(lambda runner: len(runner._started)) == 0
         if rng.random() < 0.2:
             victim = results.setdefault(id := rng.randint(0, each.id), Result())
             engine.abort(id)
@@ -129,6 +131,28 @@ def test_speculation_overlaps_steps_and_equals_the_oracle(model):
     assert 20 < seen["accepted_tokens"] < seen["draft_tokens"] - 20
     assert seen["overlapped"] > 500 and seen["preemptions"] > 5
     assert seen["after drafts"] == 0 if "states" in model else seen["after drafts"] > 100
+
+
+@pytest.mark.parametrize(
+    "model", [{}, {"windows": (Window(5), Window(6, chunked=True))}, {"states": 12}], ids=["plain", "windows", "states"]
+)
+def test_random_traffic_through_pipeline_stages_equals_the_oracle_and_leaks_nothing(model):
+    seen = sum((random_run(seed, stages=2 + seed % 3, drafts=seed % 2 * 3, **model) for seed in range(42)), Counter())
+    for event in ("preemptions", "prefix_cache_hits", "partial_chunks", "accepted_tokens", "stop", "error", None):
+        assert seen[event] > 5, event
+
+
+def test_a_pipeline_is_filled_with_even_shares_of_the_streams_or_with_one_prompts_chunks():
+    def steps_in_flight(*requests):
+        engine, seen = toy_engine(stages=3, max_tokens=8), []
+        finish = engine.runner.finish
+        engine.runner.finish = lambda: seen.append([step.query_lens for step in engine.runner._started]) or finish()
+        run(engine, *requests)
+        return seen
+
+    assert steps_in_flight(request(0, [1] * 40, 1))[:3] == [[[8]] * 3] * 3
+    streams = steps_in_flight(*(request(id, [1 + id], 20, ignore_eos=True) for id in range(6)))
+    assert streams[1:-3] == [[[1, 1]] * 3] * (len(streams) - 4)
 
 
 def test_drafting_ahead_keeps_the_gain_on_text_that_repeats():

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from tests.support.gguf_files import gguf_checkpoint
 from tests.support.processes import Server, free_port
 from tests.support.quantized import compressed_checkpoint, oracle_folder
-from tests.support.split_cases import MESSAGES, TOKENS
+from tests.support.split_cases import MESSAGES, REPLAYED, TOKENS
 from tests.support.stepping import oracle_logits, oracle_model
 from tests.support.tiny import FAMILIES, tiny_adapter, tiny_checkpoint, tiny_model
 
@@ -32,6 +32,8 @@ CASES = [
     "w4a16 + lora",
     "fp8 blocks",
     "gguf",
+    *(f"{name} + ep" for name in ("mixtral", "deepseek_v4", "nemotron_h", "gpt_oss", "gemma4", "llama4")),
+    *(f"{name} + ep" for name in ("stacked experts", "qwen3_moe + lora", "w4a16 + lora", "fp8 blocks", "gguf")),
 ]
 
 
@@ -61,6 +63,7 @@ def cases(checkpoint, tmp_path_factory):
             "oracle": str(folders[family]),
             "loras": loras,
             "int8": "int8" in extras,
+            "whole_experts": "ep" in extras,
         }
 
     cases = {name: case(name) for name in CASES}
@@ -95,8 +98,9 @@ def test_a_split_model_is_batch_invariant(ranks, cases):
         assert torch.equal(result["last row"], result["alone"][-1:]), name
 
 
-def test_a_captured_step_replays_with_its_collectives_on_triton(ranks):
-    assert_close(ranks[0]["replayed"], ranks[0]["qwen3_moe + lora + int8"]["alone"][:2], atol=2e-4, rtol=0)
+@pytest.mark.parametrize("name", REPLAYED)
+def test_a_captured_step_replays_with_its_collectives_on_triton(ranks, name):
+    assert_close(ranks[0]["replayed"][name], ranks[0][name]["alone"][:2], atol=2e-4, rtol=0)
 
 
 def test_two_key_value_heads_are_split_over_two_ranks_and_replicated_over_four(ranks):

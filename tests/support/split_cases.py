@@ -16,11 +16,17 @@ from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import join_group
 
 TOKENS = some_tokens(30)
+REPLAYED = ["qwen3_moe + lora + int8", "qwen3_moe + lora + ep"]
 MESSAGES = [0, {"tokens": list(range(50_000))}, *(bytes(size) for size in range(4060, 4080))]
 
 
+def _stepper(case, kernels, group, **settings):
+    settings |= {name: case[name] for name in ("int8", "loras", "whole_experts")}
+    return Stepper(Path(case["folder"]), kernels, group, **settings)
+
+
 def run_case(case, kernels, group):
-    stepper = Stepper(Path(case["folder"]), kernels, group, int8=case["int8"], loras=case["loras"])
+    stepper = _stepper(case, kernels, group)
     adapter = len(case["loras"]) - 1
     crowd = [(0, some_tokens(100, seed)) for seed in (1, 2, 3)]
     return {
@@ -52,7 +58,7 @@ def replay_on_triton(case, group):
 
     patch_once_per_launch()
     kernels = TritonKernels(torch.device("cpu"), deterministic=True)
-    stepper = Stepper(Path(case["folder"]), kernels, group, int8=case["int8"], loras=case["loras"], length=16)
+    stepper = _stepper(case, kernels, group, length=16)
     batch, logits, launches = stepper.batch([(0, [5, 6])]), torch.zeros(2, stepper.model.vocab_size), []
     watch = Watch(launches.append)
     with watch.active(), _Collectives(watch):
@@ -72,7 +78,7 @@ def main(folder):
     kernels = CpuKernels(1)
     cases = json.loads((folder / "cases.json").read_text())
     results = {name: run_case(case, kernels, group) for name, case in cases.items()}
-    results["replayed"] = replay_on_triton(cases["qwen3_moe + lora + int8"], group)
+    results["replayed"] = {name: replay_on_triton(cases[name], group) for name in REPLAYED}
     results["minimum"] = group.all_reduce_min(100 - group.rank)
     results["broadcast"] = torch.tensor([7 + group.rank], dtype=torch.int32)
     group.broadcast(results["broadcast"])

@@ -4,7 +4,8 @@ import random
 
 import torch
 
-from tokenwire_backend.models import build_model, load_weights, read_config
+from tokenwire_backend.models import build_model, build_share, load_weights, read_config
+from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import TensorParallelGroup
 from tokenwire_backend.weights.adapter_weights import LoraCapacity
 from tokenwire_backend.weights.adapters import read_adapters
@@ -76,10 +77,12 @@ class Stepper:
         loras=(),
         length=128,
         dummy=False,
+        whole_experts=False,
     ):
         self.kernels = kernels or ReferenceKernels(torch.device("cpu"))
         group = group or TensorParallelGroup()
-        self.model = build_model(read_config(folder), group.rank, group.size)
+        layout = EngineOptions(tensor_parallel_size=group.size, enable_expert_parallel=whole_experts)
+        self.model = build_share(read_config(folder), layout, 0, group.rank)
         adapters = adapters_for(folder, [f"{index}={path}" for index, path in enumerate(loras)])
         load_weights(
             self.model,

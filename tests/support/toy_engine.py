@@ -70,7 +70,7 @@ class ToyModel:
         self.cache_windows = (Window(), *windows)
         self.state_bytes = int(recurrent)
         self.states = {}
-        self.hidden = torch.zeros(max_tokens, VOCAB + 1)
+        self.hidden, self.inbox = torch.zeros(max_tokens, VOCAB + 1), torch.zeros(max_tokens, 1)
         self.cache = np.full((num_blocks * len(self.cache_windows), block_size, 2), 99)
         self.tokens_computed = 0
         self.store = ToyStore()
@@ -126,6 +126,13 @@ class Overlapping(Device):
     asynchronous = True
 
 
+class LastOfStages(TensorParallelGroup):
+    """The earlier stages do nothing, and the toy model runs when a step is finished."""
+
+    def __init__(self, stages):
+        self.size = self.num_stages = stages
+
+
 class NoThreeAlike(LogitsProcessor):
     """Depends on the history, and can be told to raise."""
 
@@ -153,6 +160,7 @@ def toy_engine(
     slots=2,
     states=0,
     windows=(),
+    stages=1,
     **flags,
 ):
     options = EngineOptions(block_size=block_size, **flags)
@@ -160,7 +168,7 @@ def toy_engine(
     limits = StepLimits(max_tokens, min(max_seqs, max_tokens), max_len, block_size, drafts)
     model = ToyModel(blocks, block_size, max_tokens, states > 0, windows)
     runner = ModelRunner(
-        model, KERNELS, Overlapping() if overlap else Device(), TensorParallelGroup(), limits, eager=False
+        model, KERNELS, Overlapping() if overlap else Device(), LastOfStages(stages), limits, eager=False
     )
     runner.num_states = states
     input_processor = InputProcessor(

@@ -66,14 +66,17 @@ def _collecting(refusals: list[str]) -> Iterator[None]:
 def _describe(report: "ModelReport") -> list[tuple[str, str]]:
     from tokenwire_backend.runtime.sizing import format_bytes
 
-    each = f" on each of {report.ranks} ranks" if report.ranks > 1 else ""
+    each = f" on the largest of {report.ranks} ranks" if report.ranks > 1 else ""
     stored_as = report.dtype + (f" and {report.quantization}" if report.quantization else "")
     per_token, context = report.cache_bytes_per_token, report.max_model_len
+    state, slots = report.state_bytes_per_sequence, report.state_slots
+    states = f"{format_bytes(state)} a sequence, {format_bytes(state * slots)} for {slots} slots{each}"
     return [
         ("model", report.model),
         ("implementation", f"{report.implementation} ({report.architecture})"),
         ("weights", f"{format_bytes(report.weight_bytes)} ({report.weight_bytes} bytes) in {stored_as}{each}"),
         ("cache", f"{per_token} bytes a token, {format_bytes(per_token * context)} for one whole context{each}"),
+        *([("state", states)] if state else []),
         ("context", f"{context} tokens"),
         ("device", report.device),
     ]

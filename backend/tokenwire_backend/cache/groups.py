@@ -30,3 +30,11 @@ def group_layers(windows: Sequence[Window]) -> list[list[int]]:
 
     sizes = [size for size in range(max(map(len, kinds)), 0, -1) if len(cut(size)) <= max(_MAX_GROUPS, len(kinds))]
     return cut(min(sizes, key=lambda size: size * len(cut(size))))
+
+
+def deal_layers(windows: Sequence[Window], groups: Sequence[Window]) -> list[list[int]]:
+    """The indices of one pipeline stage's layers by group, spread evenly over the groups that have their window."""
+    members: list[list[int]] = [[] for _ in groups]
+    for index, window in enumerate(windows):
+        min((each for each, kind in zip(members, groups, strict=True) if kind == window), key=len).append(index)
+    return members

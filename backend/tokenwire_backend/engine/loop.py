@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from tokenwire_backend.runtime.runner import ModelRunner
     from tokenwire_backend.sampling.sampler import SampledTokens, Sampler
 
-_IDLE_SECONDS = 0.001
+IDLE_SECONDS = 0.001
 
 
 class PromptReader(Protocol):
@@ -102,13 +102,7 @@ class Engine:
         self.scheduler.adapter_slots.forget_contents()
 
     def step(self) -> list[EngineOutput]:
-        admit = self.stats.steps % self._steps_per_flush == 0 or not self.scheduler.running
-        plan = self.scheduler.schedule(admit=admit)
-        if self.speculator and plan:
-            self.speculator.start_step(plan)
-            self.scheduler.add_drafts(plan, self.speculator.propose)
-        for slot, adapter in self.scheduler.adapter_slots.take_unwritten().items():
-            self.runner.write_adapter(slot, adapter)
+        plan = self._plan()
         if plan:
             step = build_step(plan)
             self.runner.forward(step, self._in_flight.samples.tokens if self._in_flight else None)
@@ -119,9 +113,22 @@ class Engine:
                 self.speculator.correct(plan)
             self._sample([chunk for chunk in plan if chunk.samples], logits)
         elif self._in_flight is None and self.scheduler.running:
-            time.sleep(_IDLE_SECONDS)  # every sequence is waiting for a processor
+            time.sleep(IDLE_SECONDS)  # every sequence is waiting for a processor
         if not plan or not self._may_stay_in_flight(plan):
             self._commit()
+        return self._end_step()
+
+    def _plan(self, *, may_admit: bool = True) -> list[ScheduledChunk]:
+        admit = self.stats.steps % self._steps_per_flush == 0 or not self.scheduler.running
+        plan = self.scheduler.schedule(admit=admit and may_admit)
+        if self.speculator and plan:
+            self.speculator.start_step(plan)
+            self.scheduler.add_drafts(plan, self.speculator.propose)
+        for slot, adapter in self.scheduler.adapter_slots.take_unwritten().items():
+            self.runner.write_adapter(slot, adapter)
+        return plan
+
+    def _end_step(self) -> list[EngineOutput]:
         self.scheduler.cache.end_step()
         self.stats.steps += 1
         return self._collect_outputs()
@@ -138,12 +145,12 @@ class Engine:
         """Hands prompts' hidden states to their tasks, and ends each sequence that has no token to generate."""
         for chunk in plan:
             sequence = chunk.sequence
-            if chunk.hidden_positions:
+            if chunk.hidden_positions and not sequence.ended:
                 try:
                     self._prompt_readers[sequence.request.task].read(sequence, chunk.hidden_positions, first_row)
                 except RequestError as error:
                     self._end(sequence, error=error)
-                first_row += len(chunk.hidden_positions)
+            first_row += len(chunk.hidden_positions)
             if chunk.stop >= sequence.max_len and not sequence.ended:
                 self._end(sequence, "length" if sequence.request.task == "generate" else "stop")
 

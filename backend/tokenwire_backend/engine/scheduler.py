@@ -95,13 +95,14 @@ class Scheduler:
 
     def schedule(self, *, admit: bool = True) -> list[ScheduledChunk]:
         admit = not self._reserve_or_preempt() and admit
-        plan, prefilling = [], []
+        decoding, prefilling = [], []
         for sequence in self.running.values():
             if len(sequence.tokens) - sequence.num_computed > 1:
                 prefilling.append(sequence)
-            elif chunk := self._next_chunk(sequence, 1):
-                plan.append(chunk)
-        budget = StepBudget(self._max_num_tokens, len(plan), self._attention_break_even, self._spare_tokens)
+            else:
+                decoding.append(sequence)
+        plan, num_decoding = self._decode(decoding)
+        budget = StepBudget(self._max_num_tokens, num_decoding, self._attention_break_even, self._spare_tokens)
         if admit and any(_tokens_left(each) > budget.allowance(each, each.num_computed) for each in prefilling):
             plan += self._start_beside(prefilling, budget)
         prefilling.sort(key=_tokens_left)  # what a short one leaves of its part goes to the others
@@ -130,6 +131,11 @@ class Scheduler:
                 chunk.drafts = drafts
                 chunk.stop = chunk.sequence.num_computed = chunk.stop + len(drafts)
                 budget -= len(drafts)
+
+    def _decode(self, sequences: list[Sequence]) -> tuple[list[ScheduledChunk], int]:
+        """The chunks of sequences that are at most one token behind, and how many tokens of the budget they take."""
+        plan = [chunk for sequence in sequences if (chunk := self._next_chunk(sequence, 1))]
+        return plan, len(plan)
 
     def _reserve_or_preempt(self) -> bool:
         """Reserves a slot for each running sequence's next token. Returns True if that took a preemption."""

@@ -21,7 +21,8 @@ class Scope:
 
     name: str = ""
     rank: int = 0
-    num_ranks: int = 1
+    num_ranks: int = 1  # of its stage
+    whole_experts: bool = False  # a rank holds some of the experts, and not a slice of each
 
     def __truediv__(self, child: str | int) -> "Scope":
         return replace(self, name=f"{self.name}.{child}" if self.name else str(child))

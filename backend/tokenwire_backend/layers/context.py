@@ -48,7 +48,7 @@ class StepContext:
         batch: TokenBatch,
         caches: Mapping[Layer, Any],
         *,
-        last_stateful_layer: Layer,
+        last_stateful_layer: Layer | None,
         may_drop_rows: bool,
         slots_with_copies: Collection[int] = (),
         images: StepImages | None = None,
@@ -74,13 +74,14 @@ class StepContext:
         return self._scratch[name, width]
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Sums `x` over the ranks, in place."""
+        """Sums `x` over the ranks of this stage, in place."""
         group = self._workspace.group
-        if group.size > 2 and self.kernels.batch_invariant:
+        if group.stage_size > 2 and self.kernels.batch_invariant:
             # Float addition is not associative: with over two ranks, sum in rank order.
-            kernels, terms = self.kernels, self._workspace.buffer("partial sums", group.size * x.shape[1]).view(-1)
+            kernels = self.kernels
+            terms = self._workspace.buffer("partial sums", group.stage_size * x.shape[1]).view(-1)
             kernels.between_ops(lambda: kernels.sum_in_order(x, group.all_gather(x, terms)))
-        elif group.size > 1:
+        elif group.stage_size > 1:
             self.kernels.between_ops(partial(group.all_reduce, x))
         return x
 

@@ -137,7 +137,7 @@ class LMHead(Layer):
         by_rank = group.all_gather(own, self._all_logits)  # [ranks, rows, table height]
         if group.rank == 0:
             for rank, logits in enumerate(by_rank):
-                tokens = shard(out.shape[1], rank, group.size)
+                tokens = shard(out.shape[1], rank, group.stage_size)
                 out[:, tokens.start : tokens.stop] = logits[:, : len(tokens)]
 
 

@@ -7,8 +7,17 @@ runs through `fallback`.
 
 from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
-from tokenwire_backend.models.implementation import build_model, read_config
+from tokenwire_backend.models.implementation import build_model, build_share, read_config
 from tokenwire_backend.models.loader import load_weights
 from tokenwire_backend.models.pooling import PoolingConfig, read_pooling
 
-__all__ = ["CausalLM", "ModelConfig", "PoolingConfig", "build_model", "load_weights", "read_config", "read_pooling"]
+__all__ = [
+    "CausalLM",
+    "ModelConfig",
+    "PoolingConfig",
+    "build_model",
+    "build_share",
+    "load_weights",
+    "read_config",
+    "read_pooling",
+]

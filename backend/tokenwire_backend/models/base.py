@@ -3,12 +3,14 @@
 import contextlib
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tokenwire_backend.cache.groups import Window, group_layers
+from tokenwire.errors import SetupError
+from tokenwire_backend.cache.groups import Window, deal_layers, group_layers
 from tokenwire_backend.cache.spec import CacheSize, RecurrentStateSpec
 from tokenwire_backend.engine.request import Task
 from tokenwire_backend.layers import (
@@ -27,7 +29,7 @@ from tokenwire_backend.models.classifier import Classifier
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.weights.assembly import loaded_bytes
 from tokenwire_backend.weights.loader import WeightLoader
-from tokenwire_backend.weights.specs import WeightMap
+from tokenwire_backend.weights.specs import MatrixSpec, WeightMap
 from tokenwire_backend.weights.store import WeightStore
 from tokenwire_kernels.ops import TokenBatch
 
@@ -57,6 +59,10 @@ class CausalLM(Layer):
     store: WeightStore  # once loaded
     hidden: Tensor  # after `run`, its first R rows are the final states of the batch's output rows
 
+    is_first_stage = is_last_stage = True
+    inbox: Tensor  # after the first stage: `run` starts from its first T rows
+    outbox: Tensor  # ahead of the last stage: `run` leaves its result in the first T rows
+
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
         self.config = config
         self.vocab_size = config.vocab_size
@@ -67,33 +73,55 @@ class CausalLM(Layer):
         self.classifier, self.tasks = classifier, frozenset({"pool"})
         self.lm_head.tied |= not classifier.tokens
 
+    def keep_stage(self, stage: int, num_stages: int) -> None:
+        """From now on `walk` and `find` see only the layers of this pipeline stage, and so do sizing and loading."""
+        raise SetupError("--pipeline-parallel-size is for decoders. An encoder scales with more backends")
+
+    def walk_every_stage(self) -> list[Layer]:
+        return super().walk()
+
     @property
     def weight_map(self) -> WeightMap:
-        specs = tuple(spec for layer in self.walk() for spec in layer.weights())
+        """Of every stage, which is what a checkpoint or an adapter is checked against."""
+        specs = tuple(spec for layer in self.walk_every_stage() for spec in layer.weights())
         unused = f"{self.unused_tensors}|{_BESIDE_THE_TEXT_MODEL}"
         return WeightMap(specs, self.renames, unused, (self.lm_head.embedding.spec, self.lm_head.spec))
+
+    @property
+    def own_weights(self) -> WeightMap:
+        return replace(self.weight_map, specs=tuple(spec for layer in self.walk() for spec in layer.weights()))
+
+    @property
+    def own_tables(self) -> dict[MatrixSpec, MatrixSpec]:
+        """The embedding and the head, where this stage runs them, each with the matrix that it may be tied to."""
+        embedding, head = self.weight_map.tables
+        return dict.fromkeys([embedding] * self.is_first_stage + [head] * self.is_last_stage, embedding)
 
     def weight_bytes(self, dtype: torch.dtype, quantization: str | None = None) -> int:
         """What this rank's weights will take, without adapters, by the config. `quantization` is the flag's value."""
         stored = self.config.quantization
-        return loaded_bytes(self.weight_map, stored.expected_layouts, dtype, stored.applied_at_load(quantization))
+        return loaded_bytes(self.own_weights, stored.expected_layouts, dtype, stored.applied_at_load(quantization))
 
     @property
     def layer_groups(self) -> list[list[PagedAttention]]:
         """Empty, and no block is freed early, unless some layer has a window and all keep state of the same shape."""
-        layers = [each.attention for each in self.find(GroupedQueryAttention)]
-        if not any(layer.window for layer in layers) or len({layer.state() for layer in self.walk()} - {None}) > 1:
+        if not (windows := self.cache_windows)[-1].size:
             return []
-        groups = group_layers([Window(layer.window, layer.chunked) for layer in layers])
-        return [[layers[index] for index in group] for group in groups]
+        layers = self.find(PagedAttention)
+        return [[layers[index] for index in group] for group in deal_layers(list(map(_window, layers)), windows)]
 
     @property
     def cache_windows(self) -> tuple[Window, ...]:
-        return tuple(Window(group[0].window, group[0].chunked) for group in self.layer_groups) or (Window(),)
+        """Of each group of layers. They are the same on every stage."""
+        everything = self.walk_every_stage()
+        windows = [_window(each.attention) for each in everything if isinstance(each, GroupedQueryAttention)]
+        if not any(window.size for window in windows) or len({layer.state() for layer in everything} - {None}) > 1:
+            return (Window(),)
+        return tuple(windows[group[0]] for group in group_layers(windows))
 
     def cache_bytes_per_token(self, dtype: torch.dtype) -> int:
         if groups := self.layer_groups:
-            return len(groups) * max(map(len, groups)) * groups[0][0].state().bytes_per_token(dtype.itemsize)
+            return len(groups) * sum(each.state().bytes_per_token(dtype.itemsize) for each in max(groups, key=len))
         return sum(state.bytes_per_token(dtype.itemsize) for layer in self.walk() if (state := layer.state()))
 
     @property
@@ -105,13 +133,16 @@ class CausalLM(Layer):
     def attention_break_even(self) -> float:
         """The position at which a token's attention takes as many multiplications as its matrices do."""
         matrices = (spec for spec in self.weight_map.matrices() if spec.adaptable)
-        top_k = max((layer.top_k for layer in self.find(Router)), default=1)
+        layers = self.walk_every_stage()
+        top_k = max((layer.top_k for layer in layers if isinstance(layer, Router)), default=1)
         per_token = sum(
-            top_k * math.prod(spec.shape[1:]) if spec.experts and not spec.head_stride else math.prod(spec.shape)
+            math.prod(spec.shape) * (top_k / spec.experts if spec.experts and not spec.head_stride else 1)
             for spec in matrices
         )
-        per_position = sum(2 * layer.heads.num_heads * layer.heads.head_dim for layer in self.find(PagedAttention))
-        per_position += sum(each.num_heads * (each.width + each.latent_dim) for each in self.find(PagedLatentAttention))
+        plain = [each for each in layers if isinstance(each, PagedAttention)]
+        latent = [each for each in layers if isinstance(each, PagedLatentAttention)]
+        per_position = sum(2 * layer.heads.num_heads * layer.heads.head_dim for layer in plain)
+        per_position += sum(each.num_heads * (each.width + each.latent_dim) for each in latent)
         return per_token / per_position
 
     @property
@@ -135,7 +166,8 @@ class CausalLM(Layer):
                 member.group = number
         self.hidden = workspace.buffer("output", self.config.hidden_size)
         # A kernel finds a row's adapter by the row's index, so no row is dropped ahead of a layer that needs that.
-        last_layers = layers[layers.index(self._stateful_layers[-1]) :]
+        self._last_stateful = self._stateful_layers[-1:] if self.is_last_stage else []
+        last_layers = layers[layers.index(self._last_stateful[0]) :] if self._last_stateful else []
         self._may_drop_rows = not self.needs_every_row and not any(layer.is_adapted for layer in last_layers)
 
     def new_caches(self, num_blocks: int, block_size: int, dtype: torch.dtype, num_states: int = 0) -> list[Any]:
@@ -163,13 +195,19 @@ class CausalLM(Layer):
             self._workspace,
             batch,
             dict(zip(self._stateful_layers, caches, strict=True)),
-            last_stateful_layer=self._stateful_layers[-1],
+            last_stateful_layer=next(iter(self._last_stateful), None),
             may_drop_rows=self._may_drop_rows,
             slots_with_copies=slots_with_copies,
             images=images,
         )
         with contextlib.suppress(NoOutputRows):
-            step.write_output(self.hidden, self.forward(step))
+            states = self.forward(step)
+            if self.is_last_stage and len(batch.output_rows):
+                step.write_output(self.hidden, states)
 
     def compute_logits(self, out: Tensor, hidden: Tensor, adapter_slots: Sequence[int] = ()) -> None:
         self.lm_head.compute_logits(self._workspace, out, hidden, adapter_slots)
+
+
+def _window(layer: PagedAttention) -> Window:
+    return Window(layer.window, layer.chunked)

@@ -32,8 +32,8 @@ from tokenwire_backend.layers.compressed_attention import (
     EntryIndexer,
 )
 from tokenwire_backend.layers.hyper_connection import HyperConnection, StreamSettings
-from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.models.decoder import Carried, Decoder
 from tokenwire_backend.models.rope import build_rope, rope_section
 from tokenwire_backend.weights.json_config import JsonConfig
 from tokenwire_backend.weights.specs import VectorSpec
@@ -60,7 +60,9 @@ class DeepseekV4Layer(Layer):
         return streams
 
 
-class DeepseekV4(CausalLM):
+class DeepseekV4(Decoder):
+    norm: HyperConnection
+    carried_dtype = torch.float32
     renames: ClassVar[Mapping[str, str]] = {
         # From transformers' names, which adapters have too.
         r"^embed_tokens\.": "embed.",
@@ -101,24 +103,32 @@ class DeepseekV4(CausalLM):
         self.streams = StreamSettings(
             config.count("hc_mult"), size, config.count("hc_sinkhorn_iters"), config.number("hc_eps"), self.eps
         )
+        self.carried_widths = (self.streams.count * size, 0)
         self.embed_tokens = TokenEmbedding(scope / "embed", config.vocab_size, size)
         self.lm_head = LMHead(scope / "head", self.embed_tokens, tied=config.tie_word_embeddings)
         self.window_rope, self.compressed_rope = self.build_ropes()
         self.max_positions = config.max_position_embeddings
         self.layers = [self.build_layer(scope / "layers" / index, index) for index in range(config.num_layers)]
-        self.output = HyperConnection(
+        self.norm = HyperConnection(
             scope / "hc_head", self.streams, RMSNorm(scope / "norm", size, self.eps), writes=False
         )
 
-    def forward(self, step: StepContext) -> Tensor:
-        shape = (-1, self.streams.count, self.config.hidden_size)
-        streams, spare = (
-            step.scratch(name, shape[1] * shape[2], torch.float32).view(shape) for name in ("streams", "spare")
-        )
-        step.kernels.multiply_add(streams, self.embed_tokens(step)[:, None].expand(shape))
-        for layer in self.layers:
-            layer(step, streams, spare)
-        return self.output.read(step, streams)
+    def embed(self, step: StepContext) -> Carried:
+        rows = step.scratch("streams", self.carried_widths[0], torch.float32)
+        streams = self.by_stream(rows)
+        step.kernels.multiply_add(streams, self.embed_tokens(step)[:, None].expand(streams.shape))
+        return rows, None
+
+    def run_layer(self, step: StepContext, index: int, carried: Carried) -> Carried:
+        spare = step.scratch("spare", self.carried_widths[0], torch.float32)
+        self.layers[index](step, self.by_stream(carried[0]), self.by_stream(spare))
+        return carried
+
+    def final_states(self, step: StepContext, carried: Carried) -> Tensor:
+        return self.norm.read(step, self.by_stream(carried[0]))
+
+    def by_stream(self, rows: Tensor) -> Tensor:
+        return rows.view(len(rows), self.streams.count, -1)
 
     def build_layer(self, scope: Scope, index: int) -> Layer:
         size = self.config.hidden_size

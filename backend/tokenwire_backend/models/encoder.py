@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tokenwire_backend.cache.groups import Window
 from tokenwire_backend.layers import LMHead, PagedAttention, Scope, TokenEmbedding
 from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
@@ -32,8 +33,8 @@ class Encoder(CausalLM):
         return min(self.max_positions, saved_max_length(self.config.location) or self.max_positions)
 
     @property
-    def layer_groups(self) -> list[list[PagedAttention]]:
-        return []
+    def cache_windows(self) -> tuple[Window, ...]:
+        return (Window(),)
 
     @property
     def attention_break_even(self) -> float:

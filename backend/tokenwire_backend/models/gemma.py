@@ -18,8 +18,8 @@ from tokenwire_backend.layers import (
     StepContext,
     TokenEmbedding,
 )
-from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.models.decoder import Decoder
 from tokenwire_backend.models.rope import build_rope, read_rope
 
 
@@ -46,7 +46,7 @@ class GemmaDecoderLayer(Layer):
         return self.post_mlp_norm.in_place(step, update)
 
 
-class Gemma2(CausalLM):
+class Gemma2(Decoder):
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
         super().__init__(config, scope)
         config.skip("hidden_act", "sliding_window_size")  # older spellings, which published configs carry as well
@@ -57,12 +57,6 @@ class Gemma2(CausalLM):
         self.max_positions = self.rope.max_positions
         self.layers = [self.build_layer(scope / "layers" / index, index) for index in range(config.num_layers)]
         self.norm = _norm(config, scope / "norm")
-
-    def forward(self, step: StepContext) -> Tensor:
-        residual, update = self.embed_tokens(step), None
-        for layer in self.layers:
-            update = layer(step, update, residual)
-        return self.norm(step, update, residual)
 
     def build_layer(self, scope: Scope, index: int) -> Layer:
         return GemmaDecoderLayer(self.config, scope, self.build_attention(scope / "self_attn", index))

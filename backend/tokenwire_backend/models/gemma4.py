@@ -25,8 +25,8 @@ from tokenwire_backend.layers import (
 )
 from tokenwire_backend.layers.attention import PagedAttention, SharedCacheAttention
 from tokenwire_backend.layers.linear import ColumnParallelLinear, Sharded, column_parallel
-from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.models.decoder import Carried, Decoder
 from tokenwire_backend.models.rope import ROPE_TYPES, build_rope
 from tokenwire_backend.weights.specs import VectorSpec
 from tokenwire_kernels.ops import RoutingParams
@@ -76,13 +76,12 @@ class PerLayerEmbedding(Layer):
         self.norm = RMSNorm(scope / "per_layer_projection_norm", size, eps, factor=0.5**0.5)
 
     def forward(self, step: StepContext, embedded: Tensor) -> Tensor:
-        """[T, layers, size]"""
-        out, projected = (
-            each.view(len(embedded), -1, self._size) for each in (self.table(step), self.proj(step, embedded))
-        )
+        """[T, layers * size]"""
+        rows = self.table(step)
+        out, projected = (each.view(len(embedded), -1, self._size) for each in (rows, self.proj(step, embedded)))
         self.norm.by_group(step, projected, projected)
         step.kernels.multiply_add(out, projected, addend=out)
-        return out
+        return rows
 
 
 class PerLayerInput(Layer):
@@ -129,7 +128,7 @@ class Gemma4DecoderLayer(Layer):
         return residual
 
 
-class Gemma4(CausalLM):
+class Gemma4(Decoder):
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
         super().__init__(config, scope)
         input_size, num_shared = (
@@ -149,6 +148,7 @@ class Gemma4(CausalLM):
         self.local_rope = build_rope(config, ropes.section("sliding_attention"), 1e4, config.heads.head_dim, kinds)
         self.global_rope = build_rope(config, ropes.section("full_attention"), 1e6, self.global_heads.head_dim, kinds)
         self.per_layer_embedding = PerLayerEmbedding(config, scope, input_size) if input_size else None
+        self.carried_widths = (size, config.num_layers * input_size)
         self.layers = []
         latest: dict[bool, PagedAttention] = {}  # the last layer with a cache, with a window and without
         for index in range(config.num_layers):
@@ -162,12 +162,21 @@ class Gemma4(CausalLM):
             self.layers.append(Gemma4DecoderLayer(config, layer, attention, input_size))
         self.norm = _norm(config, scope / "norm")
 
-    def forward(self, step: StepContext) -> Tensor:
+    def embed(self, step: StepContext) -> Carried:
+        """Beside the residual stream, it carries every layer's own input."""
         residual = self.embed_tokens(step)
-        inputs = self.per_layer_embedding(step, residual) if self.per_layer_embedding else None
-        for index, layer in enumerate(self.layers):
-            residual = layer(step, residual, None if inputs is None else inputs[:, index])
-        return self.norm(step, None, residual)
+        return residual, self.per_layer_embedding(step, residual) if self.per_layer_embedding else None
+
+    def run_layer(self, step: StepContext, index: int, carried: Carried) -> Carried:
+        residual, inputs = carried
+        own = None if inputs is None else inputs.view(len(inputs), len(self.layers), -1)[:, index]
+        return self.layers[index](step, residual, own), inputs
+
+    def final_states(self, step: StepContext, carried: Carried) -> Tensor:
+        return self.norm(step, None, carried[0])
+
+    def input_layers(self) -> list[Layer]:
+        return [self.embed_tokens, *([self.per_layer_embedding] if self.per_layer_embedding else [])]
 
     def is_sliding(self, index: int) -> bool:
         return self.config.is_sliding(index, default=(index + 1) % 6 > 0) and index < self.config.num_layers - 1

@@ -36,6 +36,9 @@ class GlmMoeDsa(DeepseekV32):
         self.unused_tensors += rf"|^layers\.{index}\.self_attn\.indexer\."
         return None
 
+    def may_start_stage(self, index: int) -> bool:
+        return self.has_indexer(index)
+
     def has_indexer(self, index: int) -> bool:
         config = self.config
         offset, every = config.count("index_skip_topk_offset", 2, low=0), config.count("index_topk_freq", 1)

@@ -13,8 +13,8 @@ from tokenwire_backend.layers import (
     StepContext,
     TokenEmbedding,
 )
-from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.models.decoder import Carried, Decoder
 
 
 class GPT2Block(Layer):
@@ -54,7 +54,7 @@ class GPT2Block(Layer):
         return self.mlp(step, self.ln_2(step, update, residual))
 
 
-class GPT2(CausalLM):
+class GPT2(Decoder):
     unused_tensors = r"\.attn\.(masked_)?bias$"  # causal masks, which older versions of transformers saved
 
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
@@ -64,14 +64,14 @@ class GPT2(CausalLM):
         if size % config.heads.num_heads:
             config.refuse("n_head", f"it must divide the width of {size}")
         self.max_positions = config.max_position_embeddings
-        self.wte = TokenEmbedding(scope / "wte", config.vocab_size, size)
-        self.lm_head = LMHead(scope / "lm_head", self.wte, tied=config.tie_word_embeddings)
+        self.embed_tokens = TokenEmbedding(scope / "wte", config.vocab_size, size)
+        self.lm_head = LMHead(scope / "lm_head", self.embed_tokens, tied=config.tie_word_embeddings)
         self.wpe = PositionEmbedding(scope / "wpe", self.max_positions, size)
-        self.blocks = [GPT2Block(config, scope / "h" / index, index) for index in range(config.num_layers)]
-        self.ln_f = LayerNorm(scope / "ln_f", size, config.number("layer_norm_epsilon"))
+        self.layers = [GPT2Block(config, scope / "h" / index, index) for index in range(config.num_layers)]
+        self.norm = LayerNorm(scope / "ln_f", size, config.number("layer_norm_epsilon"))
 
-    def forward(self, step: StepContext) -> Tensor:
-        residual, update = self.wte(step), self.wpe(step)  # the first norm adds the two
-        for block in self.blocks:
-            update = block(step, update, residual)
-        return self.ln_f(step, update, residual)
+    def embed(self, step: StepContext) -> Carried:
+        return self.embed_tokens(step), self.wpe(step)  # the first norm adds the two
+
+    def input_layers(self) -> list[Layer]:
+        return [self.embed_tokens, self.wpe]

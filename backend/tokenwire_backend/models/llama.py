@@ -16,8 +16,8 @@ from tokenwire_backend.layers import (
     StepContext,
     TokenEmbedding,
 )
-from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.models.decoder import Decoder
 from tokenwire_backend.models.rope import read_rope
 
 
@@ -34,7 +34,7 @@ class LlamaDecoderLayer(Layer):
         return self.mlp(step, self.post_attention_norm(step, update, residual))
 
 
-class Llama(CausalLM):
+class Llama(Decoder):
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
         super().__init__(config, scope)
         self.embed_tokens = TokenEmbedding(scope / "embed_tokens", config.vocab_size, config.hidden_size)
@@ -43,14 +43,6 @@ class Llama(CausalLM):
         self.max_positions = self.rope.max_positions
         self.layers = [self.build_layer(scope / "layers" / index, index) for index in range(config.num_layers)]
         self.norm = self.build_norm(scope / "norm", config.hidden_size)
-
-    def forward(self, step: StepContext) -> Tensor:
-        residual, update = self.embed_tokens(step), None
-        for index, layer in enumerate(self.layers):
-            update = layer(step, update, residual)
-            if step.images:
-                step.images.add_after_layer(index, update)
-        return self.norm(step, update, residual)
 
     def build_layer(self, scope: Scope, index: int) -> Layer:
         return LlamaDecoderLayer(

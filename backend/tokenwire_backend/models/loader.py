@@ -49,23 +49,20 @@ def load_weights(
     """
     stored = model.config.quantization
     source = DummyWeights(model.weight_map, dtype, stored) if folder is None else open_checkpoint(model, folder, dtype)
-    layouts = {spec: source.layouts(spec) for spec in model.weight_map.matrices()}
+    layouts, own = {spec: source.layouts(spec) for spec in model.weight_map.matrices()}, model.own_weights
     in_use = dict.fromkeys(layout for by_slice in layouts.values() for layout in by_slice if layout)
     at_load = None if in_use else APPLIED_AT_LOAD.get(quantization)
     model.quantization = stored.method if in_use else at_load
     if reserve:
-        reserve(
-            loaded_bytes(model.weight_map, layouts.__getitem__, dtype, at_load)
-            + lora.num_bytes(model.weight_map, dtype)
-        )
+        reserve(loaded_bytes(own, layouts.__getitem__, dtype, at_load) + lora.num_bytes(own, dtype))
     if group.rank == 0:
         notes = [STALE_NOTE] if stored.settings and not in_use else [layout.note for layout in in_use]
         for note in filter(None, dict.fromkeys(notes)):
             log.warning("%s", note)
 
     workspace = Workspace(kernels, group, kernels.activation_dtype(dtype), max_tokens, padded_steps=padded_steps)
-    store = WeightStore(kernels, dtype, at_load, model.weight_map.tables, lora)
-    sizes = {spec: matrix_bytes(spec, by_slice, dtype, at_load) for spec, by_slice in layouts.items()}
+    store = WeightStore(kernels, dtype, at_load, model.own_tables, lora)
+    sizes = {spec: matrix_bytes(spec, layouts[spec], dtype, at_load) for spec in own.matrices()}
     with loading_progress(sum(sizes.values()), shown=group.rank == 0) as advance:
         model.load_layers(WeightLoader(source, store, max_model_len, lambda spec: advance(sizes[spec])), workspace)
     release_freed_memory()

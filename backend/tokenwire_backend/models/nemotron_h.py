@@ -25,8 +25,8 @@ from tokenwire_backend.layers import (
     TokenEmbedding,
 )
 from tokenwire_backend.layers.linear import ColumnParallelLinear, Sharded, column_parallel, row_parallel
-from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.models.decoder import Decoder
 from tokenwire_backend.models.routing import read_sigmoid_router
 from tokenwire_kernels.ops import CONV_TAPS
 
@@ -62,7 +62,7 @@ class NemotronHBlock(Layer):
         return self.mixer(step, self.norm(step, update, residual))
 
 
-class NemotronH(CausalLM):
+class NemotronH(Decoder):
     renames: ClassVar[Mapping[str, str]] = {r"^embedding\.": "embeddings."}
 
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
@@ -85,12 +85,6 @@ class NemotronH(CausalLM):
         self.norm = RMSNorm(scope / "norm_f", size, self.eps)
         if not self.find(Router):
             config.skip(*_EXPERT_KEYS)
-
-    def forward(self, step: StepContext) -> Tensor:
-        residual, update = self.embed_tokens(step), None
-        for layer in self.layers:
-            update = layer(step, update, residual)
-        return self.norm(step, update, residual)
 
     def read_pattern(self) -> str:
         config, key = self.config, "hybrid_override_pattern"

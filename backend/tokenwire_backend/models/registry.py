@@ -105,9 +105,9 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     return config
 
 
-def build_model(config: ModelConfig, rank: int = 0, num_ranks: int = 1) -> CausalLM:
+def build_model(config: ModelConfig, rank: int = 0, num_ranks: int = 1, *, whole_experts: bool = False) -> CausalLM:
     """One rank's layers, with no weights yet."""
-    scope = Scope("", rank, num_ranks)
+    scope = Scope("", rank, num_ranks, whole_experts)
     model = ARCHITECTURES[config.model_type](config, scope)
     if is_classifier(config) and not model.is_encoder:
         model.add_classifier(decoder_classifier(config, scope))

@@ -33,12 +33,23 @@ _MAY_DIFFER = {
 }
 
 
+def world_size(options: EngineOptions) -> int:
+    return options.tensor_parallel_size * options.pipeline_parallel_size
+
+
+def layout_flags(options: EngineOptions) -> str:
+    """The flags that set the number of ranks, for a message."""
+    sizes = {"tensor": options.tensor_parallel_size, "pipeline": options.pipeline_parallel_size}
+    given = [f"--{kind}-parallel-size {size}" for kind, size in sizes.items() if size > 1]
+    return " with ".join(given) or "--tensor-parallel-size 1"
+
+
 def join_group(options: EngineOptions, device_kind: str) -> TensorParallelGroup:
-    size = options.tensor_parallel_size
+    size = world_size(options)
     if OWN_RANK in os.environ:
         rank, port = map(int, os.environ[OWN_RANK].split(":"))
         store = TCPStore(_LOOPBACK, port, size)
-        return _join_own(store, rank, size, device_kind, RankMonitor(rank, quiet=True))
+        return _join_own(store, rank, options, device_kind, RankMonitor(rank, quiet=True))
     if options.in_process and size == 1:  # under torchrun, each process of a training script has its own engine
         return TensorParallelGroup()
     if distributed.is_available() and distributed.is_torchelastic_launched():
@@ -51,7 +62,7 @@ def join_group(options: EngineOptions, device_kind: str) -> TensorParallelGroup:
     port = listener.getsockname()[1]
     store = TCPStore(_LOOPBACK, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     children = [_start(options, rank, port) for rank in range(1, size)]
-    return _join_own(store, 0, size, device_kind, RankMonitor(0, children))
+    return _join_own(store, 0, options, device_kind, RankMonitor(0, children))
 
 
 def _start(options: EngineOptions, rank: int, port: int) -> subprocess.Popen[bytes]:
@@ -67,24 +78,27 @@ def _start(options: EngineOptions, rank: int, port: int) -> subprocess.Popen[byt
     return child
 
 
-def _join_own(store: TCPStore, rank: int, size: int, device_kind: str, monitor: RankMonitor) -> TensorParallelGroup:
+def _join_own(
+    store: TCPStore, rank: int, options: EngineOptions, device_kind: str, monitor: RankMonitor
+) -> TensorParallelGroup:
     interface = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
     with monitor.guard():
-        distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
-        return DistributedGroup(rank, device_kind, monitor)
+        distributed.init_process_group("gloo", store=store, rank=rank, world_size=world_size(options))
+        return DistributedGroup(rank, device_kind, monitor, options.pipeline_parallel_size)
 
 
 def _join_torchrun(options: EngineOptions, device_kind: str) -> TensorParallelGroup:
-    size, started = options.tensor_parallel_size, int(os.environ["WORLD_SIZE"])
+    size, started = world_size(options), int(os.environ["WORLD_SIZE"])
     if started != size:
-        raise SetupError(f"torchrun started {started} ranks, but --tensor-parallel-size is {size}: make them equal")
+        raise SetupError(f"torchrun started {started} ranks, but {layout_flags(options)} needs {size}: make them equal")
     if size == 1:
         return TensorParallelGroup()
     try:
         distributed.init_process_group("gloo")
         _check_same_flags(options, device_kind)
-        return DistributedGroup(int(os.environ["LOCAL_RANK"]), device_kind, RankMonitor(distributed.get_rank()))
+        monitor = RankMonitor(distributed.get_rank(), hasty=not options.in_process)
+        return DistributedGroup(int(os.environ["LOCAL_RANK"]), device_kind, monitor, options.pipeline_parallel_size)
     except RuntimeError as error:
         raise SetupError(
             f"cannot reach the other ranks ({reason_of(error)}). Check torchrun's addresses, and set "
@@ -97,7 +111,7 @@ def _check_same_flags(options: EngineOptions, device_kind: str) -> None:
     names = [field.name for field in dataclasses.fields(EngineOptions) if field.name not in _MAY_DIFFER]
     own = {name: getattr(options, name) for name in names}
     own |= {"device": device_kind, "lora_modules": [entry.partition("=")[0] for entry in options.lora_modules]}
-    everyone = [own] * options.tensor_parallel_size
+    everyone = [own] * world_size(options)
     distributed.all_gather_object(everyone, own)
     for rank, flags in enumerate(everyone):
         for name, value in everyone[0].items():

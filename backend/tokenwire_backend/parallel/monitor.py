@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 0.5
 _HEARTBEAT_TIMEOUT = timedelta(seconds=60)
+_LINK_TIMEOUT = timedelta(seconds=15)  # between machines that are serving, where streams wait for the failover
 _GRACE_SECONDS = 3
 
 
@@ -44,8 +45,15 @@ def reason_of(error: RuntimeError) -> str:
 
 
 class RankMonitor:
-    def __init__(self, rank: int, children: Sequence[subprocess.Popen[bytes]] = (), *, quiet: bool = False) -> None:
-        """`children` are ranks 1 and up, where this process started them. They are watched from now on."""
+    def __init__(
+        self, rank: int, children: Sequence[subprocess.Popen[bytes]] = (), *, quiet: bool = False, hasty: bool = False
+    ) -> None:
+        """`children` are ranks 1 and up, where this process started them. They are watched from now on.
+
+        A `hasty` monitor gives up sooner once it is `serving`. Start-up or a user's program may hold the GIL long.
+        """
+        self.serving = False
+        self._hasty = hasty
         self._rank, self._children, self._quiet = rank, children, quiet
         self._state = _RankState.RUNNING
         self._wake, self._ended, self._dying = threading.Event(), threading.Event(), threading.Lock()
@@ -105,7 +113,8 @@ class RankMonitor:
         while True:
             state = torch.tensor([self._state])
             with self.guard():
-                distributed.all_reduce(state, distributed.ReduceOp.MAX, channel)
+                beat = distributed.all_reduce(state, distributed.ReduceOp.MAX, channel, async_op=True)
+                beat.wait(_LINK_TIMEOUT if self._hasty and self.serving else _HEARTBEAT_TIMEOUT)
             if int(state) == _RankState.FAILED:
                 self._die("it stopped with an error")
             if int(state) == _RankState.CLOSED:
@@ -115,7 +124,7 @@ class RankMonitor:
                     told = True
                     os.kill(os.getpid(), signal.SIGTERM)
                 self._wake.wait(_HEARTBEAT_SECONDS)
-        del channel
+        del channel, beat
         self._ended.set()
         if self._rank:  # the main thread normally leaves first; it can't if the driver gave up half way through a step
             time.sleep(_GRACE_SECONDS)

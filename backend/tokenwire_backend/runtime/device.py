@@ -83,7 +83,7 @@ class CudaDevice(Device):
         if index >= torch.cuda.device_count():
             raise SetupError(
                 f"this rank needs GPU {index}, but {torch.cuda.device_count()} are visible: "
-                "lower --tensor-parallel-size, or check CUDA_VISIBLE_DEVICES"
+                "lower --tensor-parallel-size or --pipeline-parallel-size, or check CUDA_VISIBLE_DEVICES"
             )
         self.torch = torch.device("cuda", index)
         self.name = torch.cuda.get_device_name(index)

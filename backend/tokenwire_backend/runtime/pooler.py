@@ -62,7 +62,7 @@ class Pooler:
             sequence.pooler_state = [_RunningPool(mode, states.shape[1]) for mode in self._config.modes]
         for pool in sequence.pooler_state:
             pool.add(states, positions)
-        if not sequence.hidden_positions:  # this was the last chunk
+        if positions.stop == sequence.hidden_positions.stop:  # this was the last chunk
             sequence.next_output().embedding = self._finish(sequence.pooler_state).tolist()
 
     def _finish(self, pools: list[_RunningPool]) -> HostVector:

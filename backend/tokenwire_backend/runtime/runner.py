@@ -2,10 +2,13 @@
 
 A step runs in one of three ways, with the same result: as a CUDA graph, padded up to a captured size;
 as an op list that the CPU kernels recorded for its exact shape; or op by op.
+
+In a pipeline, the earlier stages run a step when it starts, and the last one when the driver asks to finish it.
 """
 
 import functools
 import logging
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -29,6 +32,7 @@ from tokenwire_kernels.ops import Kernels
 log = logging.getLogger(__name__)
 
 _MAX_RECORDINGS = 128
+_NO_LIMIT = 1 << 62
 
 T = TypeVar("T")
 
@@ -51,11 +55,13 @@ class ModelRunner:
         self.limits = limits
         self.caches: list[Any] = []
         self.windows = model.cache_windows  # of each group of layers
+        self.is_last_stage = group.stage == group.num_stages - 1
         self.num_states = 0  # slots of recurrent state
-        if model.state_bytes:
-            self.num_states = group.all_reduce_min(count_state_slots(device, limits, model.state_bytes))
+        if largest_state := group.all_reduce_max(model.state_bytes):  # a stage may have none
+            own = count_state_slots(device, limits, model.state_bytes) if model.state_bytes else _NO_LIMIT
+            self.num_states = group.all_reduce_min(own)
             if group.rank == 0:
-                size = format_bytes(model.state_bytes)
+                size = format_bytes(largest_state)
                 log.info(
                     "Running sequences, their drafts and saved prefixes share %d states of %s", self.num_states, size
                 )
@@ -70,7 +76,9 @@ class ModelRunner:
         self._inputs = InputBuffers(
             device, limits, len(self.windows), recurrent=self.num_states > 0, encoder=model.is_encoder
         )
-        self._logits = torch.empty((self.max_logit_rows, model.vocab_size), device=device.torch)
+        self._started: deque[StepInput] = deque()  # on the last stage: steps that it has yet to run
+        self._ran_early: deque[tuple[Tensor, list[int]]] = deque()  # their `hidden` and adapters, until `finish`
+        self._logits = torch.empty((self.max_logit_rows * self.is_last_stage, model.vocab_size), device=device.torch)
         self._recording = functools.lru_cache(_MAX_RECORDINGS)(self._record)
 
     @property
@@ -91,19 +99,32 @@ class ModelRunner:
         self.group.send_to_followers((ModelRunner.forward_locally, step))
         self.forward_locally(step, last_samples)
 
+    def start(self, step: StepInput) -> None:
+        """Sends a step into the pipeline, without waiting for any stage."""
+        self.group.send_to_followers((ModelRunner._start_locally, step))
+        self._start_locally(step)
+
+    def finish(self) -> None:
+        """Brings the oldest step that was started to its end, for `hidden` and `logits`."""
+        self._tell_last_stage(ModelRunner._finish_locally)
+        self._finish_locally()
+
     def logits(self, start: int, stop: int) -> Tensor:
         """[rows, vocabulary] fp32 for these rows of `hidden`. The next call overwrites them."""
         if stop > start:
-            self.group.send_to_followers((ModelRunner.logits_locally, start, stop))
+            self._tell_last_stage(ModelRunner.logits_locally, start, stop)
         return self.logits_locally(start, stop)
 
     def write_adapter(self, slot: int, adapter: LoadedAdapter) -> None:
         self.on_every_rank(ModelRunner._write_adapter_locally, slot, adapter)
 
     def on_every_rank(self, function: Callable[..., T], *arguments: object) -> T:
-        """Calls `function(runner, *arguments)` with each rank's runner, and returns the result of this one."""
-        self.group.send_to_followers((function, *arguments))
-        return function(self, *arguments)
+        """Calls `function(runner, *arguments)` with each rank's runner, and returns the result of this one.
+
+        Each rank first runs its part of the steps that were started.
+        """
+        self.group.send_to_followers((ModelRunner._after_started_steps, function, *arguments))
+        return self._after_started_steps(function, *arguments)
 
     def follow(self) -> None:
         """On the other ranks: repeats rank 0's calls until it closes the group."""
@@ -113,6 +134,49 @@ class ModelRunner:
 
     def forward_locally(self, step: StepInput, last_samples: Tensor | None = None, *, eager: bool = False) -> None:
         """`forward` without telling the other ranks, for when each of them makes the same call."""
+        # Transfers stay outside graphs and recordings, and leave out the padding.
+        if self.group.stage > 0:
+            self.group.receive_from_previous_stage(self.model.inbox[: len(step.token_ids)])
+        self._run_own_layers(step, last_samples, eager)
+        if not self.is_last_stage:
+            self.group.send_to_next_stage(self.model.outbox[: len(step.token_ids)])
+
+    def logits_locally(self, start: int, stop: int) -> Tensor:
+        """`logits` without telling the other ranks. Ahead of the last stage, it has no rows."""
+        logits = self._logits[: stop - start]
+        if len(logits):
+            self.model.compute_logits(logits, self.hidden[start:stop], self._output_adapters[start:stop])
+        return logits
+
+    def run_started_steps(self) -> None:
+        """Runs this rank's part of every step in flight, and keeps the results for `finish`."""
+        while self._started:
+            self.forward_locally(step := self._started.popleft())
+            self._ran_early.append((self.hidden[: len(step.output_rows)].clone(), self._output_adapters))
+
+    def _tell_last_stage(self, *call: object) -> None:
+        """The other stages get the call too, and have nothing to do for it."""
+        if self.group.stage_size > 1:
+            self.group.send_to_followers(call)
+
+    def _start_locally(self, step: StepInput) -> None:
+        if self.is_last_stage:
+            self._started.append(step)
+        else:
+            self.forward_locally(step)
+
+    def _finish_locally(self) -> None:
+        if self._ran_early:
+            hidden, self._output_adapters = self._ran_early.popleft()
+            self.hidden[: len(hidden)] = hidden
+        elif self._started:
+            self.forward_locally(self._started.popleft())
+
+    def _after_started_steps(self, function: Callable[..., T], *arguments: object) -> T:
+        self.run_started_steps()
+        return function(self, *arguments)
+
+    def _run_own_layers(self, step: StepInput, last_samples: Tensor | None, eager: bool) -> None:
         max_query_len = 1 << (max(step.query_lens) - 1).bit_length()  # rounded up, so that more steps share a recording
         exact = StepShape(len(step.token_ids), len(step.query_lens), len(step.output_rows), max_query_len)
         # An adapter's own table or bias adds ops, which no graph has.
@@ -136,13 +200,6 @@ class ModelRunner:
         else:
             self.replays += 1
             replay()
-
-    def logits_locally(self, start: int, stop: int) -> Tensor:
-        """`logits` without telling the other ranks."""
-        logits = self._logits[: stop - start]
-        if stop > start:
-            self.model.compute_logits(logits, self.hidden[start:stop], self._output_adapters[start:stop])
-        return logits
 
     def _write_adapter_locally(self, slot: int, adapter: LoadedAdapter) -> None:
         self.model.store.write_adapter(slot, adapter)

@@ -55,7 +55,7 @@ class MemoryBudget:
 
     def cache_blocks(self, block_bytes: int, context: int, largest_step: Callable[[], None] | None) -> int:
         """Without `largest_step` nothing is profiled, so on a GPU the result is an upper bound."""
-        options = self._options
+        options, block_bytes = self._options, max(block_bytes, 1)  # a stage may have no layer with a cache
         if self._device.asynchronous and largest_step:
             scratch = self._device.scratch_bytes(largest_step)
             used = self._start.free - self._device.memory().free + scratch
@@ -98,7 +98,7 @@ class MemoryBudget:
     def _advice(self) -> str:
         return (
             "Try --quantization int8, a 16-bit --dtype, a higher --gpu-memory-utilization, "
-            "more GPUs with --tensor-parallel-size, or a lower --max-num-batched-tokens"
+            "more GPUs with --tensor-parallel-size or --pipeline-parallel-size, or a lower --max-num-batched-tokens"
         )
 
 

@@ -35,7 +35,7 @@ def warm_up(runner: ModelRunner, sampler: Sampler, num_blocks: int) -> None:
 
 def check_graphs(runner: ModelRunner, num_blocks: int) -> str | None:
     """Replays each kind of graph on input that it was not captured with. Returns a problem, or None."""
-    limits = runner.limits
+    limits, problem = runner.limits, None
     for query_len in sorted({1, 1 + limits.max_drafts, _CHECKED_PROMPT + limits.max_drafts}):
         length = min(query_len, limits.max_len, limits.max_tokens, num_blocks * limits.block_size)
         spare_blocks = num_blocks - -(-length // limits.block_size)
@@ -44,12 +44,13 @@ def check_graphs(runner: ModelRunner, num_blocks: int) -> str | None:
         for first_token, eager in ((1, True), (2, True), (1, False)):  # the second overwrites the first's result
             step = _dummy_step(runner, lens, num_blocks, first_token)
             runner.forward_locally(step, eager=eager)
-            results.append(runner.hidden[: len(lens)].to(torch.float32, copy=True))
+            states = runner.hidden[: len(lens)] if runner.is_last_stage else runner.model.outbox[: sum(lens)]
+            results.append(states.to(torch.float32, copy=True))
         expected, _, replayed = results
         error = float((replayed - expected).norm() / expected.norm())
-        if not error <= 1e-2:
-            return f"a replay differs from the same step run eagerly by {error:.2g} of its size"
-    return None
+        if not error <= 1e-2:  # it goes on, since the other stages do
+            problem = problem or f"a replay differs from the same step run eagerly by {error:.2g} of its size"
+    return problem
 
 
 def _step(runner: ModelRunner, sampler: Sampler, tokens: int, rows: int, num_blocks: int) -> None:
@@ -59,6 +60,8 @@ def _step(runner: ModelRunner, sampler: Sampler, tokens: int, rows: int, num_blo
     step = _dummy_step(runner, lens, num_blocks)
     step.output_rows = list(range(min(rows, len(step.token_ids))))
     runner.forward_locally(step, eager=True)
+    if not runner.is_last_stage:
+        return
     logits = runner.logits_locally(0, len(step.output_rows))
     sequence = Sequence(EngineRequest(0, [0], _EVERY_FEATURE), max_len=2, stop_ids=frozenset())
     sequence.packed_sampling = pack_sampling(_EVERY_FEATURE)

@@ -17,7 +17,7 @@ from torch import Tensor
 from tokenwire._common.checkpoint import locate
 from tokenwire.errors import SetupError
 from tokenwire_backend.layers import Layer, PagedAttention
-from tokenwire_backend.models import CausalLM, ModelConfig, build_model, read_config
+from tokenwire_backend.models import CausalLM, ModelConfig, build_model, build_share, read_config
 from tokenwire_backend.models.fallback import TransformersModel
 from tokenwire_backend.models.loader import open_checkpoint
 from tokenwire_backend.options import EngineOptions
@@ -81,7 +81,7 @@ def _stage(runner: ModelRunner, path: str, options: EngineOptions) -> StagedWeig
     folder = locate(path, weights=True)
     config = read_config(folder, options.hf_overrides)
     _check_same_architecture(live.config, config)
-    model = build_model(config, group.rank, group.size)
+    model = build_share(config, options, group.stage, group.rank_in_stage)
     source = open_checkpoint(model, folder, live.store.dtype)
     if model.weight_map.specs != live.weight_map.specs:
         raise SetupError(f"only one of {path} and the served model has its head tied to its embedding. {_RESTART}")
@@ -90,7 +90,7 @@ def _stage(runner: ModelRunner, path: str, options: EngineOptions) -> StagedWeig
     require_host_memory(group.size * model.weight_bytes(live.store.dtype), "a copy of the new weights")
 
     staged = StagedWeights(folder, {}, {})
-    for spec in model.weight_map.specs:
+    for spec in model.own_weights.specs:
         if isinstance(spec, MatrixSpec):
             with naming_errors(spec):
                 staged.matrices[spec] = _checked_copy(read_matrix(source, spec), spec, live.store.layouts[spec])

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from tokenwire.errors import SetupError
-from tokenwire_backend.models import CausalLM, ModelConfig, build_model, load_weights
+from tokenwire_backend.layers import Experts
+from tokenwire_backend.models import CausalLM, ModelConfig, build_share, load_weights
 from tokenwire_backend.models.fallback import TransformersModel
 from tokenwire_backend.options import EngineOptions
 from tokenwire_backend.parallel import TensorParallelGroup
@@ -55,7 +56,7 @@ def start_worker(
     spare_tokens: int = 0,
 ) -> ModelWorker:
     """Every rank calls this with the same flags. With no `folder`, the weights are random."""
-    model = build_model(config, group.rank, group.size)
+    model = build_share(config, options, group.stage, group.rank_in_stage)
     if isinstance(model, TransformersModel):
         options = replace(options, enforce_eager=True)
     dtype = choose_dtype(options, config, device)
@@ -89,6 +90,8 @@ def start_worker(
     group.barrier()  # ranks load at their own pace, and rank 0 may first have loaded a draft model or a vision tower
     runner = ModelRunner(model, kernels, device, group, limits, eager=options.enforce_eager)
     group.before_close = runner.graphs.clear
+    if group.num_stages > 1:
+        group.before_scatter = runner.run_started_steps
     if isinstance(model, TransformersModel):
         check_against_module(runner, model)
     sampler = Sampler(kernels, device, model.vocab_size)
@@ -99,6 +102,7 @@ def start_worker(
     if model.is_encoder:  # its cache holds one step
         fitting = min(fitting, limits.max_tokens // options.block_size + limits.max_seqs)
     num_blocks = group.all_reduce_min(fitting)
+    block_bytes = group.all_reduce_max(block_bytes)
     max_model_len = fit_context(options, limits.max_len, num_blocks, block_bytes)
     runner.allocate_cache(num_blocks, cache_dtype)
     if device.asynchronous:
@@ -109,7 +113,8 @@ def start_worker(
         if captures and group.all_reduce_min(int(choice.capturable)):
             capture_graphs(runner, choice, num_blocks)
 
-    fingerprint = f"{choice.fingerprint} tp={group.size}"
+    fingerprint = f"{choice.fingerprint} tp={group.stage_size}"
+    fingerprint += f" pp={group.num_stages}" * (group.num_stages > 1) + " ep" * _has_whole_experts(model)
     if isinstance(model, TransformersModel):
         fingerprint += f" transformers={version('transformers')} torch={version('torch')}"
     worker = ModelWorker(runner, dtype, num_blocks, max_model_len, choice.fallbacks, lora, fingerprint)
@@ -173,6 +178,10 @@ def capture_graphs(runner: ModelRunner, choice: KernelChoice, num_blocks: int) -
         choice.fall_back("cuda_graphs", f"CUDA graphs failed their self-check: {reason}", "steps run eagerly")
 
 
+def _has_whole_experts(model: CausalLM) -> bool:
+    return any(isinstance(layer, Experts) and layer.own for layer in model.walk_every_stage())
+
+
 def _log_setup(worker: ModelWorker, options: EngineOptions, choice: KernelChoice, block_bytes: int) -> None:
     runner, num_blocks = worker.runner, worker.num_blocks
     weights, details = str(worker.dtype).removeprefix("torch."), choice.description
@@ -184,6 +193,10 @@ def _log_setup(worker: ModelWorker, options: EngineOptions, choice: KernelChoice
         details += ", an fp8 cache"
     if runner.group.size > 1:
         details += f", {runner.group.size} ranks"
+    if runner.group.num_stages > 1:
+        details += f" in {runner.group.num_stages} stages"
+    if _has_whole_experts(runner.model):
+        details += " with whole experts"
     if runner.device.asynchronous:
         details += f", {len(runner.graphs)} CUDA graphs"
     log.info("Running %s on %s with %s", weights, runner.device.name, details)

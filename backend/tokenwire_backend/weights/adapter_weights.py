@@ -25,8 +25,7 @@ class LoraCapacity:
         """A fused matrix stacks its parts' A, so it needs the sum of their ranks. 0 means that it has no stack."""
         if not spec.adaptable:
             return 0
-        experts = range(spec.experts or 1)
-        known = (sum(_ranks(_updates_to(spec, each, expert)).values()) for each in self.known for expert in experts)
+        known = (sum(_ranks(_updates_to(spec, each, expert)).values()) for each in self.known for expert in spec.held)
         return max([self.max_rank * len({part.module for part in spec.slices}), *known])
 
     def empty_stack(self, spec: MatrixSpec, dtype: torch.dtype) -> LoraStack | None:
@@ -34,7 +33,7 @@ class LoraCapacity:
         return _zero_stack(spec, self.num_slots, rank, dtype) if rank else None
 
     def num_bytes(self, weights: WeightMap, dtype: torch.dtype) -> int:
-        sizes = (self.stack_rank(spec) * sum(spec.shape[-2:]) * (spec.experts or 1) for spec in weights.matrices())
+        sizes = (self.stack_rank(spec) * sum(spec.shape[-2:]) * len(spec.held) for spec in weights.matrices())
         return self.num_slots * sum(sizes) * dtype.itemsize
 
 
@@ -42,7 +41,7 @@ def slot_updates(adapter: LoadedAdapter, spec: MatrixSpec, rank: int) -> LoraSta
     """One slot's entries of a matrix's stack: one, or one for each expert. A fused matrix's B is block-diagonal."""
     stack = _zero_stack(spec, 1, rank, torch.float32)
     heights = [len(part.columns if spec.flipped else part.rows) for part in spec.slices]
-    for expert, (a, b) in enumerate(zip(stack.a, stack.b, strict=True)):
+    for expert, a, b in zip(spec.held, stack.a, stack.b, strict=True):
         updates = _updates_to(spec, adapter, expert)
         ranks = _ranks(updates)
         starts = dict(zip(ranks, accumulate(ranks.values(), initial=0), strict=False))
@@ -91,5 +90,5 @@ def _ranks(updates: Sequence[LoraUpdate | None]) -> Mapping[str, int]:
 
 
 def _zero_stack(spec: MatrixSpec, num_slots: int, rank: int, dtype: torch.dtype) -> LoraStack:
-    count, (rows, columns) = num_slots * (spec.experts or 1), spec.shape[-2:]
+    count, (rows, columns) = num_slots * len(spec.held), spec.shape[-2:]
     return LoraStack(torch.zeros(count, rank, columns, dtype=dtype), torch.zeros(count, rows, rank, dtype=dtype))

@@ -20,11 +20,11 @@ def assemble_floats(
     spec: MatrixSpec, read: Callable[[int, int], Tensor], dtype: torch.dtype, staging: StagingBuffer
 ) -> Weight:
     """`read` takes the index of one of the spec's slices, and of an expert."""
-    first = read(0, 0)
+    first = read(0, spec.held.start)
     if first.shape == spec.shape and first.dtype == dtype and first.is_contiguous():
         return Weight(first)
     matrix = staging.empty(spec.shape, dtype)
-    for expert, rows in enumerate(matrix if spec.experts else [matrix]):
+    for expert, rows in zip(spec.held, matrix if spec.experts else [matrix], strict=True):
         *targets, padding = torch.split(rows, [*(len(each.rows) for each in spec.slices), spec.padding])
         for part, target in enumerate(targets):
             target.copy_(read(part, expert))
@@ -43,7 +43,7 @@ def assemble_quantized(
 
     parts = []
     for part, each in enumerate(spec.slices):
-        matrices = [read_slice(part, expert) for expert in range(spec.experts or 1)]
+        matrices = [read_slice(part, expert) for expert in spec.held]
         parts.append(_stack(matrices, each.module, dtype) if spec.experts else matrices[0])
         del matrices
     if spec.padding:
@@ -72,7 +72,7 @@ def matrix_bytes(
             total += packed_bytes((num_rows, len(each.columns)), dtype, spec.quantized_at_load(quantization))
         else:
             total += layout.packed_bytes(each, num_rows)
-    return total * (spec.experts or 1)
+    return total * len(spec.held)
 
 
 def _stack(experts: Sequence[Weight], module: str, dtype: torch.dtype) -> Weight:

@@ -80,7 +80,7 @@ class CheckpointWeights:
                 module, rows = self._locate(spec, part, expert)
                 return read(module.tensor_name("bias"), (expert, rows) if module.stack else (rows,)).float()
 
-            indices = ((part, expert) for expert in range(spec.experts or 1) for part in range(len(spec.slices)))
+            indices = ((part, expert) for expert in spec.held for part in range(len(spec.slices)))
             return torch.cat([read_bias(*index) for index in indices]).view(spec.shape[:-1])
 
     def vector(self, spec: VectorSpec) -> Tensor:

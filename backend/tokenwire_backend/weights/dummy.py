@@ -15,6 +15,7 @@ from tokenwire_kernels.weight import FusedWeight, Weight
 
 # Drawing billions of random numbers takes minutes, so they repeat. A prime period keeps rows different.
 _PERIOD = 1_000_003
+_STRIDE = 7919  # between the starts of two matrices
 
 
 class DummyWeights:
@@ -25,12 +26,17 @@ class DummyWeights:
         generator = torch.Generator().manual_seed(0)
         self._numbers = torch.randn(2 * _PERIOD, generator=generator).to(dtype)
         self._random_bytes = torch.randint(256, (2 * _PERIOD,), generator=generator, dtype=torch.uint8)
-        self._start = 0
+        # A matrix's numbers depend on its place in the whole model, and not on which others this rank loads.
+        self._start, self._starts, fills = 0, dict[MatrixSpec, int](), 0
+        for spec in weights.matrices():
+            self._starts[spec] = fills * _STRIDE % _PERIOD
+            fills += len(spec.slices) * len(spec.held) if any(self.layouts(spec)) else 1
 
     def layouts(self, spec: MatrixSpec) -> list[Layout | None]:
         return self._quantization.expected_layouts(spec)
 
     def matrix(self, spec: MatrixSpec) -> Weight | FusedWeight:
+        self._start = self._starts.get(spec, self._start)
         if any(layouts := self.layouts(spec)):
             return assemble_quantized(spec, lambda part, _: self._slice(spec.slices[part], layouts[part]), self._dtype)
         matrix = self._fill(self._staging.empty(spec.shape, self._dtype), self._numbers)
@@ -66,7 +72,7 @@ class DummyWeights:
         return replace(row, codes=codes, group_index=order, **tables)
 
     def _fill(self, tensor: Tensor, numbers: Tensor) -> Tensor:
-        self._start = (self._start + 7919) % _PERIOD
+        self._start = (self._start + _STRIDE) % _PERIOD
         for part in torch.split(tensor.view(-1), _PERIOD):
             part.copy_(numbers[self._start : self._start + len(part)])
         return tensor

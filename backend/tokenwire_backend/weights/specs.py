@@ -41,6 +41,7 @@ class MatrixSpec:
     adaptable: bool = True  # a LoRA adapter may update it
     padding: int = 0
     experts: int = 0  # above 0 for a stack of this many matrices
+    own_experts: range | None = None  # those of them that this rank holds; by default all
     interleaved: bool = False  # where one tensor holds a whole stack, its gate and up rows alternate, as in gpt-oss
     head_stride: int = 0  # above 0 for a stack of one module's heads: each has the slice this many rows further on
     flipped: bool = False  # the layer multiplies by each slice's transpose, which is held in floats
@@ -49,7 +50,12 @@ class MatrixSpec:
     def shape(self) -> tuple[int, ...]:
         rows, columns = sum(len(each.rows) for each in self.slices) + self.padding, len(self.slices[0].columns)
         shape = (columns, rows) if self.flipped else (rows, columns)
-        return (self.experts, *shape) if self.experts else shape
+        return (len(self.held), *shape) if self.experts else shape
+
+    @property
+    def held(self) -> range:
+        """The indices of this rank's matrices. One that is no stack has the index 0."""
+        return self.own_experts or range(self.experts or 1)
 
     @property
     def stack_parameter(self) -> str:

@@ -4,7 +4,7 @@ So no change needs a new CUDA graph.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -43,10 +43,13 @@ class WeightStore:
         kernels: Kernels,
         dtype: torch.dtype,
         quantization: Quantization | None,
-        tables: tuple[MatrixSpec, ...],
+        tables: Mapping[MatrixSpec, MatrixSpec],
         lora: LoraCapacity,
     ) -> None:
-        """`quantization` is applied to float weights. `tables` are the embedding and then the head, tied or not."""
+        """`quantization` is applied to float weights.
+
+        `tables` has the embedding and the head, if this rank runs them, each with the matrix that holds its weights.
+        """
         self.kernels = kernels
         self.dtype = dtype
         self.lora = lora
@@ -84,7 +87,7 @@ class WeightStore:
     def write_adapter(self, slot: int, adapter: LoadedAdapter) -> None:
         """Leaves nothing of the slot's last adapter."""
         for spec, rank in self._stack_ranks.items():
-            self.kernels.write_lora(self._matrices[spec], slot * (spec.experts or 1), slot_updates(adapter, spec, rank))
+            self.kernels.write_lora(self._matrices[spec], slot * len(spec.held), slot_updates(adapter, spec, rank))
         copies: list[dict[int, Any]] = [*self.adapter_matrices.values(), *self.adapter_vectors.values()]
         for by_slot in copies:
             by_slot.pop(slot, None)
@@ -94,8 +97,8 @@ class WeightStore:
         self.slots_with_copies = frozenset(each for by_slot in copies for each in by_slot)
 
     def _copy_tables(self, slot: int, adapter: LoadedAdapter) -> None:
-        for spec in self._tables:
-            base = self._matrices.get(spec) or self._matrices[self._tables[0]]
+        for spec, holder in self._tables.items():
+            base = self._matrices.get(spec) or self._matrices[holder]
             if (table := adapted_table(adapter, spec, partial(self._read_table, base))) is not None:
                 self.adapter_matrices[spec][slot] = self._pack(spec, HostMatrix(Weight(table.to(self.dtype)), None))
 

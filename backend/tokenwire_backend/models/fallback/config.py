@@ -56,6 +56,7 @@ class TransformersConfig(ModelConfig):
     def check_options(self, options: EngineOptions) -> None:
         refused = {
             "--tensor-parallel-size above 1": options.tensor_parallel_size > 1,
+            "--pipeline-parallel-size above 1": options.pipeline_parallel_size > 1,
             "--lora-modules": options.lora_modules,
             "--enable-lora": options.enable_lora,
             "--max-loras": options.max_loras,
