@@ -22,6 +22,7 @@ from tokenwire_backend.speculation.draft_setup import read_draft_config
 from tokenwire_backend.vision.setup import why_no_images
 from tokenwire_backend.weights.adapters import LoraAdapter, read_adapters
 from tokenwire_backend.weights.formats import check_quantization_flag
+from tokenwire_backend.weights.safetensors_files import first_few
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def plan_model(options: EngineOptions) -> ModelPlan:
     notes = [note for each in (config, draft_config) if isinstance(each, TransformersConfig) for note in each.notes]
     if no_images := why_no_images(options, config, folder):
         notes.append(no_images)
-    notes += pooling_notes(folder) + _unused_overrides(options, config, folder) + _layout_notes(options, model)
+    notes += pooling_notes(folder) + _unused_overrides(options, config, folder)
+    notes += _unread_keys(options, config) + _layout_notes(options, model)
     return ModelPlan(folder, config, adapters, pooling, draft_config, no_images is None, notes)
 
 
@@ -96,3 +98,11 @@ def _unused_overrides(options: EngineOptions, config: ModelConfig, folder: Path)
     known = {*read_config_json(folder), "architectures", "eos_token_id"}
     unused = [key for key in config.unread() if key in options.hf_overrides and key not in known]
     return [f"--hf-overrides sets {key}, which this architecture does not read" for key in unused]
+
+
+def _unread_keys(options: EngineOptions, config: ModelConfig) -> list[str]:
+    """Those that look as if they changed the computation have been refused already."""
+    if isinstance(config, TransformersConfig):
+        return []
+    keys = [key for key in config.unknown_keys() if key not in (options.hf_overrides or {})]
+    return [f"config.json sets {first_few(keys)}, which this architecture does not read"] if keys else []

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests.support import shared_data
 from tests.support.commands import tokenwire as tokenwire
 from tests.support.stand_in import StandIn
-from tests.support.tiny import tiny_adapter, tiny_checkpoint
+from tests.support.tiny import tiny_adapter, tiny_checkpoint, tiny_model
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import build_backend
 from tokenwire_backend.options import EngineOptions
@@ -55,6 +55,7 @@ def test_the_sizes_are_those_of_the_checkpoint(inspect, tiny):
         {"kv_cache_memory_bytes": 8192, "kv_cache_dtype": "fp8"},
         {"block_size": 24},
         {"tensor_parallel_size": 7},
+        {"pipeline_parallel_size": 3},
     ],
     ids=str,
 )
@@ -69,8 +70,8 @@ def test_it_agrees_with_start_up(inspect, tiny, flags):
 
 
 def test_it_gives_every_reason_and_note(inspect):
-    report = inspect("-pp", 2, "--uds", "s", "--max-n", 0, "--hf-overrides.model_type", "t5", "--swap-space", 4)
-    causes = ["--pipeline-parallel-size", "--uds", "--max-n", "'t5'"]
+    report = inspect("--nnodes", 2, "--uds", "s", "--max-n", 0, "--hf-overrides.model_type", "t5", "--swap-space", 4)
+    causes = ["--nnodes", "--uds", "--max-n", "'t5'"]
     assert all(cause in reason for cause, reason in zip(causes, report["refusals"], strict=True))
     assert [note.split()[0] for note in report["notes"]] == ["--swap-space"]
 
@@ -79,6 +80,55 @@ def test_an_override_that_nothing_reads_is_told(inspect):
     report = inspect("--hf-overrides", '{"max_len": 9, "max_position_embeddings": 99}')
     assert report["notes"] == ["--hf-overrides sets max_len, which this architecture does not read"]
     assert report["max_model_len"] == 99
+
+
+def test_the_sizes_of_a_pipeline_are_those_of_its_largest_rank(inspect, tiny):
+    tensors = load_file(tiny / "model.safetensors")
+    last = sum(each.nbytes for name, each in tensors.items() if "embed" not in name and ".0." not in name)
+    report = inspect("-pp", 2)
+    assert (report["ranks"], report["weight_bytes"]) == (2, last)
+    assert report["cache_bytes_per_token"] * 2 == inspect()["cache_bytes_per_token"]
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "words"),
+    [
+        ("llama", "-pp 3", "2 layers make at most 2 stages"),
+        ("gemma4_small", "-pp 2", "share a cache"),
+        ("glm_moe_dsa", "-pp 2", "or an indexer"),
+        ("llama", "-pp 2 --model-impl transformers", "does not support --pipeline-parallel-size"),
+        ("bert", "-pp 2", "for decoders"),
+        ("mixtral", "-tp 4 -ep --hf-overrides.num_local_experts 3", "one of this model's 3 experts"),
+    ],
+)
+def test_layouts_that_cannot_work_are_refused_by_name(tokenwire, tmp_path, family, flags, words):
+    if family == "bert":
+        (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    else:
+        tiny_model(family).config.save_pretrained(tmp_path)
+    ran = tokenwire("inspect", tmp_path, *flags.split())
+    assert ran.code == 2 and words in ran.out
+
+
+def test_expert_parallelism_with_nothing_to_split_is_a_note(inspect):
+    assert "one rank holds every expert" in inspect("-ep")["notes"][0]
+    assert "this model has no experts" in inspect("-ep", "-tp", 2)["notes"][0]
+
+
+def test_keys_that_nothing_reads_get_one_note(inspect, tmp_path):
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"trained_by": "me", "ep_size": 8, "top_p": 0.9}))
+    assert inspect()["notes"] == ["config.json sets trained_by, ep_size, which this architecture does not read"]
+
+
+def test_the_memory_of_recurrent_state_is_what_start_up_takes(tokenwire, inspect, tmp_path):
+    assert inspect()["state_bytes_per_sequence"] == 0
+    folder = tiny_checkpoint(tmp_path / "hybrid", "qwen3_next")
+    report = json.loads(tokenwire("inspect", folder, "--json", "--device", "cpu", "--max-num-seqs", 4).out)
+    runner = build_backend(EngineOptions(model=str(folder), device="cpu", threads=1, max_num_seqs=4)).worker.runner
+    assert report["state_slots"] == runner.num_states
+    assert report["state_slots"] * report["state_bytes_per_sequence"] == sum(each.nbytes for each in runner.caches[0])
+    assert "for 68 slots" in tokenwire("inspect", folder, "--max-num-seqs", 4).out
 
 
 def test_adapters_are_checked(inspect, tiny, tmp_path):

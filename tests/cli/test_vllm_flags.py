@@ -138,7 +138,7 @@ def test_spellings(line, expected):
         ("serve m --swap-sapce 4", "did you mean --swap-space?"),
         ("serve m --max-num 4", "did you mean --max-num-seqs or --max-num-batched-tokens"),
         ("serve m --frobnicate", "there is no flag --frobnicate"),
-        ("serve m -pp 2 --middleware a.B", "multiply that by this number\n--middleware is refused"),
+        ("serve m --prefill-context-parallel-size 2 --middleware a.B", "by this number\n--middleware is refused"),
         ("serve --api-key k m", "no model was given"),
         ("serve m --hf-overrides.a", "needs a value"),
         ("serve m --api-key.a 1", "takes no JSON"),

@@ -1,8 +1,10 @@
 """The life and death of a backend that is several processes."""
 
 import contextlib
+import multiprocessing
 import signal
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import pytest
@@ -10,6 +12,8 @@ import pytest
 from tests.support.processes import Server, backend, free_port, frontend, serve, wait_until
 from tests.support.stepping import assert_greedy, oracle_model, some_tokens
 from tests.support.tiny import tiny_adapter
+from tests.support.vision import noise_image, showing, tiny_vision_checkpoint
+from tokenwire import LLM, SamplingParams
 from tokenwire.client import Client
 
 pytestmark = pytest.mark.slow
@@ -85,8 +89,9 @@ def test_four_ranks_serve_experts_with_an_adapter_in_int8_and_sleep_when_idle(ch
     assert "CRITICAL" not in server.logs()
 
 
-def test_a_stream_outlives_a_killed_rank_and_the_other_backend_drains(checkpoint, started):
-    backends = [started(backend(checkpoint(), *split(2))) for _ in range(2)]
+@pytest.mark.parametrize("layout", ["-tp", "-pp"])
+def test_a_stream_outlives_a_killed_rank_and_the_other_backend_drains(checkpoint, started, layout):
+    backends = [started(backend(checkpoint(), layout, 2, "--threads", 1)) for _ in range(2)]
     with frontend(*backends) as front, Client(front.address) as client:
         wait_until(lambda: front.metric("ready_backends") == 2)
         ranks = {each: followers(each)[0] for each in backends}
@@ -161,3 +166,17 @@ def test_machines_with_different_flags_are_refused(checkpoint, started):
     started(node(port, 1, checkpoint(), *split(2), "--block-size", 32))
     assert first.wait() != 0
     assert "--block-size is 16 on rank 0 but 32 on rank 1" in first.logs()
+
+
+def replies_to_images(folder, stages):
+    chats = [showing("Look at", noise_image(56, 24), "and", noise_image(16, 40, seed=1)), showing("No image.")]
+    with LLM(folder, threads=1, pipeline_parallel_size=stages, max_num_batched_tokens=7) as llm:
+        results = llm.chat(chats, SamplingParams(seed=1, max_tokens=8, ignore_eos=True, logprobs=0), use_tqdm=False)
+    return [(list(each.outputs[0].token_ids), each.outputs[0].cumulative_logprob) for each in results]
+
+
+def test_the_llm_class_reads_images_through_stages(tmp_path):
+    tiny_vision_checkpoint(tmp_path, "qwen3_vl")  # its tower feeds the layers of both stages
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # a process joins one group
+        staged = process.submit(replies_to_images, tmp_path, 2)
+        assert replies_to_images(tmp_path, 1) == staged.result()

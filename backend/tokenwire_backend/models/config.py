@@ -46,6 +46,11 @@ _HARMLESS = re.compile(
     r"^(_|output_|summary_|init|unsloth|gradient_|freeze_|tune_)|drop|loss|jitter|_token_(id|index)$|"
     r"implementation|flash|^(layer_norm_eps|attention_softmax_in_fp32|full_attn_mod|mtp_.*|tie_encoder_decoder)$"
 )
+# Nearly every config has some of these, which older versions of transformers saved with their defaults.
+_BOILERPLATE = re.compile(
+    r"^_|_token_(id|index)$|_config$|_penalty$|^(model_type|auto_map|use_cache|pretraining_tp|cache_implementation|"
+    r"(max|min)_length|num_beam.*|num_return_sequences|temperature|top_[kp]|typical_p|do_sample|use_bfloat16)$"
+)
 
 
 class ModelConfig(JsonConfig):
@@ -132,6 +137,11 @@ class ModelConfig(JsonConfig):
         for key in self.unread():
             if _COMPUTATION.search(key) and not _HARMLESS.search(key):
                 self.refuse(key, "tokenwire would ignore that for this architecture. Remove it if it has no effect")
+
+    def unknown_keys(self) -> list[str]:
+        """Those that are left unread, though they are no boilerplate and no setting of transformers' own class."""
+        known = {*self._defaults, "transformers_version", "architectures"}
+        return [key for key in self.unread() if key not in known and not _BOILERPLATE.search(key)]
 
     def _read_heads(self) -> AttentionHeads:
         num_heads = self.count("num_attention_heads")
