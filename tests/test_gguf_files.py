@@ -107,6 +107,49 @@ def test_a_tokenizer_is_never_guessed(tmp_path, metadata, message):
         read_model_files(write_vocabulary(tmp_path / "m.gguf", tokens=["a", "b"], **metadata))
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("qwen35", "It|'S| camelCase| |1|2|3|4| (|x|)| 中文and| हिन्दी"),
+        ("glm4", "It|'S| camelCase| |123|4| (|x|)| 中文and| ह|िन|्द|ी"),
+        ("llama4", "It'S| camel|Case| |123|4| (|x|)| 中文and| हिन्दी"),
+        ("minimax-m2", "It'S| camel|Case| |123|4| (|x|)| 中文and| हिन्दी"),
+        ("kimi-k2", "It'S| camel|Case| |123|4| (|x|)| |中文|and| हिन्दी"),
+        ("deepseek-v3", "It|'S| camelCase| |123|4| (|x|)| |中文|and| हिन्दी"),
+        ("deepseek-llm", "It|'|S| camelCase| |1|2|3|4| (|x|)| |中文|and| |हिन्दी"),
+    ],
+)
+def test_each_way_to_split_text(tmp_path, name, words):
+    tokenizer, text = (
+        tokenizer_of(write_vocabulary(tmp_path / "m.gguf", model="gpt2", pre=name, tokens=["a"])),
+        words.replace("|", ""),
+    )
+    assert "|".join(text[start:end] for _, (start, end) in tokenizer.pre_tokenizer.pre_tokenize_str(text)) == words
+
+
+def test_gemma_4s_vocabulary_merges_as_listed_and_has_no_space_before_a_text(tmp_path):
+    tokens, types = ["<bos>", "<0x21>", "▁", "a", "b", "ab", "▁a"], [3, 6, 1, 1, 1, 1, 1]
+    settings = {"model": "gemma4", "merges": ["▁ a", "a b"], "bos_token_id": 0}
+    tokenizer = tokenizer_of(write_vocabulary(tmp_path / "m.gguf", tokens=tokens, token_type=types, **settings))
+    encoding = tokenizer.encode("ab ab!")
+    assert encoding.tokens == ["<bos>", "ab", "▁a", "b", "<0x21>"] and tokenizer.decode(encoding.ids) == "ab ab!"
+
+
+@pytest.mark.parametrize(
+    ("markup", "ends"),
+    [
+        ("<|end|>", "<|end|>"),
+        ("<|channel|> <|end|> <|call|> <|return|>", "<|call|> <|return|>"),
+        ("<|tool_call> <|tool_response> <turn|>", "<|tool_response> <turn|>"),
+        ("<|header_start|> <|eot|> <|eom|>", "<|eot|> <|eom|>"),
+    ],
+)
+def test_a_reply_ends_where_its_templates_turns_and_calls_do(tmp_path, markup, ends):
+    tokens = markup.split()
+    path = write_vocabulary(tmp_path / "m.gguf", model="gpt2", tokens=tokens, tokenizer__chat_template=markup)
+    assert [tokens[id] for id in read_model_files(path).eos_token_ids] == ends.split()
+
+
 def assert_rebuilt(tmp_path, tokenizer_json, architecture, **metadata):
     original, stored = Tokenizer.from_str(tokenizer_json), json.loads(tokenizer_json)
     tokens = [original.id_to_token(id) for id in range(original.get_vocab_size())]

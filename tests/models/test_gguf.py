@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from tests.support.commands import read_lines, write_lines
 from tests.support.commands import tokenwire as tokenwire
 from tests.support.engines import request, run
-from tests.support.gguf_files import gguf_checkpoint
+from tests.support.gguf_files import fuse, gguf_checkpoint
 from tests.support.quantized import oracle_folder
 from tests.support.stepping import Stepper, assert_greedy, oracle_logits, oracle_model, some_tokens
 from tests.support.tiny import VOCAB_SIZE, tiny_adapter, tiny_checkpoint
@@ -125,11 +125,8 @@ def test_k_quants_with_experts_and_an_adapter(write, tmp_path, kernels):
 
 def test_tensors_may_be_fused_or_experts_stored_apart(write):
     def regroup(tensors):
-        def fuse(name, *parts):
-            tensors[name] = numpy.concatenate([tensors.pop(part)[0] for part in parts], -2), "Q8_0"
-
-        fuse("blk.0.attn_qkv.weight", *(f"blk.0.attn_{x}.weight" for x in "qkv"))
-        fuse("blk.0.ffn_gate_up_exps.weight", "blk.0.ffn_gate_exps.weight", "blk.0.ffn_up_exps.weight")
+        fuse(tensors, "blk.0.attn_qkv.weight", *(f"blk.0.attn_{x}.weight" for x in "qkv"))
+        fuse(tensors, "blk.0.ffn_gate_up_exps.weight", "blk.0.ffn_gate_exps.weight", "blk.0.ffn_up_exps.weight")
         stack, kind = tensors.pop("blk.1.ffn_down_exps.weight")
         return tensors | {f"blk.1.ffn_down.{index}.weight": (each, kind) for index, each in enumerate(stack)}
 

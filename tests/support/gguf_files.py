@@ -11,6 +11,7 @@ import numpy
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.gguf_conversion import Conversion, head_dim
 from tests.support.quantized import oracle_folder
 from tokenwire._common.checkpoint import read_model_files
 
@@ -21,19 +22,24 @@ def gguf_checkpoint(path, base, types="F32", metadata=None, change=lambda tensor
     """`types` is every matrix's type, or a dict from a regular expression in its GGUF name to its type.
 
     `oracle_folder(path)` gets the checkpoint with the gguf package's dequantized weights. `change` may edit the dict
-    of each tensor's bytes and type. A value of `...` in `metadata` removes a key.
+    of each tensor's bytes and type. A value of `...` in `metadata` removes a key. If `metadata` has
+    `general.architecture` and that architecture's `block_count`, it is taken to hold all of its settings.
     """
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(base)
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    metadata = dict(metadata or {})
+    is_whole = f"{metadata.get('general.architecture')}.block_count" in metadata
+    architecture = (
+        metadata.pop("general.architecture") if is_whole else _ARCHITECTURES.get(config.model_type, config.model_type)
+    )
     tensors, rounded = _convert_tensors(base, config, architecture, {"": types} if isinstance(types, str) else types)
     shutil.copytree(base, oracle_folder(path), dirs_exist_ok=True)
     save_file(rounded, oracle_folder(path) / "model.safetensors")
 
     writer = gguf.GGUFWriter(path, architecture, **writer_settings)
-    settings = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
-    for key, value in (settings | _vocabulary(base, config) | (metadata or {})).items():
+    settings = {} if is_whole else {f"{architecture}.{key}": value for key, value in _settings(config).items()}
+    for key, value in (settings | _vocabulary(base, config) | metadata).items():
         if value is not None and value is not ...:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (data, kind) in change(tensors | _rope_tensors(config)).items():
@@ -46,27 +52,34 @@ def gguf_checkpoint(path, base, types="F32", metadata=None, change=lambda tensor
 
 
 def _convert_tensors(base, config, architecture, types):
-    [known] = (each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, stacks, rounded = gguf.get_tensor_name_map(known, config.num_hidden_layers), defaultdict(list), {}
-    for name, tensor in sorted(load_file(base / "model.safetensors").items()):
-        stacked = re.sub(r"experts\.\d+", "experts", name)
-        stacked = re.sub(r"model\.(layers\.\d+)\.block_sparse_moe\.experts", r"\1.feed_forward.experts", stacked)
-        stored = names.get_name(stacked, try_suffixes=(".weight", ".bias"))
-        quantized = tensor.ndim == 2 and "gate_inp" not in stored and "position" not in stored
-        kind = next(kind for pattern, kind in types.items() if re.search(pattern, stored)) if quantized else "F32"
-        transposed = ".c_" in name and tensor.ndim == 2
-        offset = int(architecture.startswith("gemma") and "norm" in name)
-        data = _quantize((tensor.T if transposed else tensor).float().contiguous().numpy() + offset, kind)
-        values = torch.tensor(gguf.dequantize(data, gguf.GGMLQuantizationType[kind])) - offset
-        rounded[name] = values.T.contiguous() if transposed else values
-        if architecture == "llama" and re.search(r"[qk]_proj", name):
-            heads = data.reshape(-1, 2, _head_dim(config) // 2, *data.shape[1:])
-            data = heads.swapaxes(1, 2).reshape(data.shape)
-        stacks[stored, kind].append(data)
-    tensors = {
-        name: (numpy.stack(parts) if "_exps" in name else parts[0], kind) for (name, kind), parts in stacks.items()
+    conversion, stacks, rounded = Conversion(config, architecture), defaultdict(list), {}
+    tensors = load_file(base / "model.safetensors")
+    for name in sorted(tensors, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(4), name)):
+        tensor = rounded[name] = tensors.pop(name).float()
+        for stored, piece in conversion.pieces(name, conversion.values(name, tensor)).items():
+            quantized = piece.ndim > 1 and not re.search(
+                r"gate_inp|position|conv1d|ssm_(a|d|norm.weight)$|bias", stored
+            )
+            kind = next(kind for pattern, kind in types.items() if re.search(pattern, stored)) if quantized else "F32"
+            data = _quantize(piece.contiguous().numpy().copy(), kind)
+            stacks[stored, kind, bool(re.search(r"experts\.\d", name))].append(data)
+            if kind != "F32":
+                values = torch.tensor(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
+                if piece is tensor:
+                    tensor.copy_(values)
+                else:
+                    places = conversion.pieces(name, torch.arange(tensor.numel()).view(tensor.shape))[stored]
+                    tensor.view(-1)[places] = values
+    converted = {
+        name: (numpy.stack(parts) if stacked else parts[0], kind) for (name, kind, stacked), parts in stacks.items()
     }
-    return tensors, rounded
+    return converted, rounded
+
+
+def fuse(tensors, name, *parts):
+    """Puts tensors of one type in one, as converters may."""
+    kind = tensors[parts[0]][1]
+    tensors[name] = numpy.concatenate([tensors.pop(part)[0] for part in parts], -2), kind
 
 
 def _quantize(values, kind):
@@ -74,18 +87,14 @@ def _quantize(values, kind):
     known = gguf.GGMLQuantizationType[kind]
     if kind not in ("Q4_K", "Q6_K"):
         return gguf.quantize(values, known)
-    shape = (len(values), values.shape[1] // 256, gguf.GGML_QUANT_SIZES[known][1])
-    blocks = numpy.random.default_rng(abs(int(values[0, 0] * 1e9))).integers(256, size=shape, dtype=numpy.uint8)
+    shape = (*values.shape[:-1], values.shape[-1] // 256, gguf.GGML_QUANT_SIZES[known][1])
+    blocks = numpy.random.default_rng(abs(int(values.flat[0] * 1e9))).integers(256, size=shape, dtype=numpy.uint8)
     halves = blocks.view(numpy.float16)
     if kind == "Q4_K":
         halves[..., :2] = values.std() / 250 * numpy.array([1, 7.5])
     else:
         halves[..., -1] = values.std() / 1400
-    return blocks.reshape(len(values), -1)
-
-
-def _head_dim(config):
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return blocks.reshape(*values.shape[:-1], -1)
 
 
 def _settings(config):
@@ -105,8 +114,8 @@ def _settings(config):
     scaled = rope["rope_type"] in ("linear", "yarn")
     return common | {
         "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": _head_dim(config),
-        "attention.value_length": _head_dim(config),
+        "attention.key_length": head_dim(config),
+        "attention.value_length": head_dim(config),
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "attention.sliding_window": get("sliding_window"),
         "attn_logit_softcapping": get("attn_logit_softcapping"),
@@ -115,7 +124,7 @@ def _settings(config):
         "expert_used_count": get("num_experts_per_tok"),
         "expert_feed_forward_length": get("moe_intermediate_size"),
         "rope.freq_base": float(rope["rope_theta"]),
-        "rope.dimension_count": int(_head_dim(config) * rope.get("partial_rotary_factor", 1)),
+        "rope.dimension_count": int(head_dim(config) * rope.get("partial_rotary_factor", 1)),
         "rope.scaling.type": rope["rope_type"] if scaled else None,
         "rope.scaling.factor": rope["factor"] if scaled else None,
         "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
@@ -127,9 +136,13 @@ def _rope_tensors(config):
 
     rope, factors = getattr(config, "rope_parameters", None) or {}, {}
     if rope.get("rope_type") == "llama3":
-        size = _head_dim(config)
+        size = head_dim(config)
         plain = torch.tensor([math.pow(rope["rope_theta"], -i / size) for i in range(0, size, 2)])
         factors = {"rope_freqs": (plain / ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]).tolist()}
+    elif config.model_type == "gemma4_text":
+        count = config.per_layer_config[config.num_hidden_layers - 1].head_dim // 2
+        turning = int(count * rope["full_attention"]["partial_rotary_factor"])
+        factors = {"rope_freqs": [1.0] * turning + [1e30] * (count - turning)}
     elif rope.get("rope_type") == "longrope":
         factors = {"rope_factors_long": rope["long_factor"], "rope_factors_short": rope["short_factor"]}
     return {f"{name}.weight": (numpy.array(values, numpy.float32), "F32") for name, values in factors.items()}

@@ -3,8 +3,8 @@
 Every name and shape is checked before the first read.
 """
 
-from itertools import accumulate
-from typing import NamedTuple
+import math
+import re
 
 import torch
 from torch import Tensor
@@ -15,23 +15,19 @@ from tokenwire.errors import SetupError
 from tokenwire_backend.weights.assembly import assemble_floats, assemble_quantized
 from tokenwire_backend.weights.formats.base import Layout
 from tokenwire_backend.weights.formats.ggml_blocks import GgmlLayout
-from tokenwire_backend.weights.formats.gguf import FLOAT_TYPES, GgufConfig
+from tokenwire_backend.weights.formats.gguf import FLOAT_TYPES, GgufConfig, StoredSlice
+from tokenwire_backend.weights.formats.gguf_order import GgufOrder
 from tokenwire_backend.weights.safetensors_files import DTYPES, first_few
-from tokenwire_backend.weights.specs import MatrixSpec, VectorSpec, WeightMap, WeightSlice
+from tokenwire_backend.weights.specs import MatrixSpec, VectorSpec, WeightMap
 from tokenwire_backend.weights.staging import StagingBuffer
 from tokenwire_kernels.weight import FusedWeight, Weight
-
-
-class _StoredRows(NamedTuple):
-    tensor: GgufTensor
-    first: int  # the slice's first row, counted through the tensor
 
 
 class GgufWeights:
     def __init__(self, config: GgufConfig, weights: WeightMap, dtype: torch.dtype, head_dim: int) -> None:
         self._config = config
         self._dtype = dtype
-        self._head_dim = head_dim
+        self._order = GgufOrder(config, head_dim)
         self._check(weights)
         self._staging = StagingBuffer(weights, dtype)
 
@@ -39,85 +35,107 @@ class GgufWeights:
         return self._config.expected_layouts(spec)
 
     def matrix(self, spec: MatrixSpec) -> Weight | FusedWeight:
-        if any(each.tensor.type not in FLOAT_TYPES for each in self._locate_all(spec, "weight")):
+        if spec.flipped:
+            heads = (self._read_slice(spec, 0, head).dequantize() for head in range(spec.experts))
+            is_stored_so = self._config.locate(spec, 0, 0).transposed
+            return Weight(torch.stack([(head if is_stored_so else head.T).to(self._dtype) for head in heads]))
+        if any(tensor.type not in FLOAT_TYPES for tensor in self._tensors_of(spec, "weight")):
             return assemble_quantized(spec, lambda *index: self._read_slice(spec, *index), self._dtype)
         return assemble_floats(spec, lambda *index: self._read_slice(spec, *index).codes, self._dtype, self._staging)
 
     def bias(self, spec: MatrixSpec) -> Tensor:
+        values = {tensor.name: torch.from_numpy(tensor.read_vector()) for tensor in self._tensors_of(spec, "bias")}
         parts = []
-        for each, (tensor, first) in zip(spec.slices, self._locate_all(spec, "bias"), strict=True):
-            parts.append(self._in_halves(each, torch.from_numpy(tensor.read_vector())[first : first + len(each.rows)]))
-        return torch.cat(parts)
+        for expert in range(spec.experts or 1):
+            for part in range(len(spec.slices)):
+                stored = self._config.locate(spec, part, expert, "bias")
+                first, count, order = self._span(spec, part, stored)
+                parts.append(values[stored.name][first : first + count][order])
+        return torch.cat(parts).view(spec.shape[:-1])
 
     def vector(self, spec: VectorSpec) -> Tensor:
-        values = torch.from_numpy(self._find(spec.name).read_vector())
-        # Gemma's checkpoints hold each norm's weight minus 1, and the converter adds that back.
+        tensor = self._vector_tensor(spec)
+        values = torch.from_numpy(tensor.read_vector()).view(spec.stored_shape)
+        if (order := self._order.of_rows(spec.name, spec.size)) is not None:
+            values = values[order]
+        if spec.name.endswith(".A_log"):  # stored as the rate of decay, which is -exp(A_log)
+            if not (values <= 0).all():
+                raise SetupError(f"{tensor.name} in {tensor.path} has a rate of decay that is not negative")
+            return (-values).log()
+        # Gemma's and Qwen3-Next's checkpoints hold a norm's weight minus 1, and the converter adds that back.
         return values - 1 if spec.name.endswith(".weight") and spec.identity == 0 else values
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         return 1.0, 1.0
 
     def _read_slice(self, spec: MatrixSpec, part: int, expert: int) -> Weight:
-        wanted, (tensor, first) = spec.slices[part], self._locate(spec, part, expert, "weight")
-        height, width = len(wanted.rows), wanted.shape[1]
-        data = self._in_halves(wanted, torch.from_numpy(tensor.read_rows(first, height)))
+        """It is the slice's transpose where the file holds that."""
+        wanted, stored = spec.slices[part], self._config.locate(spec, part, expert)
+        tensor, width = self._config.tensors[stored.name], stored.shape[-1]
+        first, count, order = self._span(spec, part, stored)
+        data = torch.from_numpy(tensor.read_rows(first, count))[order]
         if tensor.type in FLOAT_TYPES:
             weight = Weight(data.view(DTYPES[tensor.type]))
         else:
             layout = GgmlLayout(tensor.type)
-            blocks = data.view(layout.tensors(height, width)["blocks"].shape)
+            blocks = data.view(layout.tensors(len(data), width)["blocks"].shape)
             weight = layout.read({"blocks": blocks}, width, slice(None))
+        if stored.transposed:
+            return weight
+        weight = self._order.restore_columns(wanted.module, weight)
         return weight.columns(slice(wanted.columns.start, wanted.columns.stop))
 
-    def _in_halves(self, part: WeightSlice, rows: Tensor) -> Tensor:
-        """The converter orders Llama's queries and keys for a RoPE that rotates neighbours. Ours rotates halves."""
-        if self._config.architecture != "llama" or not part.module.endswith((".q_proj", ".k_proj")):
-            return rows
-        return torch.unflatten(rows, 0, (-1, self._head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    def _span(self, spec: MatrixSpec, part: int, stored: StoredSlice) -> tuple[int, int, Tensor | slice]:
+        """The first of the tensor's rows to read, how many, and which of those make the slice."""
+        order = self._order.of_rows(spec.slices[part].module, spec.slices[part].shape[0])
+        if order is None:
+            return stored.start + stored.rows.start, len(stored.rows), slice(None)
+        own = order[stored.rows.start : stored.rows.stop]
+        low, high = int(own.min()), int(own.max())
+        return stored.start + low, high - low + 1, own - low
 
-    def _find(self, name: str) -> GgufTensor:
-        if (tensor := self._config.find(name)) is None:
-            raise SetupError(f"{self._config.path} lacks {self._config.stored_name(name)}: the file is incomplete")
-        return tensor
-
-    def _locate(self, spec: MatrixSpec, part: int, expert: int, suffix: str) -> _StoredRows:
-        """Also checks the tensor's shape."""
-        wanted = spec.slices[part]
-        tensor = self._find(f"{wanted.module.format(expert)}.{suffix}")
-        (height, width), first = wanted.shape, wanted.rows.start
-        if "_qkv" in tensor.name or "_gate_up_" in tensor.name:
-            heights = {each.module: each.shape[0] for each in spec.slices}  # one module, if the model fuses them too
-            starts = dict(zip(heights, accumulate(heights.values(), initial=0), strict=False))
-            height, first = sum(heights.values()), first + starts[wanted.module]
-        shape: tuple[int, ...] = (height,) if suffix == "bias" else (height, width)
-        if "_exps." in tensor.name:
-            shape, first = (spec.experts, *shape), first + expert * height
-        _check_shape(tensor, shape)
-        return _StoredRows(tensor, first)
-
-    def _locate_all(self, spec: MatrixSpec, suffix: str) -> list[_StoredRows]:
+    def _tensors_of(self, spec: MatrixSpec, suffix: str) -> list[GgufTensor]:
         parts, experts = range(len(spec.slices)), range(spec.experts or 1)
-        return [self._locate(spec, part, expert, suffix) for part in parts for expert in experts]
+        slices = (self._config.locate(spec, part, expert, suffix) for part in parts for expert in experts)
+        return [self._find(name, shape) for name, shape in dict.fromkeys((each.name, each.shape) for each in slices)]
+
+    def _vector_tensor(self, spec: VectorSpec) -> GgufTensor:
+        name, shape = self._config.names.stored_name(spec.name), spec.stored_shape
+        if ".ssm_norm." in name and (tensor := self._config.tensors.get(name)):  # Mamba's has a row for each group
+            shape = tensor.shape if math.prod(tensor.shape) == spec.size else shape
+        return self._find(name, shape)
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
+        """The converter drops and adds dimensions of size 1."""
+        if (tensor := self._config.tensors.get(name)) is None:
+            raise SetupError(f"{self._config.path} lacks {name}: the file is incomplete")
+        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+            raise SetupError(
+                f"{name} in {tensor.path} has the shape {list(tensor.shape)}, but the metadata implies {list(shape)}"
+            )
+        return tensor
 
     def _check(self, weights: WeightMap) -> None:
         used = set(SETTING_TENSORS)
         for spec in weights.specs:
             if isinstance(spec, VectorSpec):
-                _check_shape(tensor := self._find(spec.name), (spec.size,))
-                used.add(tensor.name)
+                used.add(self._vector_tensor(spec).name)
             else:
                 for suffix in ("weight", "bias") if spec.bias else ("weight",):
-                    used.update(each.tensor.name for each in self._locate_all(spec, suffix))
-        # Ollama keeps Gemma 3's vision tower in the same file.
-        if extra := [name for name in self._config.tensors if name not in used and not name.startswith(("v.", "mm."))]:
+                    used.update(tensor.name for tensor in self._tensors_of(spec, suffix))
+        extra = [name for name in self._config.tensors if name not in used and not self._is_spare(name, used)]
+        if extra:
+            names = self._config.names.model_names()
+            unused = {stored for stored, name in names if re.search(weights.unused, f"{name}.weight")}
+            extra = [name for name in extra if name.rpartition(".")[0] not in unused]
+        if extra:
             raise SetupError(
                 f"{self._config.path} includes {first_few(extra)}, which the {self._config.architecture} architecture "
                 "has no use for here"
             )
 
-
-def _check_shape(tensor: GgufTensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise SetupError(
-            f"{tensor.name} in {tensor.path} has the shape {list(tensor.shape)}, but the metadata implies {list(shape)}"
-        )
+    def _is_spare(self, name: str, used: set[str]) -> bool:
+        """A layer that drafts tokens, a latent matrix in its second form, or a vision tower, which Ollama includes."""
+        if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) >= self._config.num_layers:
+            return int(block[1]) < self._config.num_blocks
+        return re.sub("attn_[kv]_b", "attn_kv_b", name) in used or name.startswith(("v.", "mm."))

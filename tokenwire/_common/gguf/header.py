@@ -43,13 +43,14 @@ class GgufTensor:
         return data.reshape(count, self.row_bytes)
 
     def read_vector(self) -> "numpy.ndarray":
-        """In fp32."""
+        """A small tensor of any shape, flat and in fp32."""
         import gguf
         import numpy
 
-        if len(self.shape) != 1 or self.type not in ("F32", "F16", "BF16"):
-            raise SetupError(f"{self.name} in {self.path} is {self.type} {list(self.shape)}, not a vector of floats")
-        return numpy.asarray(gguf.dequantize(self.read_rows(0, 1)[0], gguf.GGMLQuantizationType[self.type]))
+        if self.type not in ("F32", "F16", "BF16"):
+            raise SetupError(f"{self.name} in {self.path} has the type {self.type}, and must be floats")
+        data = self.read_rows(0, math.prod(self.shape[:-1])).ravel()
+        return numpy.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[self.type]))
 
 
 @dataclass(frozen=True)

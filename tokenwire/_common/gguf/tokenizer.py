@@ -4,11 +4,12 @@ A file holds the vocabulary, but only a name for the way that text is split befo
 lacks some of those names and falls back silently, so the pipeline is put together here.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tokenwire._common.gguf.header import GgufHeader
+from tokenwire._common.gguf.splitting import SPLITTINGS
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
 
@@ -24,48 +25,10 @@ _ENDS_OF_TURN = (
     "<end_of_turn>",
     "<|endoftext|>",
     "<|end_of_text|>",
+    "<|eot|>",
+    "<|eom|>",
+    "<turn|>",
 )
-
-
-class _Splitting(NamedTuple):
-    """How a byte-level tokenizer cuts text into the words that it merges within."""
-
-    pattern: str | None = None  # None is GPT-2's
-    single_digits: bool = False
-    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges
-    composes: bool = False  # text is put in Unicode's NFC first
-    adds_bos: bool = False  # unless the file says
-
-
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-
-
-def _by_letters(digits: str) -> str:
-    return "|".join([_CONTRACTION, _LEAD + r"\p{L}+", digits, _SYMBOLS + r"[\r\n]*", _SPACES])
-
-
-def _by_case(digits: str, ending: str = "") -> str:
-    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"]
-    return "|".join([*words, digits, _SYMBOLS + r"[\r\n/]*", _SPACES])
-
-
-_SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        ("default", "gpt-2", "phi-2", "mpt", "olmo"): _Splitting(),
-        ("smollm", "starcoder", "refact", "command-r", "exaone"): _Splitting(single_digits=True),
-        ("llama-bpe", "llama3", "llama-v3"): _Splitting(_by_letters(r"\p{N}{1,3}"), whole_words=True, adds_bos=True),
-        ("dbrx", "smaug-bpe"): _Splitting(_by_letters(r"\p{N}{1,3}")),
-        ("qwen2", "deepseek-r1-qwen"): _Splitting(_by_letters(r"\p{N}"), composes=True),
-        ("tekken", "pixtral"): _Splitting(_by_case(r"\p{N}"), whole_words=True, adds_bos=True),
-        ("gpt-4o",): _Splitting(_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
-    }.items()
-    for name in names
-}
-"""By `tokenizer.ggml.pre`."""
 
 
 def model_files(header: GgufHeader, generation_config: dict[str, Any]) -> ModelFiles:
@@ -92,7 +55,12 @@ def model_files(header: GgufHeader, generation_config: dict[str, Any]) -> ModelF
 def eos_token_ids(header: GgufHeader) -> list[int]:
     ids = {id for key in ("eos", "eot", "eom") if (id := _token_id(header, key)) is not None}
     tokens, templates = header.get("tokenizer.ggml.tokens", list, []), "".join(_chat_templates(header).values())
-    return sorted(ids | {tokens.index(text) for text in _ENDS_OF_TURN if text in templates and text in tokens})
+    ends = {text for text in _ENDS_OF_TURN if text in templates}
+    if "<|channel|>" in templates:  # in Harmony, <|end|> only closes one of a reply's messages
+        ends = (ends - {"<|end|>"}) | {"<|return|>", "<|call|>"}
+    if "<|tool_call>" in templates:  # Gemma 4 ends its calls by opening their results
+        ends.add("<|tool_response>")
+    return sorted(ids | {tokens.index(text) for text in ends if text in tokens})
 
 
 def _chat_templates(header: GgufHeader) -> dict[str, str]:
@@ -122,9 +90,10 @@ def _build_tokenizer(header: GgufHeader, tokens: list[str], types: list[int], sp
     vocabulary: dict[str, int] = {}
     for id, token in enumerate(tokens[:size]):
         vocabulary[token if token and token not in vocabulary else f"[PAD{id}]"] = id
-    builders = {"gpt2": _byte_level, "llama": _sentencepiece}
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
     if (builder := builders.get(header.require("tokenizer.ggml.model", str))) is None:
-        header.refuse("tokenizer.ggml.model", "only gpt2 and llama are read. Name the original model with --tokenizer")
+        reason = f"only {', '.join(builders)} are read. Name the original model with --tokenizer"
+        header.refuse("tokenizer.ggml.model", reason)
     tokenizer, adds_bos = builder(header, vocabulary, types, special)
 
     # Phi-3's own tokenizer drops the white space after its markers, which the file does not record.
@@ -156,22 +125,36 @@ def _byte_level(
     header: GgufHeader, vocabulary: dict[str, int], types: list[int], special: dict[str, str]
 ) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether it adds BOS by default."""
-    splitting = _SPLITTINGS.get(header.get("tokenizer.ggml.pre", str, "default"))
+    splitting = SPLITTINGS.get(header.get("tokenizer.ggml.pre", str, "default"))
     if splitting is None:
         header.refuse(
             "tokenizer.ggml.pre", "that way to split text is unknown. Name the original model with --tokenizer"
         )
-    merges = [tuple(merge.split(" ", 1)) for merge in header.get("tokenizer.ggml.merges", list, [])]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
+    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(header), ignore_merges=splitting.whole_words))
     steps = [pre_tokenizers.Digits(individual_digits=True)] if splitting.single_digits else []
     if splitting.pattern:
-        steps.append(pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
+        steps += [pre_tokenizers.Split(Regex(each), "isolated") for each in (*splitting.first, splitting.pattern)]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
     if splitting.composes:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer, splitting.adds_bos
+
+
+def _gemma4(
+    header: GgufHeader, vocabulary: dict[str, int], types: list[int], special: dict[str, str]
+) -> tuple[Tokenizer, bool]:
+    """SentencePiece's pieces, with listed merges and no space before a text."""
+    unknown = special.get("unk_token")
+    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(header), unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+    tokenizer.decoder = decoders.Sequence([decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
+    return tokenizer, True
+
+
+def _merges(header: GgufHeader) -> list[tuple[str, ...]]:
+    return [tuple(merge.split(" ", 1)) for merge in header.get("tokenizer.ggml.merges", list, [])]
 
 
 def _sentencepiece(
