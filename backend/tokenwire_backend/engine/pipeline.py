@@ -25,10 +25,10 @@ class PipelineScheduler(Scheduler):
 
     def __init__(self, *arguments: Any, num_stages: int, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
-        self._num_stages = num_stages
+        self.num_stages = num_stages
 
     def _decode(self, sequences: list[Sequence]) -> tuple[list[ScheduledChunk], int]:
-        share, plan, awaited = -(-len(sequences) // self._num_stages), list[ScheduledChunk](), False
+        share, plan, awaited = -(-len(sequences) // self.num_stages), list[ScheduledChunk](), False
         for sequence in sequences:
             if sequence.num_computed >= len(sequence.tokens):
                 awaited |= len(sequence.tokens) < sequence.max_len
