@@ -102,6 +102,7 @@ class Stepper:
         self.num_groups = len(self.model.cache_windows)
         generator = torch.Generator().manual_seed(0)
         self.table = torch.randperm(blocks * self.num_groups, generator=generator).view(4 * self.num_groups, -1)
+        self.table *= torch.tensor(self.model.layer_groups.scales).repeat_interleave(4)[:, None]
         self.caches = self.model.new_caches(blocks, BLOCK, dtype, num_states=4)
 
     def batch(self, chunks, rows=None, adapters=None):

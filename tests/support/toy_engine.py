@@ -8,6 +8,7 @@ state is that context again, which must equal the one in the blocks. So must wha
 import math
 import zlib
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -68,6 +69,7 @@ class ToyModel:
 
     def __init__(self, num_blocks, block_size, max_tokens, recurrent, windows):
         self.cache_windows = (Window(), *windows)
+        self.layer_groups = SimpleNamespace(scales=[1] * len(self.cache_windows))
         self.state_bytes = int(recurrent)
         self.states = {}
         self.hidden, self.inbox = torch.zeros(max_tokens, VOCAB + 1), torch.zeros(max_tokens, 1)

@@ -3,9 +3,12 @@
 The layers are cut into groups of one size, each with one kind of window. The groups share the same memory: a block
 holds some tokens for the layers of one group, and each group has its own block table. So a block that a window has left
 can serve any group of any sequence.
+
+Where one kind of layer caches a fraction of what another does, its groups have that many times the layers. Such a group
+has a scale: it sees each block as that many small ones, and its block table names the first of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _MAX_GROUPS = 16  # the host's work for each token grows with their number
@@ -21,12 +24,13 @@ class Window(NamedTuple):
         return position - position % self.size if self.chunked else max(position + 1 - self.size, 0)
 
 
-def group_layers(windows: Sequence[Window]) -> list[list[int]]:
+def group_layers(windows: Sequence[Window], scales: Mapping[Window, int] | None = None) -> list[list[int]]:
     """The layers' indices by group, those with no window first. A kind's last group may have places left empty."""
     kinds = [[index for index, each in enumerate(windows) if each == kind] for kind in sorted(set(windows))]
 
     def cut(size: int) -> list[list[int]]:
-        return [layers[start : start + size] for layers in kinds for start in range(0, len(layers), size)]
+        counts = [(layers, size * (scales[windows[layers[0]]] if scales else 1)) for layers in kinds]
+        return [layers[start : start + count] for layers, count in counts for start in range(0, len(layers), count)]
 
     sizes = [size for size in range(max(map(len, kinds)), 0, -1) if len(cut(size)) <= max(_MAX_GROUPS, len(kinds))]
     return cut(min(sizes, key=lambda size: size * len(cut(size))))

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from tokenwire.errors import SetupError
-from tokenwire_backend.cache.groups import Window, deal_layers, group_layers
+from tokenwire_backend.cache.groups import Window
 from tokenwire_backend.cache.spec import CacheSize, RecurrentStateSpec
 from tokenwire_backend.engine.request import Task
 from tokenwire_backend.layers import (
-    GroupedQueryAttention,
     Layer,
     LMHead,
     PagedAttention,
@@ -27,6 +26,7 @@ from tokenwire_backend.layers.context import NoOutputRows, StepContext, Workspac
 from tokenwire_backend.layers.images import StepImages
 from tokenwire_backend.models.classifier import Classifier
 from tokenwire_backend.models.config import ModelConfig
+from tokenwire_backend.models.shared_cache import LayerGroups
 from tokenwire_backend.weights.assembly import loaded_bytes
 from tokenwire_backend.weights.loader import WeightLoader
 from tokenwire_backend.weights.specs import MatrixSpec, WeightMap
@@ -59,6 +59,7 @@ class CausalLM(Layer):
     store: WeightStore  # once loaded
     hidden: Tensor  # after `run`, its first R rows are the final states of the batch's output rows
 
+    may_mix_shapes = False  # layers of different shapes may share blocks; block tables must then be scaled
     is_first_stage = is_last_stage = True
     inbox: Tensor  # after the first stage: `run` starts from its first T rows
     outbox: Tensor  # ahead of the last stage: `run` leaves its result in the first T rows
@@ -103,25 +104,17 @@ class CausalLM(Layer):
         return loaded_bytes(self.own_weights, stored.expected_layouts, dtype, stored.applied_at_load(quantization))
 
     @property
-    def layer_groups(self) -> list[list[PagedAttention]]:
-        """Empty, and no block is freed early, unless some layer has a window and all keep state of the same shape."""
-        if not (windows := self.cache_windows)[-1].size:
-            return []
-        layers = self.find(PagedAttention)
-        return [[layers[index] for index in group] for group in deal_layers(list(map(_window, layers)), windows)]
+    def layer_groups(self) -> LayerGroups:
+        return LayerGroups(self.walk_every_stage(), self.walk(), may_mix_shapes=self.may_mix_shapes)
 
     @property
     def cache_windows(self) -> tuple[Window, ...]:
-        """Of each group of layers. They are the same on every stage."""
-        everything = self.walk_every_stage()
-        windows = [_window(each.attention) for each in everything if isinstance(each, GroupedQueryAttention)]
-        if not any(window.size for window in windows) or len({layer.state() for layer in everything} - {None}) > 1:
-            return (Window(),)
-        return tuple(windows[group[0]] for group in group_layers(windows))
+        """Of each group of layers."""
+        return self.layer_groups.windows
 
     def cache_bytes_per_token(self, dtype: torch.dtype) -> int:
-        if groups := self.layer_groups:
-            return len(groups) * sum(each.state().bytes_per_token(dtype.itemsize) for each in max(groups, key=len))
+        if (groups := self.layer_groups).members:
+            return groups.bytes_per_token(dtype)
         return sum(state.bytes_per_token(dtype.itemsize) for layer in self.walk() if (state := layer.state()))
 
     @property
@@ -161,7 +154,8 @@ class CausalLM(Layer):
             layer.load(loader)
         self.store, self._workspace = loader.store, workspace
         self._stateful_layers = [layer for layer in layers if layer.state()]
-        for number, group in enumerate(self.layer_groups):
+        self._groups = self.layer_groups
+        for number, group in enumerate(self._groups.members):
             for member in group:
                 member.group = number
         self.hidden = workspace.buffer("output", self.config.hidden_size)
@@ -172,13 +166,9 @@ class CausalLM(Layer):
 
     def new_caches(self, num_blocks: int, block_size: int, dtype: torch.dtype, num_states: int = 0) -> list[Any]:
         """One for each layer with state. Groups share theirs, with `num_blocks` blocks for each group."""
-        kernels, groups = self._workspace.kernels, self.layer_groups
-        size = CacheSize(num_blocks * max(len(groups), 1), block_size, num_states)
-        if not groups:
-            return [layer.new_cache(kernels, size, dtype) for layer in self._stateful_layers]
-        shared = [layer.new_cache(kernels, size, dtype) for layer in max(groups, key=len)]
-        by_layer: dict[Layer, Any] = {layer: shared[place] for group in groups for place, layer in enumerate(group)}
-        return [by_layer[layer] for layer in self._stateful_layers]
+        kernels, size = self._workspace.kernels, CacheSize(num_blocks, block_size, num_states)
+        shared = self._groups.allocate(kernels, num_blocks, block_size, dtype) if self._groups.members else {}
+        return [shared.get(layer) or layer.new_cache(kernels, size, dtype) for layer in self._stateful_layers]
 
     def run(
         self,
@@ -194,7 +184,7 @@ class CausalLM(Layer):
         step = StepContext(
             self._workspace,
             batch,
-            dict(zip(self._stateful_layers, caches, strict=True)),
+            {layer: self._groups.view(layer, each) for layer, each in zip(self._stateful_layers, caches, strict=True)},
             last_stateful_layer=next(iter(self._last_stateful), None),
             may_drop_rows=self._may_drop_rows,
             slots_with_copies=slots_with_copies,
@@ -207,7 +197,3 @@ class CausalLM(Layer):
 
     def compute_logits(self, out: Tensor, hidden: Tensor, adapter_slots: Sequence[int] = ()) -> None:
         self.lm_head.compute_logits(self._workspace, out, hidden, adapter_slots)
-
-
-def _window(layer: PagedAttention) -> Window:
-    return Window(layer.window, layer.chunked)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from tokenwire_backend.cache.groups import Window
 from tokenwire_backend.layers import LMHead, PagedAttention, Scope, TokenEmbedding
 from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.models.pooling import saved_max_length
+from tokenwire_backend.models.shared_cache import LayerGroups
 
 
 class Encoder(CausalLM):
@@ -33,8 +33,8 @@ class Encoder(CausalLM):
         return min(self.max_positions, saved_max_length(self.config.location) or self.max_positions)
 
     @property
-    def cache_windows(self) -> tuple[Window, ...]:
-        return (Window(),)
+    def layer_groups(self) -> LayerGroups:
+        return LayerGroups([], [], may_mix_shapes=False)
 
     @property
     def attention_break_even(self) -> float:

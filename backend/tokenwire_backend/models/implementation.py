@@ -12,6 +12,7 @@ from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.models.fallback import TransformersConfig, TransformersModel
 from tokenwire_backend.models.overrides import override_config
+from tokenwire_backend.models.shared_cache import MIN_BLOCK_TO_MIX_SHAPES
 from tokenwire_backend.options import EngineOptions, ModelImpl
 
 
@@ -43,10 +44,12 @@ def build_model(config: ModelConfig, rank: int = 0, num_ranks: int = 1) -> Causa
 
 def build_share(config: ModelConfig, options: EngineOptions, stage: int, rank: int) -> CausalLM:
     """The layers of one rank of one stage, in the layout that the flags ask for."""
-    if isinstance(config, TransformersConfig):
-        return TransformersModel(config)
     ranks, stages = options.tensor_parallel_size, options.pipeline_parallel_size
-    model = registry.build_model(config, rank, ranks, whole_experts=options.enable_expert_parallel)
+    if isinstance(config, TransformersConfig):
+        model: CausalLM = TransformersModel(config)
+    else:
+        model = registry.build_model(config, rank, ranks, whole_experts=options.enable_expert_parallel)
+    model.may_mix_shapes = options.block_size >= MIN_BLOCK_TO_MIX_SHAPES
     if stages > 1:
         model.keep_stage(stage, stages)
     return model

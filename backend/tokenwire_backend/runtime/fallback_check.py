@@ -46,7 +46,7 @@ def _paged_logits(runner: ModelRunner, token_ids: list[int], dtype: torch.dtype)
             adapters=[-1],
             output_rows=list(range(stop - start)),
             num_samples=1,
-            table_updates=[(0, block, block) for block in range(num_blocks)],
+            table_updates=[(0, block, block) for block in range(num_blocks * len(runner.windows))],
         )
         runner.forward_locally(step)
         logits.append(runner.logits_locally(0, stop - start).clone())

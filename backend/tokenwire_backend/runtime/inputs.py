@@ -1,5 +1,6 @@
 """The model's input tensors. They never move, so recorded steps can be replayed on new contents."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,10 +48,20 @@ class StepShape(NamedTuple):
 
 class InputBuffers:
     def __init__(
-        self, device: Device, limits: StepLimits, num_groups: int = 1, *, recurrent: bool = False, encoder: bool = False
+        self,
+        device: Device,
+        limits: StepLimits,
+        scales: Sequence[int] = (1,),
+        *,
+        recurrent: bool = False,
+        encoder: bool = False,
     ) -> None:
-        """Each group of layers has its own rows of the block table, and so its own slots."""
-        self._num_groups = num_groups
+        """Each group of layers has its own rows of the block table, and so its own slots.
+
+        `scales` has an entry for each group, as in cache/groups.py.
+        """
+        self._num_groups = num_groups = len(scales)
+        self._scales = np.array(scales, dtype=np.int32)
         self._max_seqs = limits.max_seqs
         self._device = device
         self._recurrent = recurrent
@@ -102,6 +113,7 @@ class InputBuffers:
             if self._num_groups > 1:
                 updates[1], groups = np.divmod(updates[1], self._num_groups)
                 updates[0] += groups * self._max_seqs
+                updates[2] *= self._scales[groups]
             self._host_table[updates[0], updates[1]] = updates[2]
             rows, columns, blocks = self._device.upload(updates)
             self._table.index_put_((rows, columns), blocks)

@@ -73,9 +73,8 @@ class ModelRunner:
         self._eager = eager
         self._slots_with_copies: frozenset[int] = frozenset()
         self._output_adapters: list[int] = []  # of the last step
-        self._inputs = InputBuffers(
-            device, limits, len(self.windows), recurrent=self.num_states > 0, encoder=model.is_encoder
-        )
+        scales = model.layer_groups.scales if len(self.windows) > 1 else (1,)
+        self._inputs = InputBuffers(device, limits, scales, recurrent=self.num_states > 0, encoder=model.is_encoder)
         self._started: deque[StepInput] = deque()  # on the last stage: steps that it has yet to run
         self._ran_early: deque[tuple[Tensor, list[int]]] = deque()  # their `hidden` and adapters, until `finish`
         self._logits = torch.empty((self.max_logit_rows * self.is_last_stage, model.vocab_size), device=device.torch)
