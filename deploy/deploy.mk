@@ -9,7 +9,7 @@ CONDA_TOOLS := kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 e
 test-deploy: $(VENV)/.installed-dev deploy-tools
 	CRD_DIR='$(CRD_DIR)' $(BIN)/pytest tests/deploy --timeout 1800 $(ARGS)
 
-deploy-tools: $(TOOLS)/conda/.installed $(TOOLS)/prometheus/.installed $(TOOLS)/clients/.installed
+deploy-tools: $(TOOLS)/conda/.installed $(TOOLS)/prometheus/.installed $(TOOLS)/clients/.installed $(TOOLS)/router/.installed
 
 $(TOOLS)/conda/.installed: deploy/deploy.mk
 	@command -v micromamba >/dev/null || { echo "make test-deploy needs micromamba on the PATH"; exit 1; }
@@ -30,4 +30,9 @@ $(TOOLS)/prometheus/.installed:
 $(TOOLS)/clients/.installed: deploy/deploy.mk
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet 'tritonclient[grpc,http]==2.75.0' kserve==0.21.0 msgspec
+	@touch $@
+
+$(TOOLS)/router/.installed: deploy/deploy.mk
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet vllm-router==0.1.17
 	@touch $@

@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import trustme
 
+from tests.deploy import llm_services
 from tests.deploy.tools import (
     CHART,
     DEPLOY,
     EVERYTHING,
+    LAYOUTS,
     background,
     component_pod,
     find,
@@ -26,9 +28,12 @@ VARIANTS = {
     "defaults": [],
     "everything": [EVERYTHING],
     "across nodes": [EVERYTHING, {"backend": {"nodes": 2}}],
+    "split": [EVERYTHING, {"prefill": {"enabled": True}, "backend": {"kvCache": {"diskGiB": 10}}}],
+    "split across nodes": [EVERYTHING, LAYOUTS],
     "cpu": [{"backend": {"device": "cpu", "cache": {"existingClaim": "models"}}, "podSecurityContext": None}],
 }
 SOURCES = [*VARIANTS, *(path.stem for path in sorted(DEPLOY.glob("kserve/*.yaml")))]
+WITHOUT_PODS = ("runtime", "pod-monitor", *(source for source in SOURCES if source.startswith("llm-config")))
 BUILT_IN = ("v1", "apps/v1", "policy/v1", "networking.k8s.io/v1")
 
 
@@ -50,6 +55,8 @@ def pods_of(source):
                 yield spec[component]["labels"], component_pod(each, component)
         elif each["kind"] == "InferenceService":
             yield {}, runtime_pod(each)
+        elif each["kind"] == "LLMInferenceService":
+            yield from llm_services.pods(source, tls=True).values()
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +127,7 @@ def crds(kubeconfig):
     wait_until(lambda: not kubectl(kubeconfig, *wait, check=False).returncode)
 
 
-@pytest.mark.parametrize("source", [source for source in SOURCES if source not in ("runtime", "pod-monitor")])
+@pytest.mark.parametrize("source", [source for source in SOURCES if source not in WITHOUT_PODS])
 def test_built_in_kinds_are_accepted_and_pods_meet_the_restricted_standard(kubeconfig, source):
     objects = [each for each in objects_of(source) if each["apiVersion"] in BUILT_IN]
     for index, (labels, spec) in enumerate(pods_of(source)):
@@ -144,6 +151,8 @@ def test_custom_kinds_are_accepted(kubeconfig, crds, source):
         ("everything", "PrometheusRule", "for"),
         ("runtime", "ServingRuntime", "autoSelect"),
         ("one-pod", "InferenceService", "runtime"),
+        ("llm-config-multi-node", "LLMInferenceServiceConfig", "readinessProbe"),
+        ("llm-service", "LLMInferenceService", "baseRefs"),
     ],
 )
 def test_a_planted_typo_is_rejected(request, kubeconfig, source, kind, key):
@@ -154,6 +163,16 @@ def test_a_planted_typo_is_rejected(request, kubeconfig, source, kind, key):
     assert result.returncode and re.search(rf"unknown field \S*{key}x", result.stderr)
 
 
+@pytest.mark.parametrize("source", llm_services.SERVICES)
+def test_an_llm_inference_service_is_accepted_once_merged_with_its_config(kubeconfig, crds, source):
+    """KServe's controller makes this same dry run, since a config's own schema is looser."""
+    service = find(kserve(source), "LLMInferenceService")
+    spec = service["spec"]
+    for role, (_, pod) in llm_services.pods(source).items():
+        (spec["prefill"] if role == "prefill" else spec)["worker" if role == "worker" else "template"] = pod
+    assert "(server dry run)" in dry_run(kubeconfig, [service]).stdout
+
+
 def test_helm_installs_upgrades_and_removes_a_release_with_the_longest_name(kubeconfig):
     def helm(command, *arguments):
         return run("helm", command, "r" * 53, *arguments, f"--kubeconfig={kubeconfig}").stdout
@@ -161,6 +180,8 @@ def test_helm_installs_upgrades_and_removes_a_release_with_the_longest_name(kube
     assert "port-forward" in helm("install", CHART)
     helm("upgrade", CHART, "--set=backend.replicas=3,secrets.apiKey.value=key,model.name=org/other")
     assert kubectl(kubeconfig, "get", "deployments", "-o=jsonpath={.items[*].spec.replicas}").stdout == "3 2"
+    helm("upgrade", CHART, "--set=backend.replicas=3,prefill.enabled=true")
+    assert kubectl(kubeconfig, "get", "deployments", "-o=jsonpath={.items[*].spec.replicas}").stdout == "3 2 1"
     helm("uninstall")
 
 
@@ -170,6 +191,10 @@ def test_helm_installs_upgrades_and_removes_a_release_with_the_longest_name(kube
         ("backend.replica=2", "replica"),
         ("backend.device=tpu", "device"),
         ("model.name=", "name"),
+        ("backend.ranks=4,backend.pipelineStages=3", "backend.pipelineStages is 3, which does not divide the 4"),
+        ("backend.ranks=2,backend.pipelineStages=2,prefill.enabled=true,prefill.ranks=1", "prefill.pipelineStages"),
+        ("backend.kvCache.volume.hostPath.path=/kv", "diskGiB"),
+        ("prefill.kvCache.diskGB=1", "diskGB"),
         ("autoscaling.enabled=true", "monitoring.serviceMonitors"),
         ("secrets.apiKey.value=a,secrets.apiKey.existingSecret=b", "keep one"),
     ],
@@ -201,19 +226,48 @@ def test_only_frontends_reach_a_backends_grpc_port_and_they_see_only_pods_that_s
     pods = {labels["app.kubernetes.io/component"]: labels for labels, _ in pods_of(source)}
     pods["another release's frontend"] = pods["frontend"] | {"app.kubernetes.io/instance": "other"}
     policy = find(objects, "NetworkPolicy")["spec"]
-    rules = [
-        rule
-        for rule in policy["ingress"]
-        if any(each["port"] <= 50052 <= each.get("endPort", each["port"]) for each in rule["ports"])
-    ]
-    peers = [peer["podSelector"] for rule in rules for peer in rule["from"]]
     assert selects(policy["podSelector"], pods["backend"])
-    assert [name for name, labels in pods.items() if any(selects(peer, labels) for peer in peers)] == ["frontend"]
+    assert admitted(policy, 50052, pods) == {"frontend"}
     (headless,) = [each["spec"] for each in objects if each.get("spec", {}).get("clusterIP") == "None"]
     assert [name for name, labels in pods.items() if headless["selector"].items() <= labels.items()] == ["backend"]
 
 
-@pytest.mark.parametrize("source", ["everything", "across nodes"])
+def admitted(policy, port, pods):
+    """The names of the pods that the policy lets reach the port."""
+    rules = [r for r in policy["ingress"] if any(p["port"] <= port <= p.get("endPort", p["port"]) for p in r["ports"])]
+    peers = [peer["podSelector"] for rule in rules for peer in rule["from"]]
+    return {name for name, labels in pods.items() if any(selects(peer, labels) for peer in peers)}
+
+
+@pytest.mark.parametrize("source", ["split", "split across nodes"])
+def test_decode_backends_reach_prefill_backends_and_both_are_found_and_watched(source):
+    objects = objects_of(source)
+    pods = {labels["app.kubernetes.io/component"]: labels for labels, _ in pods_of(source)}
+    for pool, callers in (("backend", {"frontend"}), ("prefill", {"frontend", "backend"})):
+        policy = find(objects, "NetworkPolicy", pool)["spec"]
+        members = {name for name in pods if name.startswith(pool)}
+        assert {name for name, labels in pods.items() if selects(policy["podSelector"], labels)} == members
+        assert admitted(policy, 50052, pods) == callers
+        assert admitted(policy, 29500, pods) == (members if len(members) > 1 else set())
+        service = find(objects, "Service", pool)
+        assert [name for name, labels in pods.items() if service["spec"]["selector"].items() <= labels.items()] == [
+            pool
+        ]
+        assert selects(find(objects, "ServiceMonitor", pool)["spec"]["selector"], service["metadata"]["labels"])
+        assert selects(find(objects, "PodDisruptionBudget", pool)["spec"]["selector"], pods[pool])
+        jobs = re.search(r'job=~\\"(.*?)\\"', json.dumps(find(objects, "PrometheusRule")))[1]
+        assert re.fullmatch(jobs, service["metadata"]["name"])
+
+
+def test_only_kserves_decode_pods_pull_blocks_and_only_from_its_prefill_pods():
+    objects = kserve("llm-service-split")
+    pods = {role: labels for role, (labels, _) in llm_services.pods("llm-service-split").items()}
+    policy, peers = find(objects, "NetworkPolicy")["spec"], find(objects, "Service")["spec"]["selector"]
+    assert selects(policy["podSelector"], pods["prefill"]) and admitted(policy, 50053, pods) == {"decode"}
+    assert [role for role, labels in pods.items() if peers.items() <= labels.items()] == ["prefill"]
+
+
+@pytest.mark.parametrize("source", ["everything", "across nodes", "split", "split across nodes"])
 def test_the_autoscaler_alone_sets_the_number_of_backends(source):
     objects = objects_of(source)
     target = find(objects, "ScaledObject")["spec"]["scaleTargetRef"]

@@ -38,9 +38,21 @@ EVERYTHING = {
 }
 """Values that turn on every part of the chart."""
 
+LAYOUTS = {
+    "backend": {
+        "nodes": 2,
+        "ranks": 2,
+        "pipelineStages": 2,
+        "expertParallel": True,
+        "kvCache": {"hostMemoryGiB": 1.5, "diskGiB": 100, "volume": {"persistentVolumeClaim": {"claimName": "kv"}}},
+    },
+    "prefill": {"enabled": True, "ranks": 4, "pipelineStages": 1, "expertParallel": False, "kvCache": {"diskGiB": 0}},
+}
+"""Prefill apart from decode, each across nodes in its own way."""
+
 
 def tool(name):
-    folders = [TOOLS / "conda/bin", TOOLS / "prometheus/usr/bin", os.environ["PATH"]]
+    folders = [TOOLS / "conda/bin", TOOLS / "prometheus/usr/bin", TOOLS / "router/bin", os.environ["PATH"]]
     return shutil.which(name, path=os.pathsep.join(map(str, folders))) or pytest.fail(f"no {name}: make deploy-tools")
 
 
@@ -51,10 +63,10 @@ def run(name, *arguments, check=True, **settings):
 
 
 @contextlib.contextmanager
-def background(name, *arguments):
+def background(name, *arguments, **settings):
     """Gives a function that fails, with the program's output, if the program has ended."""
     with tempfile.TemporaryFile("a+") as log:
-        process = subprocess.Popen([tool(name), *map(str, arguments)], stdout=log, stderr=log)
+        process = subprocess.Popen([tool(name), *map(str, arguments)], stdout=log, stderr=log, **settings)
 
         def alive():
             if process.poll() is not None:

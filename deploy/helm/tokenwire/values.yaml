@@ -27,7 +27,8 @@ tls:
   # A Secret with tls.crt and tls.key: serves the public HTTP and gRPC ports over TLS.
   secretName: ""
   # A Secret with tls.crt, tls.key and ca.crt: mutual TLS between frontends and backends. The
-  # certificate must be good for both servers and clients, and hold the backend Service's name.
+  # certificate must be good for both servers and clients, and hold the backend Service's name,
+  # and with prefill.enabled the prefill Service's too.
   linkSecretName: ""
 
 # Seconds that replies may go on after a pod is told to stop. Grace periods follow from it.
@@ -62,6 +63,19 @@ backend:
   ranks: 1
   # Pods that together hold one replica. Above 1 the backend is a LeaderWorkerSet.
   nodes: 1
+  # Stages that the layers are split into. Each gets an equal part of ranks x nodes, for tensor
+  # parallelism. Where the network between nodes is slow, make it equal to nodes.
+  pipelineStages: 1
+  # Give each rank of a stage whole experts.
+  expertParallel: false
+  # Where blocks of the KV cache go when they leave the device. 0 turns a tier off.
+  kvCache:
+    # Add it to the memory in resources.
+    hostMemoryGiB: 0
+    diskGiB: 0
+    # The source of the disk's volume, such as {persistentVolumeClaim: {claimName: NAME}}. The default,
+    # an empty folder, outlives a restarted container but not its pod.
+    volume: {}
   # More flags of `tokenwire backend`, such as --max-model-len=8192.
   args: []
   env: []
@@ -89,16 +103,23 @@ backend:
   volumes: []
   volumeMounts: []
 
+# A second set of backends, which computes long prompts. Those above then decode. It has the values of
+# `backend`, and any of those but `cache` may be given here again, such as ranks, nodes or resources.
+prefill:
+  enabled: false
+  replicas: 1
+
 # Set it to null where the cluster assigns user ids, as OpenShift does.
 podSecurityContext: {runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
 
 disruptionBudget:
   enabled: true
-  # For each side.
+  # For the frontends, and for each set of backends.
   maxUnavailable: 1
 
 networkPolicy:
   # A backend checks no API key, so only this release's frontends may reach its gRPC port.
+  # Backends that decode may also reach that of a prefill backend.
   enabled: true
   # Peers that may scrape backends. Default: all.
   metricsFrom: []
@@ -113,7 +134,7 @@ monitoring:
   # For the operator's selectors.
   labels: {}
 
-# Scales backends. It needs KEDA and monitoring.serviceMonitors.
+# Scales backends, but not those of `prefill`. It needs KEDA and monitoring.serviceMonitors.
 autoscaling:
   enabled: false
   prometheusAddress: http://prometheus-operated.monitoring:9090

@@ -1,10 +1,29 @@
+{{/* The sets of backends as JSON: the values of each, by its component's name. */}}
+{{- define "tokenwire.pools" -}}
+{{- $pools := dict "backend" .Values.backend -}}
+{{- if .Values.prefill.enabled -}}
+{{- $prefill := mergeOverwrite (deepCopy .Values.backend) (deepCopy .Values.prefill) -}}
+{{- with dig "kvCache" "volume" dict .Values.prefill }}{{ $_ := set $prefill.kvCache "volume" . }}{{ end -}}
+{{- $_ := set $pools "prefill" $prefill -}}
+{{- end -}}
+{{- toJson $pools -}}
+{{- end }}
+
 {{/*
-A backend's pod template. Takes (list $ COMPONENT): "backend" for a pod that serves, and
-"backend-worker" for the other pods of a replica that spans nodes, which listen on no port.
+A backend's pod template. Takes (list $ COMPONENT): "backend" or "prefill" for a pod that serves, and the
+same with "-worker" for the other pods of a replica that spans nodes, which listen on no port.
 */}}
 {{- define "tokenwire.backendPod" -}}
 {{- $ := first . -}}
-{{- $side := $.Values.backend -}}
+{{- $pool := trimSuffix "-worker" (last .) -}}
+{{- $side := get (include "tokenwire.pools" $ | fromJson) $pool -}}
+{{- $ranks := mul $side.ranks $side.nodes -}}
+{{- if mod $ranks $side.pipelineStages -}}
+{{- fail (printf "%s.pipelineStages is %v, which does not divide the %d ranks of ranks x nodes" $pool $side.pipelineStages $ranks) -}}
+{{- end -}}
+{{- if and $side.kvCache.volume (not $side.kvCache.diskGiB) (eq $pool "backend") -}}
+{{- fail "backend.kvCache.volume needs backend.kvCache.diskGiB, the most that is kept on it" -}}
+{{- end -}}
 {{- $resources := deepCopy $side.resources -}}
 {{- if eq $side.device "cuda" }}{{ $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $side.ranks)) }}{{ end -}}
 {{- $claim := $side.cache.existingClaim | default ($side.cache.createClaim | ternary (printf "%s-cache" (include "tokenwire.name" $)) "") -}}
@@ -40,7 +59,24 @@ spec:
         - {{ printf "--revision=%s" . | quote }}
         {{- end }}
         - --device={{ $side.device }}
-        - --tensor-parallel-size={{ mul $side.ranks $side.nodes }}
+        - --tensor-parallel-size={{ div $ranks $side.pipelineStages }}
+        {{- if gt (int $side.pipelineStages) 1 }}
+        - --pipeline-parallel-size={{ $side.pipelineStages }}
+        {{- end }}
+        {{- if $side.expertParallel }}
+        - --enable-expert-parallel
+        {{- end }}
+        {{- if $.Values.prefill.enabled }}
+        - --role={{ eq $pool "prefill" | ternary "prefill" "decode" }}
+        {{- end }}
+        {{- with $side.kvCache.hostMemoryGiB }}
+        - --kv-offloading-size={{ . }}
+        {{- end }}
+        {{- with $side.kvCache.diskGiB }}
+        # The backend makes this folder itself, so it owns it and can keep it private.
+        - --kv-cache-dir=/kv-cache/blocks
+        - --kv-cache-dir-size={{ . }}
+        {{- end }}
         - --port=8001
         - --grpc-port=50052
         {{- include "tokenwire.sharedFlags" $ | nindent 8 }}
@@ -57,7 +93,7 @@ spec:
         {{- range $side.env }}
         - {{ toJson . }}
         {{- end }}
-      {{- if eq (last .) "backend" }}
+      {{- if eq (last .) $pool }}
       ports:
         - {name: http, containerPort: 8001}
         - {name: grpc, containerPort: 50052}
@@ -79,6 +115,9 @@ spec:
         - {name: tmp, mountPath: /tmp}
         - {name: cache, mountPath: /cache}
         - {name: shm, mountPath: /dev/shm}
+        {{- if $side.kvCache.diskGiB }}
+        - {name: kv-cache, mountPath: /kv-cache}
+        {{- end }}
         {{- if $.Values.tls.linkSecretName }}
         - {name: link, mountPath: /etc/tokenwire/link, readOnly: true}
         {{- end }}
@@ -93,6 +132,9 @@ spec:
     - {name: cache, emptyDir: {}}
     {{- end }}
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $side.sharedMemory }}}}
+    {{- if $side.kvCache.diskGiB }}
+    - {{ merge (dict "name" "kv-cache") ($side.kvCache.volume | default (dict "emptyDir" dict)) | toJson }}
+    {{- end }}
     {{- with $.Values.tls.linkSecretName }}
     - {name: link, secret: {secretName: {{ quote . }}}}
     {{- end }}

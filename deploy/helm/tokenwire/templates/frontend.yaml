@@ -37,7 +37,9 @@ spec:
           {{- include "tokenwire.container" (list . "frontend") | nindent 10 }}
           command: [tokenwire, frontend]
           args:
-            - --backend={{ $name }}-backend:50052
+            {{- range $pool, $_ := include "tokenwire.pools" . | fromJson }}
+            - --backend={{ $name }}-{{ $pool }}:50052
+            {{- end }}
             - --port=8000
             - --grpc-port=50051
             - --workers={{ $side.workers }}

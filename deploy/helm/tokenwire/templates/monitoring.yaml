@@ -1,7 +1,8 @@
 {{- $name := include "tokenwire.name" . }}
 {{- $monitoring := .Values.monitoring }}
+{{- $components := prepend (include "tokenwire.pools" . | fromJson | keys | sortAlpha) "frontend" }}
 {{- if $monitoring.serviceMonitors }}
-{{- range list "frontend" "backend" }}
+{{- range $components }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -30,7 +31,7 @@ metadata:
   {{- include "tokenwire.metadata" (list . "alerts") | nindent 2 }}
     {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- $scope := printf "namespace=%q, job=~\"%s-(frontend|backend)\"" .Release.Namespace $name }}
+  {{- $scope := printf "namespace=%q, job=~\"%s-(%s)\"" .Release.Namespace $name (join "|" $components) }}
   {{- .Files.Get "monitoring/alerts.yaml" | replace "job=~\".+\"" $scope | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard }}

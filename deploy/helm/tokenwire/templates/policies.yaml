@@ -1,5 +1,6 @@
+{{- $pools := include "tokenwire.pools" . | fromJson }}
 {{- if .Values.disruptionBudget.enabled }}
-{{- range list "frontend" "backend" }}
+{{- range prepend (keys $pools | sortAlpha) "frontend" }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -14,33 +15,41 @@ spec:
 {{- end }}
 {{- end }}
 {{- if .Values.networkPolicy.enabled }}
+{{- range $pool, $side := $pools }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  {{- include "tokenwire.metadata" (list . "backend") | nindent 2 }}
+  {{- include "tokenwire.metadata" (list $ $pool) | nindent 2 }}
 spec:
   podSelector: &backends
     matchLabels:
       app.kubernetes.io/name: tokenwire
-      app.kubernetes.io/instance: {{ quote .Release.Name }}
+      app.kubernetes.io/instance: {{ quote $.Release.Name }}
     matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [backend, backend-worker]}
+      - {key: app.kubernetes.io/component, operator: In, values: [{{ $pool }}, {{ $pool }}-worker]}
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 50052}]
       from:
         - podSelector:
             matchLabels:
-              {{- include "tokenwire.selector" (list . "frontend") | nindent 14 }}
+              {{- include "tokenwire.selector" (list $ "frontend") | nindent 14 }}
+        {{- if eq $pool "prefill" }}
+        # They pull the blocks that it has computed.
+        - podSelector:
+            matchLabels:
+              {{- include "tokenwire.selector" (list $ "backend") | nindent 14 }}
+        {{- end }}
     - ports: [{port: 8001}]
-      {{- with .Values.networkPolicy.metricsFrom }}
+      {{- with $.Values.networkPolicy.metricsFrom }}
       from: {{ toJson . }}
       {{- end }}
-    {{- if gt (int .Values.backend.nodes) 1 }}
+    {{- if gt (int $side.nodes) 1 }}
     # Ranks reach each other on ports that they choose.
     - ports: [{port: 1024, endPort: 50051}, {port: 50053, endPort: 65535}]
       from:
         - podSelector: *backends
     {{- end }}
+{{- end }}
 {{- end }}
