@@ -11,14 +11,14 @@ spec:
     containers:
       - name: main
         image: tokenwire-backend-cuda:0.1.0
-        # Blocks are pulled only from the pods of the headless Service NAME-prefill-peers.
+        # Blocks are pulled only from the pods of the headless Service NAME-prefill-peers. Each backend of a pod has a port.
         command:
           - /bin/bash
           - -c
           - |-
             eval "exec tokenwire serve /mnt/models \
               --served-model-name '{{ .Spec.Model.Name }}' 'publishers/{{ .ObjectMeta.Namespace }}/models/{{ .Spec.Model.Name }}' \
-              --port 8001 --vllm-metrics --role decode --kv-peers={{ .ObjectMeta.Name }}-prefill-peers \
+              --port 8001 --vllm-metrics --role decode --kv-peers={{ .ObjectMeta.Name }}-prefill-peers:50053-50116 \
               --shutdown-grace {{ shutdownTimeout .Spec.Template 15 }} {{ kvTransferConfig .Spec.KVCacheOffloading }} \
               {{ with .Spec.Parallelism }}--tensor-parallel-size {{ or .Tensor 1 }} --pipeline-parallel-size {{ or .Pipeline 1 }} --data-parallel-size {{ or .DataLocal 1 }}{{ if .Expert }} --enable-expert-parallel{{ end }}{{ end }} \
               {{ if .GlobalConfig.EnableTLS }}--enable-ssl-refresh --ssl-certfile /var/run/kserve/tls/tls.crt --ssl-keyfile /var/run/kserve/tls/tls.key{{ end }} \

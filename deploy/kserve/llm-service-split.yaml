@@ -1,4 +1,5 @@
-# Needs llm-config-split.yaml.
+# Needs llm-config-split.yaml. Give both halves the same tensor, pipeline and expert parallelism and the same kind of
+# GPU: blocks pass only between backends that compute alike.
 apiVersion: serving.kserve.io/v1alpha2
 kind: LLMInferenceService
 metadata:

@@ -5,16 +5,21 @@ pod has a loopback address of its own, which stands in for 0.0.0.0, so ports and
 """
 
 import contextlib
+import ctypes
+import fcntl
 import os
 import random
 import re
 import signal
+import socket
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from tests.deploy.images import image
 from tests.deploy.tools import tool
@@ -113,3 +118,18 @@ class Pod:
         env = {name: self.address if value == "0.0.0.0" else value for name, value in self._env.items()}
         words = [word.replace("0.0.0.0", self.address) for word in words]
         return subprocess.Popen([tool("bwrap"), *flags, "--", *words], env=env, stdin=subprocess.DEVNULL, **settings)
+
+
+@contextlib.contextmanager
+def private_network():
+    """torchrun's store listens on every interface, so it gets a network that has only loopback."""
+    libc, new_network = ctypes.CDLL(None), 0x40000000
+    with open("/proc/thread-self/ns/net") as outer:
+        if libc.unshare(new_network):
+            pytest.skip("needs the right to make a network namespace")
+        try:
+            with socket.socket() as control:
+                fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+            yield
+        finally:
+            assert libc.setns(outer.fileno(), new_network) == 0

@@ -78,12 +78,13 @@ def test_the_charts_layouts_give_each_set_of_backends_its_own_flags():
         assert started == options.tensor_parallel_size * options.pipeline_parallel_size
         assert started == group["size"] * container["resources"]["limits"]["nvidia.com/gpu"]
         mounts = [each["mountPath"] for each in container["volumeMounts"]]
-        assert ("/kv-cache" in mounts) == (options.kv_cache_dir == "/kv-cache/blocks")
+        assert ("/kv-cache" in mounts) == (options.kv_cache_dir == "/kv-cache")
+        assert "kv-cache" not in json.dumps(group["workerTemplate"]["spec"]["volumes"])
         found[options.role] = (
             (options.tensor_parallel_size, options.pipeline_parallel_size, options.enable_expert_parallel),
             (options.kv_offloading_size, options.kv_cache_dir and options.kv_cache_dir_size, options.max_model_len),
         )
-    assert found == {"decode": ((2, 2, True), (1.5, 100, 512)), "prefill": ((8, 1, False), (1.5, None, 512))}
+    assert found == {"decode": ((2, 2, True), (1.5, 100, 512)), "prefill": ((2, 2, True), (1.5, None, 256))}
 
     args, _ = parse(chart_words(find(objects, "Deployment")["spec"]["template"]["spec"]))
     services = [find(objects, "Service", name)["metadata"]["name"] for name in ("backend", "prefill")]
@@ -122,7 +123,7 @@ def test_an_llm_inference_service_gets_what_it_asks_for(shell_words, source, tls
         for probe in (each["httpGet"] for key, each in pod["containers"][0].items() if key.endswith("Probe")):
             assert (probe["port"], probe["scheme"]) == (front.port, "HTTPS" if tls else "HTTP")
         if role == "decode":
-            assert front.kv_peers == (find(kserve(source), "Service")["metadata"]["name"],)
+            assert front.kv_peers == (find(kserve(source), "Service")["metadata"]["name"] + ":50053-50116",)
 
 
 @pytest.mark.skipif(not PUBLISHED_LINES.exists(), reason="needs ../shared/cases")

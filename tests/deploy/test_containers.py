@@ -1,27 +1,24 @@
 """Each container's command, as rendered and with what KServe adds, starts, answers its probes and stops cleanly."""
 
 import base64
-import contextlib
-import ctypes
-import fcntl
 import json
 import shutil
-import socket
 import ssl
-import struct
 
 import httpx
 import pytest
 import trustme
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.images import image
-from tests.deploy.pods import Pod, new_address
+from tests.deploy.pods import Pod, new_address, private_network
 from tests.deploy.tools import EVERYTHING, component_pod, find, kserve, render, runtime_pod
 from tests.support import SMOL
 from tests.support.processes import wait_until
 from tests.support.tiny import tiny_checkpoint
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "temperature": 0}
+LONG_PROMPT = HI | {"messages": [{"role": "user", "content": "A prompt of many blocks. " * 30}]}
 LONG = {"prompt": "Once", "ignore_eos": True, "stream": True}
 
 
@@ -29,6 +26,12 @@ def chat(url, body=HI, path="/v1/chat/completions"):
     response = httpx.post(f"http://{url}{path}", json=body, trust_env=False, timeout=240)
     assert response.status_code == 200, response.text
     return response.json()
+
+
+def metric(url, name):
+    page = httpx.get(f"http://{url}/metrics", trust_env=False, timeout=60).text
+    samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+    return sum(sample.value for sample in samples if sample.name == f"tokenwire_{name}")
 
 
 def stream_through_stop(http, *pods, tokens=40):
@@ -47,9 +50,9 @@ def with_small_model(service):
     return json.loads(json.dumps(service).replace("meta-llama/Meta-Llama-3-8B-Instruct", SMOL))
 
 
-def tls_secret(folder, authority, name):
+def tls_secret(folder, authority, *names):
     folder.mkdir()
-    certificate = authority.issue_cert(name)
+    certificate = authority.issue_cert(*names)
     certificate.cert_chain_pems[0].write_to_path(folder / "tls.crt")
     certificate.private_key_pem.write_to_path(folder / "tls.key")
     authority.cert_pem.write_to_path(folder / "ca.crt")
@@ -98,27 +101,55 @@ def test_the_chart_serves_with_a_key_tls_on_both_links_and_a_template(tmp_path, 
             assert (frontend.wait(), backend.wait()) == (0, 0)
 
 
-@contextlib.contextmanager
-def private_network():
-    """torchrun's store listens on every interface, so it gets a network that has only loopback."""
-    libc, new_network = ctypes.CDLL(None), 0x40000000
-    with open("/proc/thread-self/ns/net") as outer:
-        if libc.unshare(new_network):
-            pytest.skip("needs the right to make a network namespace")
-        try:
-            with socket.socket() as control:
-                fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
-            yield
-        finally:
-            assert libc.setns(outer.fileno(), new_network) == 0
+def test_a_decode_pod_pulls_over_tls_and_a_new_prefill_pod_finds_its_blocks_on_the_volume(tmp_path):
+    values = {"model": {"name": "/mnt/models"}, "tls": {"linkSecretName": "link"}, "backend": {"device": "cpu"}}
+    objects = render(values, {"prefill": {"enabled": True, "kvCache": {"hostMemoryGiB": 0.1, "diskGiB": 0.1}}})
+    specs = {
+        name: find(objects, "Deployment", name)["spec"]["template"]["spec"]
+        for name in ("frontend", "backend", "prefill")
+    }
+    addresses = {name: new_address() for name in ("backend", "prefill")}
+    hosts = {find(objects, "Service", name)["metadata"]["name"]: address for name, address in addresses.items()}
+    link = {"/etc/tokenwire/link": tls_secret(tmp_path / "link", trustme.CA(), *hosts)}
+    volumes = link | {"/mnt/models": tiny_checkpoint(tmp_path / "model", max_position_embeddings=4096)}
+    for folder in ("kv", "later"):
+        (tmp_path / folder).mkdir()
+    kept = {"address": addresses["prefill"], "volumes": volumes | {"/kv-cache": tmp_path / "kv"}}
+
+    def wait_for(count):
+        wait_until(lambda: metric(frontend.url("http"), "ready_backends") == count)
+
+    with (
+        Pod(specs["frontend"], tmp_path, hosts=hosts, volumes=link) as frontend,
+        Pod(specs["backend"], tmp_path, address=addresses["backend"], volumes=volumes) as decode,
+    ):
+        with Pod(specs["prefill"], tmp_path, **kept) as prefill:
+            for pod in (prefill, decode, frontend):
+                pod.wait_ready()
+            wait_for(2)
+            reply = chat(frontend.url("http"), LONG_PROMPT)
+            most = reply["usage"]["prompt_tokens"] - 16
+            assert metric(decode.url("http"), "kv_transfer_tokens_total") >= most, decode.logs()
+            for pod in (prefill, decode):
+                pod.terminate()
+                assert pod.wait() == 0, pod.logs()
+        wait_for(0)
+        with Pod(specs["prefill"], tmp_path / "later", **kept) as prefill:
+            prefill.wait_ready()
+            wait_for(1)
+            again = chat(frontend.url("http"), LONG_PROMPT)
+            assert again["choices"] == reply["choices"]
+            assert again["usage"]["prompt_tokens_details"]["cached_tokens"] >= most
 
 
-def test_a_leader_and_a_worker_serve_one_model_and_drain_together(tmp_path):
-
-    objects = render({"model": {"name": "/mnt/models"}, "backend": {"device": "cpu", "nodes": 2}})
+@pytest.mark.parametrize(
+    ("family", "layout"), [("qwen3_moe", {"expertParallel": True}), ("llama", {"pipelineStages": 2})]
+)
+def test_a_leader_and_a_worker_serve_one_model_and_drain_together(tmp_path, family, layout):
+    objects = render({"model": {"name": "/mnt/models"}, "backend": {"device": "cpu", "nodes": 2} | layout})
     group = find(objects, "LeaderWorkerSet")["spec"]["leaderWorkerTemplate"]
     address, name = new_address(), find(objects, "Service", "backend")["metadata"]["name"]
-    model = {"/mnt/models": tiny_checkpoint(tmp_path / "model")}
+    model = {"/mnt/models": tiny_checkpoint(tmp_path / "model", family)}
     image("tokenwire-frontend"), image("tokenwire-backend-cpu")  # built while there is a network
 
     def member(template, index, **settings):

@@ -192,7 +192,7 @@ def test_helm_installs_upgrades_and_removes_a_release_with_the_longest_name(kube
         ("backend.device=tpu", "device"),
         ("model.name=", "name"),
         ("backend.ranks=4,backend.pipelineStages=3", "backend.pipelineStages is 3, which does not divide the 4"),
-        ("backend.ranks=2,backend.pipelineStages=2,prefill.enabled=true,prefill.ranks=1", "prefill.pipelineStages"),
+        ("prefill.enabled=true,prefill.ranks=2", "ranks"),
         ("backend.kvCache.volume.hostPath.path=/kv", "diskGiB"),
         ("prefill.kvCache.diskGB=1", "diskGB"),
         ("autoscaling.enabled=true", "monitoring.serviceMonitors"),

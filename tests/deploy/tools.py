@@ -46,9 +46,9 @@ LAYOUTS = {
         "expertParallel": True,
         "kvCache": {"hostMemoryGiB": 1.5, "diskGiB": 100, "volume": {"persistentVolumeClaim": {"claimName": "kv"}}},
     },
-    "prefill": {"enabled": True, "ranks": 4, "pipelineStages": 1, "expertParallel": False, "kvCache": {"diskGiB": 0}},
+    "prefill": {"enabled": True, "args": ["--max-model-len=256"], "kvCache": {"diskGiB": 0}},
 }
-"""Prefill apart from decode, each across nodes in its own way."""
+"""Prefill apart from decode, each across nodes."""
 
 
 def tool(name):

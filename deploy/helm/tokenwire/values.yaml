@@ -68,13 +68,13 @@ backend:
   pipelineStages: 1
   # Give each rank of a stage whole experts.
   expertParallel: false
-  # Where blocks of the KV cache go when they leave the device. 0 turns a tier off.
+  # The block store, which keeps prefixes beyond the device's cache. 0 turns a tier off.
   kvCache:
     # Add it to the memory in resources.
     hostMemoryGiB: 0
     diskGiB: 0
     # The source of the disk's volume, such as {persistentVolumeClaim: {claimName: NAME}}. The default,
-    # an empty folder, outlives a restarted container but not its pod.
+    # an empty folder, outlives a restarted container but not its pod. Backends may share one volume.
     volume: {}
   # More flags of `tokenwire backend`, such as --max-model-len=8192.
   args: []
@@ -104,7 +104,8 @@ backend:
   volumeMounts: []
 
 # A second set of backends, which computes long prompts. Those above then decode. It has the values of
-# `backend`, and any of those but `cache` may be given here again, such as ranks, nodes or resources.
+# `backend`, and most may be given here again, such as resources or kvCache. The device, the split over
+# ranks and `cache` may not: blocks pass only between backends that compute alike.
 prefill:
   enabled: false
   replicas: 1

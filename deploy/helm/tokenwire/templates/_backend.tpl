@@ -19,11 +19,13 @@ same with "-worker" for the other pods of a replica that spans nodes, which list
 {{- $side := get (include "tokenwire.pools" $ | fromJson) $pool -}}
 {{- $ranks := mul $side.ranks $side.nodes -}}
 {{- if mod $ranks $side.pipelineStages -}}
-{{- fail (printf "%s.pipelineStages is %v, which does not divide the %d ranks of ranks x nodes" $pool $side.pipelineStages $ranks) -}}
+{{- fail (printf "backend.pipelineStages is %v, which does not divide the %d ranks of ranks x nodes" $side.pipelineStages $ranks) -}}
 {{- end -}}
 {{- if and $side.kvCache.volume (not $side.kvCache.diskGiB) (eq $pool "backend") -}}
 {{- fail "backend.kvCache.volume needs backend.kvCache.diskGiB, the most that is kept on it" -}}
 {{- end -}}
+{{- /* The block store is on rank 0. */ -}}
+{{- $hasDisk := and $side.kvCache.diskGiB (eq (last .) $pool) -}}
 {{- $resources := deepCopy $side.resources -}}
 {{- if eq $side.device "cuda" }}{{ $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $side.ranks)) }}{{ end -}}
 {{- $claim := $side.cache.existingClaim | default ($side.cache.createClaim | ternary (printf "%s-cache" (include "tokenwire.name" $)) "") -}}
@@ -73,8 +75,7 @@ spec:
         - --kv-offloading-size={{ . }}
         {{- end }}
         {{- with $side.kvCache.diskGiB }}
-        # The backend makes this folder itself, so it owns it and can keep it private.
-        - --kv-cache-dir=/kv-cache/blocks
+        - --kv-cache-dir=/kv-cache
         - --kv-cache-dir-size={{ . }}
         {{- end }}
         - --port=8001
@@ -115,7 +116,7 @@ spec:
         - {name: tmp, mountPath: /tmp}
         - {name: cache, mountPath: /cache}
         - {name: shm, mountPath: /dev/shm}
-        {{- if $side.kvCache.diskGiB }}
+        {{- if $hasDisk }}
         - {name: kv-cache, mountPath: /kv-cache}
         {{- end }}
         {{- if $.Values.tls.linkSecretName }}
@@ -132,7 +133,7 @@ spec:
     - {name: cache, emptyDir: {}}
     {{- end }}
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $side.sharedMemory }}}}
-    {{- if $side.kvCache.diskGiB }}
+    {{- if $hasDisk }}
     - {{ merge (dict "name" "kv-cache") ($side.kvCache.volume | default (dict "emptyDir" dict)) | toJson }}
     {{- end }}
     {{- with $.Values.tls.linkSecretName }}
