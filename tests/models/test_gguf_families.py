@@ -21,8 +21,9 @@ from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_to
 from tests.support.tiny import FAMILIES, tiny_adapter, tiny_checkpoint
 from tokenwire._common.checkpoint import read_config_json
 from tokenwire.errors import SetupError
-from tokenwire_backend.models import build_model, read_config
+from tokenwire_backend.models import read_config
 from tokenwire_backend.models.loader import open_checkpoint
+from tokenwire_backend.models.registry import build_model
 
 TOKENS = some_tokens(40)
 METADATA = json.loads((Path(__file__).parent / "gguf_metadata.json").read_text())
@@ -119,11 +120,12 @@ def assert_agrees(path, kernels=None):
     assert_close(Stepper(path, kernels).logits([TOKENS])[0], expected, atol=2e-4, rtol=0)
 
 
-def assert_a_rank_reads_the_checkpoints_matrices(path):
-    models = {each: build_model(read_config(each), 1, 2) for each in (path, oracle_folder(path))}
+def assert_a_rank_reads_the_checkpoints_matrices(path, **layout):
+    models = {each: build_model(read_config(each), 1, 2, **layout) for each in (path, oracle_folder(path))}
     ours, theirs = (open_checkpoint(model, each, torch.float32) for each, model in models.items())
     for spec in models[path].weight_map.matrices():
         assert torch.equal(ours.matrix(spec).dequantize(), theirs.matrix(spec).dequantize()), spec.slices[0].module
+        assert not spec.bias or torch.equal(ours.bias(spec), theirs.bias(spec))
 
 
 @pytest.mark.parametrize("name", METADATA)
@@ -132,6 +134,10 @@ def test_a_family_gives_the_logits_of_its_dequantized_weights(write, name, cpu_k
     assert_agrees(path, cpu_kernels)
     assert_a_rank_reads_the_checkpoints_matrices(path)
     assert "not applied" not in caplog.text and read_config(path).dtype == torch.bfloat16
+
+
+def test_a_rank_reads_its_own_whole_experts(write):
+    assert_a_rank_reads_the_checkpoints_matrices(write("gpt_oss"), whole_experts=True)
 
 
 @pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3", "nemotron_h"])

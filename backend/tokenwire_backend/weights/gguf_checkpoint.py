@@ -46,7 +46,7 @@ class GgufWeights:
     def bias(self, spec: MatrixSpec) -> Tensor:
         values = {tensor.name: torch.from_numpy(tensor.read_vector()) for tensor in self._tensors_of(spec, "bias")}
         parts = []
-        for expert in range(spec.experts or 1):
+        for expert in spec.held:
             for part in range(len(spec.slices)):
                 stored = self._config.locate(spec, part, expert, "bias")
                 first, count, order = self._span(spec, part, stored)
