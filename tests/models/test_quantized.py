@@ -19,6 +19,7 @@ from tests.support.quantized import (
     oracle_folder,
     restyle,
     set_quantization,
+    with_activation_order,
 )
 from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_tokens
 from tests.support.tiny import tiny_adapter, tiny_checkpoint
@@ -120,18 +121,7 @@ def test_experts_that_are_not_quantized_alike_become_floats(compress, caplog):
 
 
 def test_activation_order(compress, kernels):
-    """compressed-tensors no longer writes it, so the inputs of each down projection are shuffled here."""
-    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
-
-    folder, order = compress(scheme(num_bits=4, group_size=32)), torch.randperm(256, generator=torch.manual_seed(0))
-    name = "model.layers.1.mlp.down_proj.weight"
-
-    def shuffle(tensors):
-        codes = unpack_from_int32(tensors[f"{name}_packed"], 4, (128, 256))[:, order]
-        return tensors | {f"{name}_packed": pack_to_int32(codes, 4), f"{name}_g_idx": (order // 32).int()}
-
-    rewrite(oracle_folder(folder), lambda tensors: tensors | {name: tensors[name][:, order]})
-    assert_agrees(rewrite(folder, shuffle), kernels)
+    assert_agrees(with_activation_order(compress(scheme(num_bits=4, group_size=32)), 32), kernels)
 
 
 @pytest.mark.parametrize(

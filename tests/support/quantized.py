@@ -69,6 +69,23 @@ def restyle(folder, renames, change=lambda name, tensor: tensor, **config):
     return set_quantization(folder, config or None)
 
 
+def with_activation_order(folder, group_size):
+    """compressed-tensors no longer writes it, so this shuffles the inputs of each 4-bit matrix, and of its oracle."""
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+
+    tensors, floats = (load_file(each / "model.safetensors") for each in (folder, oracle_folder(folder)))
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in floats.items():
+        if f"{name}_packed" in tensors:
+            order = torch.randperm(weight.shape[1], generator=generator)
+            codes = unpack_from_int32(tensors[f"{name}_packed"], 4, weight.shape)[:, order]
+            tensors |= {f"{name}_packed": pack_to_int32(codes, 4), f"{name}_g_idx": (order // group_size).int()}
+            floats[name] = weight[:, order]
+    save_file(tensors, folder / "model.safetensors")
+    save_file(floats, oracle_folder(folder) / "model.safetensors")
+    return folder
+
+
 def as_modelopt(folder, **quantization):
     """From compressed-tensors. ModelOpt's global scale multiplies, and only hf_quant_config.json names the format."""
     renames = {"weight_packed": "weight", "weight_global_scale": "weight_scale_2", "input_global": "input"}
