@@ -5,6 +5,7 @@ import http.server
 import json
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import httpx
@@ -14,7 +15,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from tests.support import ROOT
-from tests.support.processes import backend, frontend, serve, wait_until
+from tests.support.processes import Server, backend, frontend, serve, wait_until
 from tests.support.vision import IMAGE, data_url, file_of, noise_image, showing, tiny_vision_checkpoint
 from tokenwire import LLM, SamplingParams
 from tokenwire._common.replies import join
@@ -91,7 +92,7 @@ def test_every_api_shows_the_model_the_same_image(server):
 
 
 def test_bad_images_get_a_400_that_names_their_message(server):
-    for data in (b"not an image", FILE[:-60]):
+    for data in (b"not an image", b"", *(file_of(noise_image(40, 24), kind)[:-60] for kind in ("PNG", "JPEG", "WEBP"))):
         response = post(server, [*showing("Hi"), {"role": "assistant", "content": "Hi"}, *showing(data)])
         assert response.status_code == 400 and "messages[2]" in response.text
     assert "--max-images" in post(server, showing(FILE, FILE, FILE)).text
@@ -133,6 +134,19 @@ def test_a_stream_with_an_image_outlives_its_backend(folder, tmp_path):
         wait_until(lambda: os.path.lexists(held))
         next(each for each in backends if each.process.pid == int(os.readlink(held))).kill()
         assert join(stream).choices[0].token_ids == expected and server.metric("failovers_total") == 1
+
+
+def test_other_streams_take_steps_while_an_image_is_encoded(folder, tmp_path):
+    busy, settings = tmp_path / "busy", {"max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
+    flags = ("backend", folder, "--threads", 1, "--port", 0, "--grpc-port", 0)
+    slow = Server("tests.support.busy_tower", *flags, env={"BUSY_FILE": str(busy)})
+    with ThreadPoolExecutor(1) as pool, slow, frontend(slow) as server, Client(server.address) as client:
+        with_image = pool.submit(post, server, CHAT)
+        wait_until(busy.exists)
+        assert len(join(client.stream(showing("Hi"), **settings)).choices[0].token_ids) == 24
+        assert not with_image.done()
+        busy.unlink()
+        assert with_image.result().status_code == 200
 
 
 def test_smolvlm_describes_a_picture_in_transformers_words():

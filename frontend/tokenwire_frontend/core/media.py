@@ -61,10 +61,12 @@ def _check_allowed(url: URL, allowed_hosts: Sequence[str], field: str) -> None:
 async def _read_body(response: aiohttp.ClientResponse, field: str) -> bytes:
     if response.status != 200:
         raise _not_fetched(f"its server answered {response.status}", field)
+    if (response.content_length or 0) > MAX_IMAGE_BYTES:
+        raise too_many_bytes(field)
     body = bytearray()
     async for chunk in response.content.iter_any():
         body += chunk
-        if max(len(body), response.content_length or 0) > MAX_IMAGE_BYTES:
+        if len(body) > MAX_IMAGE_BYTES:
             raise too_many_bytes(field)
     return bytes(body)
 
