@@ -1,14 +1,17 @@
 """Two `tokenwire serve` behind the real `vllm-router`. Every reply must equal the one that a server gives directly."""
 
 import contextlib
+import itertools
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
 import pytest
 
+from tests.deploy.pods import private_network
 from tests.deploy.tools import background, run
 from tests.support.endpoint_picker import scrape_as_picker
 from tests.support.processes import free_port, serve, wait_until
@@ -138,3 +141,32 @@ def test_its_prefill_and_decode_mode_moves_blocks_and_changes_no_token(model, se
             length = servers[0].metric("prompt_tokens_total") - counted
             assert decode.metric("kv_transfer_tokens_total") - before == (length - 1) // 16 * 16 > 400
         assert prefill.metric("generation_tokens_total") <= 4
+
+
+def test_kv_aware_finds_the_server_that_has_a_prefix_by_its_cache_events(model):
+    """A publisher listens on every interface, so this gets a network that has only loopback."""
+    with private_network(), contextlib.ExitStack() as stack:
+        servers, sources = [], []
+        for port in (5557, 5567):
+            events = {"enable_kv_cache_events": True, "endpoint": f"tcp://*:{port}", "encoding": "map"}
+            servers.append(serve(model, *FLAGS, "--kv-events-config", json.dumps(events)))
+            stack.callback(servers[-1].stop)
+            sources.append(f"--kv-event-source={servers[-1].url}=tcp://127.0.0.1:{port}")
+        for server in servers:
+            server.wait_ready()
+        flags = ["--policy=kv_aware", "--kv-event-model=tiny", *sources, "--worker-urls"]
+        url = stack.enter_context(router(*flags, *(each.url for each in servers)))
+        prompts = (f"{index} is how this prompt begins. " * 10 for index in itertools.count())
+
+        def follows(holder, chat):
+            """Only the events can tell the router of a prompt that did not pass through it."""
+            prompt = next(prompts)
+            generate(holder.url, prompt, chat=chat, stream=False)
+            time.sleep(0.3)
+            before = served([holder])
+            generate(url, prompt + "And more.", chat=chat, stream=False)
+            return served([holder]) != before
+
+        # Events that were sent before it subscribed are lost. By chance, this would hold once in 4,096 rounds.
+        cases = [(holder, chat) for holder in servers for chat in (False, True)] * 3
+        assert any(all(follows(*case) for case in cases) for _ in range(4))
