@@ -57,7 +57,8 @@ class ModelRunner:
         self.windows = model.cache_windows  # of each group of layers
         self.is_last_stage = group.stage == group.num_stages - 1
         self.num_states = 0  # slots of recurrent state
-        if largest_state := group.all_reduce_max(model.state_bytes):  # a stage may have none
+        largest_state = group.all_reduce_max(model.state_bytes) if group.num_stages > 1 else model.state_bytes
+        if largest_state:  # though this stage may have none
             own = count_state_slots(device, limits, model.state_bytes) if model.state_bytes else _NO_LIMIT
             self.num_states = group.all_reduce_min(own)
             if group.rank == 0:
