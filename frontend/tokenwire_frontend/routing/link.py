@@ -8,6 +8,7 @@ to another backend therefore never gets a stale token from this one.
 import asyncio
 import itertools
 import logging
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
@@ -281,4 +282,6 @@ class BackendLink:
 
     @property
     def _label(self) -> str:
+        if replica := re.search(r"/backend-(\d+)/[^/]+$", self.address):
+            return f"process {replica[1]}"
         return "process" if self.is_local else self.address

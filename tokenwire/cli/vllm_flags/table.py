@@ -66,7 +66,7 @@ _HONOURED: tuple[Rule, ...] = (
     Translated("as --gpu-memory-utilization", "--device-memory-utilization=", same_as("gpu_memory_utilization")),
     Translated("as --num-speculative-tokens", "--spec-tokens=", same_as("num_speculative_tokens")),
     Translated(
-        "its kv_role as --role, and OffloadingConnector as --kv-offloading-size",
+        "its kv_role as --role, and OffloadingConnector as --kv-offloading-size and --kv-cache-dir",
         "--kv-transfer-config=",
         translators.kv_transfer_config,
     ),

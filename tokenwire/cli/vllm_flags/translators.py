@@ -96,8 +96,8 @@ def kv_transfer_config(text: str, tell: Tell) -> dict[str, Any]:
     extra = extra if isinstance(extra, dict) else {}
     if connector == "MultiConnector" and isinstance(parts := extra.get("connectors"), list):
         return {name: value for part in parts for name, value in kv_transfer_config(json.dumps(part), tell).items()}
-    if connector == "OffloadingConnector" and isinstance(size := extra.get("cpu_bytes_to_use"), int | float):
-        return {"kv_offloading_size": str(size / 2**30)}
+    if connector == "OffloadingConnector":
+        return _offloading(extra, tell)
     if not isinstance(role, str) or role not in _KV_ROLES:
         raise SetupError(f"its kv_role must be one of {', '.join(_KV_ROLES)}")
     if role == "kv_both" and "Nixl" not in connector:
@@ -105,6 +105,22 @@ def kv_transfer_config(text: str, tell: Tell) -> dict[str, Any]:
         return {}
     tell("moves blocks over gRPC, or as --kv-transfer says, and pulls them only from the servers in --kv-peers")
     return dict(_KV_ROLES[role])
+
+
+def _offloading(settings: dict[str, Any], tell: Tell) -> dict[str, Any]:
+    options = {}
+    if (size := settings.pop("cpu_bytes_to_use", None)) is not None:
+        if not re.fullmatch(r"\d{1,20}(\.\d*)?", str(size)):
+            raise SetupError("its cpu_bytes_to_use must be a number of bytes")
+        options["kv_offloading_size"] = str(float(size) / 2**30)
+    match settings.get("secondary_tiers"):
+        case [{"type": "fs", "root_dir": str(folder)}, *others]:
+            options["kv_cache_dir"] = folder
+            del settings["secondary_tiers"]
+            settings |= {"the later secondary_tiers": others} if others else {}
+    if settings:
+        tell(f"leaves out {', '.join(settings)}: see --kv-offloading-size and --kv-cache-dir")
+    return options
 
 
 def speculative_config(text: str, tell: Tell) -> dict[str, Any]:
