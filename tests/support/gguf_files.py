@@ -58,7 +58,7 @@ def _convert_tensors(base, config, architecture, types):
         tensor = rounded[name] = tensors.pop(name).float()
         for stored, piece in conversion.pieces(name, conversion.values(name, tensor)).items():
             quantized = piece.ndim > 1 and not re.search(
-                r"gate_inp|position|conv1d|ssm_(a|d|norm.weight)$|bias", stored
+                r"gate_inp|position|token_types|conv1d|ssm_(a|d|norm.weight)$|bias", stored
             )
             kind = next(kind for pattern, kind in types.items() if re.search(pattern, stored)) if quantized else "F32"
             data = _quantize(piece.contiguous().numpy().copy(), kind)

@@ -7,7 +7,7 @@ import functools
 import logging
 from collections.abc import Callable
 
-from tokenwire._common.gguf import decoders, deepseek, gemma, recurrent
+from tokenwire._common.gguf import decoders, deepseek, encoders, gemma, recurrent
 from tokenwire._common.gguf.header import GgufHeader
 from tokenwire._common.gguf.settings import Config, Settings
 from tokenwire._common.gguf.tokenizer import eos_token_ids
@@ -52,6 +52,7 @@ ARCHITECTURES: dict[str, Callable[[Settings, Config], Config]] = {
     "gemma4": gemma.gemma4,
     "phi3": decoders.phi3,
     "gpt2": decoders.gpt2,
+    "bert": encoders.bert,
 }
 """By `general.architecture`. Each adds its own settings to the common ones."""
 

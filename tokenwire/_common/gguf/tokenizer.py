@@ -90,9 +90,11 @@ def _build_tokenizer(header: GgufHeader, tokens: list[str], types: list[int], sp
     vocabulary: dict[str, int] = {}
     for id, token in enumerate(tokens[:size]):
         vocabulary[token if token and token not in vocabulary else f"[PAD{id}]"] = id
+    if header.require("tokenizer.ggml.model", str) == "bert":
+        return _wordpiece(header, vocabulary, types)
     builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
     if (builder := builders.get(header.require("tokenizer.ggml.model", str))) is None:
-        reason = f"only {', '.join(builders)} are read. Name the original model with --tokenizer"
+        reason = f"only {', '.join(builders)} and bert are read. Name the original model with --tokenizer"
         header.refuse("tokenizer.ggml.model", reason)
     tokenizer, adds_bos = builder(header, vocabulary, types, special)
 
@@ -151,6 +153,25 @@ def _gemma4(
     tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
     tokenizer.decoder = decoders.Sequence([decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
     return tokenizer, True
+
+
+def _wordpiece(header: GgufHeader, vocabulary: dict[str, int], types: list[int]) -> Tokenizer:
+    """The file marks the pieces that start a word, where BERT marks the others with ##."""
+    pieces = {
+        token[1:] if token[0] == _SPACE else token if token[0] + token[-1] == "[]" else f"##{token}": id
+        for token, id in vocabulary.items()
+    }
+    if missing := [token for token in ("[UNK]", "[CLS]", "[SEP]") if token not in pieces]:
+        raise SetupError(f"{header.path} has no {missing[0]} token: name the original model with --tokenizer")
+    tokenizer = Tokenizer(models.WordPiece(pieces, unk_token="[UNK]"))
+    lowercase = header.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+    strips = header.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strips)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", pieces["[SEP]"]), ("[CLS]", pieces["[CLS]"]))
+    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.add_special_tokens([token for token, id in pieces.items() if types[id] in (_UNKNOWN, _CONTROL)])
+    return tokenizer
 
 
 def _merges(header: GgufHeader) -> list[tuple[str, ...]]:
