@@ -1,10 +1,11 @@
 """Decides when requests are sent. Nothing is retried: a failure is a result.
 
-Under Poisson arrivals a request's clock starts when it was due, not when it could be sent. Otherwise a server
-that falls behind would hide its own queue by slowing the arrivals down.
+Under Poisson arrivals or a trace, a request's clock starts when it was due, not when it could be sent. Otherwise
+a server that falls behind would hide its own queue by slowing the arrivals down.
 """
 
 import asyncio
+import itertools
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -37,7 +38,11 @@ async def run_load(
     rng: random.Random,
     timeout: float,
     on_end: Callable[[], object] = lambda: None,
+    arrivals: Sequence[float] | None = None,
 ) -> RunResult:
+    """`arrivals` are a trace's, in seconds from the start."""
+    if load.rate:
+        arrivals = list(itertools.accumulate((rng.expovariate(load.rate) for _ in requests[1:]), initial=0.0))
     slots = asyncio.Semaphore(load.concurrency or len(requests))
 
     async def send(request: Any, sample: RequestResult) -> None:
@@ -54,14 +59,12 @@ async def run_load(
 
     samples = []
     began, cpu = time.perf_counter(), time.process_time()
-    due = began
     async with asyncio.TaskGroup() as tasks:
-        for request in requests:
-            if load.rate:
+        for index, request in enumerate(requests):
+            due = began + arrivals[index] if arrivals else None
+            if due is not None:
                 await asyncio.sleep(due - time.perf_counter())
             await slots.acquire()
-            samples.append(RequestResult(start=due if load.rate else time.perf_counter()))
+            samples.append(RequestResult(start=time.perf_counter() if due is None else due))
             tasks.create_task(send(request, samples[-1]))
-            if load.rate:
-                due += rng.expovariate(load.rate)
     return RunResult(load, samples, (time.process_time() - cpu) / (time.perf_counter() - began))

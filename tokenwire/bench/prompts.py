@@ -1,4 +1,4 @@
-"""Endless supplies of prompts, as requests that hold nothing but their input."""
+"""Supplies of prompts, as requests that hold nothing but their input."""
 
 import itertools
 import random
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from tokenwire.batch.rows import Rows
 from tokenwire.batch.summary import RowCounts, count_of, say
 from tokenwire.bench.options import BenchOptions
+from tokenwire.bench.trace import Trace
 from tokenwire.client._requests import generate_request
 from tokenwire.errors import SetupError
 from tokenwire.v1 import inference_pb2 as pb
@@ -29,8 +30,18 @@ def synthetic(options: BenchOptions, ids: Sequence[int], rng: random.Random) -> 
             yield generate_request([*prefix, first, *rng.choices(ids, k=own - 1)], {})
     opening = rng.choices(_WORDS, k=shared)
     while True:
-        text = " ".join([*opening, *rng.choices(_WORDS, k=own)])
-        yield generate_request(text if options.prompt_form == "text" else [{"role": "user", "content": text}], {})
+        yield _of_words([*opening, *rng.choices(_WORDS, k=own)], options)
+
+
+def from_trace(trace: Trace, options: BenchOptions, ids: Sequence[int], seed: str) -> Iterator[pb.GenerateRequest]:
+    if options.prompt_form in (None, "ids"):
+        return (generate_request(prompt, {}) for prompt in trace.prompts(ids, seed))
+    return (_of_words(words, options) for words in trace.prompts(_WORDS, seed))
+
+
+def _of_words(words: list[str], options: BenchOptions) -> pb.GenerateRequest:
+    text = " ".join(words)
+    return generate_request(text if options.prompt_form == "text" else [{"role": "user", "content": text}], {})
 
 
 def from_rows(rows: Rows, wanted: int) -> Iterator[pb.GenerateRequest]:

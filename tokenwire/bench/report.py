@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from tokenwire.batch.summary import count_of
 from tokenwire.bench.load import RunResult
 from tokenwire.bench.targets import RequestResult
 
@@ -33,6 +34,7 @@ def figures(run: RunResult) -> dict[str, Any]:
         if sample.failure:
             failures.setdefault(sample.failure.kind, {"count": 0, "example": str(sample.failure)})["count"] += 1
     prompt_tokens, output_tokens = sum(sample.prompt_tokens for sample in good), sum(map(_tokens, good))
+    cached = [sample.cached_tokens for sample in good if sample.cached_tokens is not None]
     seconds = run.seconds
     return {
         "max_concurrency": run.load.concurrency,
@@ -42,7 +44,8 @@ def figures(run: RunResult) -> dict[str, Any]:
         "failed": len(run.samples) - len(good),
         "failures": failures,
         "prompt_tokens": prompt_tokens,
-        "cached_tokens": sum(sample.cached_tokens for sample in good),
+        "cached_tokens": sum(cached),
+        "cache_hit_rate": round(sum(cached) / prompt_tokens, 4) if cached and prompt_tokens else None,
         "output_tokens": output_tokens,
         "tokens_from_usage": all(sample.output_tokens is not None for sample in good),
         "requests_per_s": round(len(good) / seconds, 3),
@@ -68,10 +71,10 @@ def table(run: RunResult, result: dict[str, Any]) -> str:
     lines = [
         f"{run.load}: {result['succeeded']:,} succeeded, {result['failed']:,} failed, in {result['seconds']:.2f} s",
         f"  {result['requests_per_s']:,.2f} requests/s, {result['output_tokens_per_s']:,.1f} output tokens/s, "
-        f"{result['prompt_tokens_per_s']:,.1f} prompt tokens/s "
-        f"({result['cached_tokens']:,} of {result['prompt_tokens']:,} cached)",
+        f"{result['prompt_tokens_per_s']:,.1f} prompt tokens/s",
     ]
     if result["succeeded"]:
+        lines.append(f"  cache hit rate: {_hit_rate(result)}")
         lines.append(f"  {'ms':<18}" + "".join(f"{name:>10}" for name in result["e2e_ms"]))
     for name, label in _LATENCIES.items():
         if values := result[f"{name}_ms"]:
@@ -83,6 +86,20 @@ def table(run: RunResult, result: dict[str, Any]) -> str:
     if run.cpu_share > _BUSY:
         lines.append("  This process used a whole core: the limit may be the client's, not the server's.")
     return "\n".join(lines)
+
+
+def trace_line(summary: dict[str, Any]) -> str:
+    return (
+        f"{count_of(summary['num_prompts'], 'request')} over {summary['arrival_seconds']:,.2f} s, "
+        f"with {summary['prompt_tokens']:,} tokens in and {summary['output_tokens']:,} out. "
+        f"{summary['repeated_share']:.1%} of the prompts' tokens repeat an earlier prompt's prefix."
+    )
+
+
+def _hit_rate(result: dict[str, Any]) -> str:
+    if result["cache_hit_rate"] is None:
+        return "the server does not tell"
+    return f"{result['cache_hit_rate']:.1%} ({result['cached_tokens']:,} of {result['prompt_tokens']:,} prompt tokens)"
 
 
 def _tokens(sample: RequestResult) -> int:

@@ -39,7 +39,7 @@ class RequestResult:
     """Of each piece with output, or of the last piece where there was none."""
     prompt_tokens: int = 0
     output_tokens: int | None = None
-    cached_tokens: int = 0
+    cached_tokens: int | None = None
     failure: RequestFailure | None = None
 
     def note(self, *, has_output: bool, ends: bool) -> None:
@@ -52,6 +52,8 @@ class BenchTarget(Protocol):
     """For the report: `api`, `address`, `model`, and whatever else the server tells."""
     ids: Sequence[int]
     """Ordinary tokens of its model."""
+    max_model_len: int | None
+    """If the server tells."""
 
     def encode(self, prompt: pb.GenerateRequest, keywords: Json) -> Any:
         """Done ahead of a run, so that it is not timed."""
@@ -79,6 +81,7 @@ class _GrpcTarget:
         self.about: Json = {"api": "grpc", "address": address, "model": model, **details}
         fits = info.vocab_size >= _ORDINARY_IDS.stop
         self.ids: Sequence[int] = _ORDINARY_IDS if fits else range(info.vocab_size // 8, info.vocab_size * 7 // 8)
+        self.max_model_len: int | None = info.max_model_len
         self._clients = itertools.cycle(clients)
 
     def encode(self, prompt: pb.GenerateRequest, keywords: Json) -> pb.GenerateRequest:
@@ -114,7 +117,9 @@ async def openai_target(url: str, connection: ConnectionOptions, model: str | No
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=timeout, read_bufsize=1 << 22
     ) as http:
-        yield _OpenAITarget(http, base, model or await _first_model(http, base))
+        card = {"id": model} if model else await _first_model(http, base)
+        context = card.get("max_model_len")
+        yield _OpenAITarget(http, base, str(card["id"]), context if isinstance(context, int) else None)
 
 
 def _api_base(url: str) -> str:
@@ -129,11 +134,12 @@ def _api_base(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}/v1"
 
 
-async def _first_model(http: aiohttp.ClientSession, base: str) -> str:
+async def _first_model(http: aiohttp.ClientSession, base: str) -> Json:
     try:
         async with http.get(f"{base}/models", timeout=aiohttp.ClientTimeout(20), allow_redirects=False) as response:
             await _check_status(response)
-            return str(json.loads(await response.read())["data"][0]["id"])
+            card = json.loads(await response.read())["data"][0]
+            return {"id": card["id"], "max_model_len": card.get("max_model_len")}
     except (aiohttp.ClientError, TimeoutError) as error:
         raise SetupError(f"no answer from {base}/models: check --url ({error or 'timed out'})") from None
     except (RequestFailure, ValueError, LookupError, TypeError) as error:
@@ -159,8 +165,9 @@ def _error_message(error: Any) -> str:
 class _OpenAITarget:
     ids: Sequence[int] = _ORDINARY_IDS
 
-    def __init__(self, http: aiohttp.ClientSession, base: str, model: str) -> None:
+    def __init__(self, http: aiohttp.ClientSession, base: str, model: str, max_model_len: int | None) -> None:
         self.about: Json = {"api": "openai", "address": base, "model": model}
+        self.max_model_len = max_model_len
         self._http = http
 
     def encode(self, prompt: pb.GenerateRequest, keywords: Json) -> tuple[str, bytes]:
@@ -196,7 +203,8 @@ def _read_event(event: Json, sample: RequestResult) -> bool:
     if usage := event.get("usage"):
         sample.prompt_tokens = int(usage.get("prompt_tokens") or 0)
         sample.output_tokens = int(usage.get("completion_tokens") or 0)
-        sample.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        sample.cached_tokens = None if cached is None else int(cached)
     ends = False
     for choice in event.get("choices") or ():
         delta = choice.get("delta") or {}
