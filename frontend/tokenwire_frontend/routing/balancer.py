@@ -2,34 +2,54 @@
 
 Frontends share nothing, yet agree on where a conversation belongs, and when a backend joins or leaves
 only its own share of conversations moves.
+
+One bound is on the load now, and catches bursts. The other is on the load over the last few thousand requests, because
+hashing gives some backends more work than others for a long time. Short prompts even that out, as they have
+the least to lose from a cache miss.
 """
 
+import math
 import random
-from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from hashlib import blake2b
+from weakref import WeakKeyDictionary
 
-from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_frontend.routing.affinity import AffinityKey, AffinityKeys
 from tokenwire_frontend.routing.link import BackendLink
 
-_KEY_TOKENS = 64
 _IMBALANCE = 1.25
 _SLACK = 4
+_POPULAR = 3  # requests with one key, from this frontend to one backend
+_HISTORY = 4096  # requests
+_LASTING_EXCESS = 0.05  # over the mean, that a prompt of the mean length puts up with
+_SHORT = 0.2  # of the mean length
+_IDLE = 0.01  # sequences. A fleet with less is not worth balancing
 
 
-def affinity_key(request: pb.GenerateRequest, token_ids: Sequence[int], block_size: int) -> bytes:
-    """The same for every turn of a conversation. Empty where the cache could save very little."""
-    if len(token_ids) <= 2 * block_size:
-        return b""
-    key = blake2b(request.cache_salt.encode(), digest_size=16)
-    if not request.HasField("chat"):
-        key.update(array("i", token_ids[:_KEY_TOKENS]))
-    # A chat's key runs to its first user message. Its first tokens are often a system prompt that all chats share.
-    for message in request.chat.messages:
-        key.update(message.SerializeToString())
-        if message.role == "user":
-            break
-    return key.digest()
+@dataclass(slots=True)
+class _LoadHistory:
+    """Running means over this frontend's requests. A backend that joins starts level with the others."""
+
+    samples: int = 0
+    over_mean: float = 0.0
+    mean: float = 0.0
+
+    def add(self, load: int, mean: float) -> None:
+        self.samples = min(self.samples + 1, _HISTORY)
+        # Dividing by the load keeps a short peak from outweighing all that follows it.
+        self.over_mean += ((load - mean) / (mean + 1) - self.over_mean) / self.samples
+        self.mean += (mean / (mean + 1) - self.mean) / self.samples
+
+    @property
+    def excess(self) -> float:
+        """0.1 for a backend that has had 1.1 times the mean load."""
+        return self.over_mean / (self.mean + _IDLE)
+
+
+_histories: WeakKeyDictionary[BackendLink, _LoadHistory] = WeakKeyDictionary()
+
+affinity_key = AffinityKeys().of
 
 
 def choose(links: Sequence[BackendLink], key: bytes, adapter_digest: str = "") -> BackendLink:
@@ -42,11 +62,20 @@ def choose(links: Sequence[BackendLink], key: bytes, adapter_digest: str = "") -
     if not key:
         return min(links, key=lambda link: (link.load, random.random()))
     ranked = sorted(links, key=lambda link: blake2b(link.address.encode(), key=key, digest_size=8).digest())
-    mean = sum(link.load for link in links) / len(links)
-    # A conversation has one request in flight at a time, so it stays on its backend unless that is clearly overloaded.
-    # Several in flight with one key mean a popular prefix. That spills over sooner, to be cached on more backends.
-    return next(
-        link
-        for link in ranked
-        if link.load <= (mean if link.keys[key] else mean * _IMBALANCE + min(_SLACK, link.engine.max_num_seqs))
-    )
+    loads = [link.load for link in ranked]
+    mean = sum(loads) / len(loads)
+    histories = [_histories.get(link) or _histories.setdefault(link, _LoadHistory()) for link in ranked]
+    for history, load in zip(histories, loads, strict=True):
+        history.add(load, mean)
+
+    weight = key.weight if isinstance(key, AffinityKey) else 1.0
+    if weight >= _SHORT:
+        for link, load, history in zip(ranked, loads, histories, strict=True):
+            # A conversation has few requests in flight, so it stays on its backend unless that is clearly overloaded.
+            # More with one key mean a popular prefix. That spills over sooner, to be cached on more backends.
+            limit = mean if link.keys[key] >= _POPULAR else mean * _IMBALANCE + min(_SLACK, link.engine.max_num_seqs)
+            by_chance = math.sqrt(len(links) / history.samples)  # a short history is uneven whatever the loads are
+            if load <= limit and history.excess <= (_LASTING_EXCESS + by_chance) * math.sqrt(weight):
+                return link
+    least = min(range(len(ranked)), key=lambda at: (loads[at] > mean, histories[at].excess))
+    return ranked[least]
