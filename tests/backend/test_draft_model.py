@@ -1,9 +1,9 @@
-"""A draft model changes no token, and the throttle bounds what it may cost."""
+"""A draft model changes no token, whatever its throttle grants."""
 
 import dataclasses
 import json
-import random
 import shutil
+import time
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from tests.support.tiny import tiny_adapter, tiny_checkpoint
 from tokenwire.errors import SetupError
 from tokenwire_backend.build import build_engine
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.speculation.throttle import DraftThrottle
+from tokenwire_backend.speculation.throttle import Grant, LookupThrottle
 
 
 @pytest.fixture(scope="module")
@@ -77,12 +77,11 @@ def test_steps_overlap_whenever_the_throttle_wants_no_drafts(options, similar, m
     asks = [request(id, PROMPT * (1 + id), 40, 1.0, seed=id, logprobs=1, ignore_eos=True) for id in range(3)]
     engine = build_engine(dataclasses.replace(options, speculative_model=similar))
     engine.overlap, throttle, steps, forward = True, engine.speculator.throttle, [], engine.runner.forward
-    monkeypatch.setattr(throttle, "observe_drafted_step", lambda *_: None)
-    monkeypatch.setattr(throttle, "num_drafts", lambda batch_size: 3 * (len(steps) // 4 % 2))
+    monkeypatch.setattr(throttle, "grant", lambda *_: Grant(3 * (len(steps) // 4 % 2)))
     monkeypatch.setattr(engine.runner, "forward", lambda step, samples: steps.append(step) or forward(step, samples))
     assert run(engine, *asks) == run(build_engine(options), *asks)
     assert 0 < engine.stats.accepted_tokens < engine.stats.draft_tokens
-    assert any(step.in_flight_drafts for step in steps)
+    assert not any(step.in_flight_drafts for step in steps)  # a step with drafts is committed at once
     assert sum(bool(step.in_flight_at) for step in steps) > len(steps) // 3
 
 
@@ -105,27 +104,30 @@ def test_a_draft_model_with_another_tokenizer_is_refused(options, tmp_path):
         always_drafting(options, str(folder))
 
 
-def simulated_speed(chance, cost, batch_size):
-    """Against plain decoding, where a step takes 1 and each draft for the whole batch adds `cost`."""
-    throttle, rng, tokens, seconds = DraftThrottle(5), random.Random(0), 0, 0.0
-    for _ in range(5000):
-        count, accepted = throttle.num_drafts(batch_size), 0
-        for _ in range(batch_size if count else 0):
-            right = next((at for at in range(count) if rng.random() > chance), count)
-            throttle.observe_drafts(count, right)
-            accepted += right
-        taken = (1 + cost * count) * rng.uniform(0.95, 1.05)
-        if count:
-            throttle.observe_drafted_step(batch_size, taken, count * batch_size, accepted)
-        else:
-            throttle.observe_plain_step(batch_size, taken)
-        tokens, seconds = tokens + 1 + accepted / batch_size, seconds + taken
-    return tokens / seconds
+def test_only_chosen_sequences_are_read_and_their_backlog_is_what_that_takes(options, similar, monkeypatch):
+    asks = [request(id, range(10 + id, 50 + 9 * id), 30, 1.0, seed=id, ignore_eos=True) for id in range(3)]
+    engine, offered, records = build_engine(dataclasses.replace(options, speculative_model=similar)), [], []
+
+    def second_only(batch_size, candidates):
+        if batch_size < 3:
+            return Grant(0)
+        offered.append([each and each.backlog for each in candidates()])
+        return Grant(2, [1])
+
+    monkeypatch.setattr(engine.speculator.throttle, "grant", second_only)
+    monkeypatch.setattr(engine.speculator.throttle, "observe_step", records.append)
+    assert run(engine, *asks) == run(build_engine(options), *asks)
+    assert offered[:2] == [[39, 47, 55], [40, 0, 56]]
+    assert sum(each.caught_up for each in records) == 47
+    assert max(each.drafted for each in records) == 2
+    assert engine.speculator.proposer.cache.usage == 0
 
 
-@pytest.mark.parametrize("batch_size", [1, 16])
-@pytest.mark.parametrize("chance", [0, 0.3, 0.6, 0.9])
-@pytest.mark.parametrize("cost", [0.05, 0.3, 1.4])
-def test_the_throttle_loses_little_and_finds_most_of_the_gain(chance, cost, batch_size):
-    best = max(sum(chance**at for at in range(count + 1)) / (1 + cost * count) for count in range(6))
-    assert simulated_speed(chance, cost, batch_size) > max(0.97, 0.85 * best)
+def test_wrong_ngram_drafts_are_held_back_and_change_no_token(options):
+    asks = [request(id, PROMPT, 200, 1.0, seed=id, ignore_eos=True) for id in range(4)]
+    engine = build_engine(dataclasses.replace(options, num_speculative_tokens=4))
+    assert isinstance(engine.speculator.throttle, LookupThrottle)
+    engine.speculator.proposer._look_up = lambda sequence, limit: time.sleep(0.005) or [7] * min(limit, 4)
+    engine.speculator.proposer.observe = lambda *_: None
+    assert run(engine, *asks) == run(build_engine(options), *asks)
+    assert 0 < engine.stats.draft_tokens < 4 * 200  # a quarter of what was on offer

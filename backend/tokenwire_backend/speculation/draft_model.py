@@ -15,7 +15,8 @@ from tokenwire_backend.engine.step import build_step
 from tokenwire_backend.runtime.worker import ModelWorker
 from tokenwire_backend.sampling.sampler import SampledTokens, Sampler
 
-_CATCH_UP_TOKENS = 64  # of prompts in a step, for each sequence that the batch has
+_CATCH_UP_TOKENS = 64  # of prompts in a step, for each sequence that is drafted for
+_USUAL_LAG = 2  # after a step whose drafts were all right: the last of them, and the token after it
 
 
 class _Shadow(Sequence):
@@ -48,6 +49,13 @@ class DraftModelProposer:
         self._max_len = worker.max_model_len
         self._max_drafts = max_drafts
         self._free_rows = list(range(runner.limits.max_seqs))
+        self.tokens_caught_up = 0
+
+    def backlog(self, sequence: Sequence) -> int | None:
+        if len(sequence.tokens) >= self._max_len:
+            return None
+        shadow: _Shadow | None = sequence.proposer_state or self._new_shadow(sequence)
+        return max(len(sequence.tokens) - shadow.num_computed - _USUAL_LAG, 0) if shadow else None
 
     def propose(self, sequences: list[Sequence], limits: list[int]) -> list[list[int]]:
         ends: dict[Sequence, int] = {}  # the length that each shadow drafts up to
@@ -102,7 +110,9 @@ class DraftModelProposer:
         for shadow in sorted(shadows, key=lambda each: len(each.tokens) - each.num_computed):
             if budget:
                 chunks.append(_next_chunk(shadow, budget))
-                budget -= chunks[-1].stop - chunks[-1].start
+                count = chunks[-1].stop - chunks[-1].start
+                budget -= count
+                self.tokens_caught_up += max(count - _USUAL_LAG, 0)
                 self.cache.commit(shadow)
         return chunks
 

@@ -11,12 +11,12 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tokenwire_backend.engine.scheduler import ScheduledChunk
 from tokenwire_backend.engine.sequence import Sequence, live_drafts
 from tokenwire_backend.engine.stats import EngineStats
-from tokenwire_backend.speculation.throttle import DraftThrottle
+from tokenwire_backend.speculation.throttle import Candidate, LookupThrottle, StepRecord, Throttle
 
 
 class Proposer(Protocol):
@@ -35,63 +35,76 @@ class Proposer(Protocol):
         """The sequence has ended."""
 
 
-@dataclass
-class _StepRecord:
-    """What the throttle is told of a step, once it is committed."""
+@runtime_checkable
+class CatchingUp(Protocol):
+    """A proposer that must read a sequence's tokens before it can draft for it."""
 
+    tokens_caught_up: int
+    """Since it started."""
+
+    def backlog(self, sequence: Sequence) -> int | None:
+        """How many it has yet to read. None if it cannot draft for the sequence."""
+
+
+@dataclass
+class _Step:
     started: float
-    batch_size: int  # 0 if it reads a prompt
+    record: StepRecord
+    wants_drafts: bool = True
     limit: int | None = None  # of drafts for a sequence
-    drafted: int = 0
-    accepted: int = 0
+    chosen: set[Sequence] | None = None  # if only some get drafts
 
 
 class Speculator:
-    def __init__(self, proposer: Proposer, stats: EngineStats, throttle: DraftThrottle | None = None) -> None:
-        """Without a `throttle`, the proposer alone decides how many tokens to draft."""
+    def __init__(self, proposer: Proposer, stats: EngineStats, throttle: Throttle | None = None) -> None:
+        """The default throttle suits a proposer that needs no catching up."""
         self.proposer = proposer
-        self.throttle = throttle
+        self.throttle: Throttle | None = throttle or LookupThrottle()
+        """If it is set to None, the proposer alone decides how many tokens to draft."""
+        self._reader = proposer if isinstance(proposer, CatchingUp) else None
         self._stats = stats
-        self._steps: deque[_StepRecord] = deque()  # those not yet committed, oldest first
+        self._steps: deque[_Step] = deque()  # those not yet committed, oldest first
         self._last_commit = 0.0
 
     def start_step(self, plan: list[ScheduledChunk]) -> None:
-        step = _StepRecord(time.perf_counter(), 0)
+        started, rows = time.perf_counter(), sum(chunk.stop - chunk.start for chunk in plan)
+        step = _Step(started, StepRecord(rows if rows == len(plan) else 0, rows))
         if self.throttle:
-            step.batch_size = len(plan) if all(chunk.stop - chunk.start == 1 for chunk in plan) else 0
-            step.limit = self.throttle.num_drafts(step.batch_size) if step.batch_size else 0
+            step.limit, chosen = self.throttle.grant(step.record.batch_size, lambda: list(map(self._candidate, plan)))
+            step.wants_drafts = step.limit != 0
+            step.chosen = None if chosen is None else {plan[index].sequence for index in chosen}
         if self._steps and not self.proposer.drafts_ahead:
             step.limit = 0
+        step.record.proposer_seconds = time.perf_counter() - started
         self._steps.append(step)
 
     def needs_last_tokens(self) -> bool:
         """Whether the step just launched must be committed before the next is planned, for that one to get drafts."""
-        if self.proposer.drafts_ahead:
-            return False
-        batch_size = self._steps[-1].batch_size
-        return not self.throttle or bool(batch_size and self.throttle.num_drafts(batch_size))
+        return not self.proposer.drafts_ahead and self._steps[-1].wants_drafts
 
     def end_step(self) -> None:
         """The oldest step has been committed. Its time does not count while the one before it still ran."""
         step, now = self._steps.popleft(), time.perf_counter()
-        seconds, self._last_commit = now - max(step.started, self._last_commit), now
-        if not self.throttle:
-            return
-        if step.limit:
-            self.throttle.observe_drafted_step(step.batch_size, seconds, step.drafted, step.accepted)
-        elif step.batch_size:
-            self.throttle.observe_plain_step(step.batch_size, seconds)
-        else:
-            self.throttle.observe_prefill(seconds)
+        record = step.record
+        record.seconds, self._last_commit = now - max(step.started, self._last_commit), now
+        if step.started < now - record.seconds:  # the proposer worked while the device did
+            record.proposer_seconds = min(record.proposer_seconds, record.seconds / 2)
+        if self.throttle:
+            self.throttle.observe_step(record)
 
     def propose(self, chunks: list[ScheduledChunk], limits: list[int]) -> list[list[int]]:
-        most, sequences = self._steps[-1].limit, [chunk.sequence for chunk in chunks]
-        if most == 0:
+        step, sequences = self._steps[-1], [chunk.sequence for chunk in chunks]
+        if step.limit == 0:
             return [[] for _ in chunks]
-        if most:
-            limits = [min(limit, most) for limit in limits]
+        if step.limit:
+            limits = [min(limit, step.limit) for limit in limits]
         limits = [limit + (each.in_flight_row is not None) for each, limit in zip(sequences, limits, strict=True)]
+        if step.chosen is not None:
+            limits = [limit * (each in step.chosen) for each, limit in zip(sequences, limits, strict=True)]
+        started, caught_up = time.perf_counter(), self._tokens_caught_up()
         proposals = self.proposer.propose(sequences, limits)
+        step.record.proposer_seconds += time.perf_counter() - started
+        step.record.caught_up = self._tokens_caught_up() - caught_up
         return [drafts and _usable(chunk, drafts) for chunk, drafts in zip(chunks, proposals, strict=True)]
 
     def correct(self, plan: list[ScheduledChunk]) -> None:
@@ -110,12 +123,24 @@ class Speculator:
             accepted += 1
         self._stats.draft_tokens += len(drafts)
         self._stats.accepted_tokens += accepted
-        self._steps[0].drafted += len(drafts)
-        self._steps[0].accepted += accepted
+        record = self._steps[0].record
+        record.drafted += len(drafts)
+        record.accepted += accepted
+        record.longest = max(record.longest, len(drafts))
         self.proposer.observe(sequence, len(drafts), accepted)
         if self.throttle:
             self.throttle.observe_drafts(len(drafts), accepted)
         return accepted
+
+    def _candidate(self, chunk: ScheduledChunk) -> Candidate | None:
+        tokens_left = chunk.sequence.max_len - chunk.stop - 1
+        if not chunk.samples or tokens_left <= 0:
+            return None
+        backlog = self._reader.backlog(chunk.sequence) if self._reader else 0
+        return None if backlog is None else Candidate(backlog, tokens_left)
+
+    def _tokens_caught_up(self) -> int:
+        return self._reader.tokens_caught_up if self._reader else 0
 
 
 def _usable(chunk: ScheduledChunk, drafts: list[int]) -> list[int]:
