@@ -1,20 +1,32 @@
 """What speculation gains or costs: `python -m benchmarks.drafting [--draft MODEL | --ngram] [--seconds N]`.
 
-Without --draft, it makes a Q4_0 file of SmolLM2-135M. Servers with and without drafts take turns at a case's requests.
-The short run is the first turn of each, and the long run is all of them, so a rare costly step counts in full.
+Without --draft, it makes a Q4_0 file of SmolLM2-135M. Two engines, with and without drafts, serve the same requests.
+They take turns every few steps, so that both meet the same noise from the machine, and their tokens must be equal.
+Each case starts with a throttle that knows nothing. The short run is its first round of requests, and the long run is
+all its rounds, so a rare costly step counts in full. Reading the prompts is part of the time.
 """
 
 import argparse
+import copy
+import itertools
 import tempfile
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.features import COPYING, PASSAGE, rate
-from tests.support.gguf_files import gguf_checkpoint
-from tests.support.processes import Server, serve
-from tokenwire._common.checkpoint import locate
+from transformers import AutoTokenizer
 
+from benchmarks.features import COPYING, PASSAGE
+from tests.support.gguf_files import gguf_checkpoint
+from tokenwire._common.checkpoint import locate
+from tokenwire_backend.build import build_engine, freeze_heap
+from tokenwire_backend.engine.loop import Engine
+from tokenwire_backend.engine.request import EngineRequest, SamplingParams
+from tokenwire_backend.options import EngineOptions
+
+_TURN_SECONDS = 0.1
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -38,7 +50,6 @@ class Case(NamedTuple):
     max_tokens: int = 64
 
 
-# The first meets a throttle that knows nothing yet.
 MODEL_CASES = [
     Case("12 streams of code", CODE * 4, 0.7, together=True),
     Case("12 streams of chat", CHAT * 4, 1, together=True),
@@ -66,34 +77,73 @@ def main() -> None:
     args = parser.parse_args()
     model = args.model or (SMALL if args.ngram else LARGE)
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--num-speculative-tokens", "5"]
+        flags: dict[str, Any] = {"num_speculative_tokens": 5}
         if not args.ngram:
-            flags = ["--speculative-model", args.draft or str(small_model_in_4_bits(Path(folder)))]
-        with serve(model) as plain, serve(model, *flags) as drafting:
-            for server in (plain, drafting):  # one token each, which teaches the throttle nothing about drafts
-                rate(server, CHAT, together=True, max_tokens=1)
-            for case in NGRAM_CASES if args.ngram else MODEL_CASES:
-                if args.only in case.name:
-                    _compare(case, plain, drafting, args.seconds)
+            flags = {"speculative_model": args.draft or str(small_model_in_4_bits(Path(folder)))}
+        plain, drafting = (build_engine(EngineOptions(model=model, **each)) for each in ({}, flags))
+        freeze_heap()
+        assert drafting.speculator
+        tokenizer, new_throttle = AutoTokenizer.from_pretrained(locate(model)), drafting.speculator.throttle
+        for case in NGRAM_CASES if args.ngram else MODEL_CASES:
+            if args.only in case.name:
+                drafting.speculator.throttle = copy.deepcopy(new_throttle)
+                _compare(case, [_token_ids(tokenizer, each) for each in case.prompts], plain, drafting, args.seconds)
 
 
-def _compare(case: Case, plain: Server, drafting: Server, seconds: float) -> None:
-    def counts() -> list[float]:
-        return [drafting.metric(f"spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")]
+def _token_ids(tokenizer: Any, prompt: Any) -> list[int]:
+    if not isinstance(prompt, str):
+        prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    return list(tokenizer.encode(prompt, add_special_tokens=False))
 
-    per_token: dict[Server, list[float]] = {plain: [], drafting: []}  # seconds, in each turn
-    before, deadline, turn = counts(), time.perf_counter() + seconds, 0
-    while turn < 2 or time.perf_counter() < deadline:
-        settings = {"temperature": case.temperature, "max_tokens": case.max_tokens, "cache_salt": f"{case.name} {turn}"}
-        for server in (plain, drafting) if turn % 2 else (drafting, plain):
-            per_token[server].append(1 / rate(server, case.prompts, together=case.together, seed=turn, **settings))
-        turn += 1
-    ratios = [without / with_it for without, with_it in zip(*per_token.values(), strict=True)]
-    drafted, accepted = (now - then for now, then in zip(counts(), before, strict=True))
+
+@dataclass
+class _Round:
+    """One engine's work on a case's requests."""
+
+    seconds: float = 0.0
+    tokens: dict[int, list[int]] = field(default_factory=dict)
+
+    def turns(self, engine: Engine, batches: list[list[EngineRequest]]) -> Iterator[None]:
+        turn_ends = _TURN_SECONDS
+        for batch in batches:
+            for request in batch:
+                engine.add(engine.input_processor.prepare(request))
+            while engine.busy:
+                began = time.perf_counter()
+                outputs = engine.step()
+                self.seconds += time.perf_counter() - began
+                for output in outputs:
+                    self.tokens.setdefault(output.id, []).extend(output.token_ids)
+                while self.seconds > turn_ends:
+                    turn_ends += _TURN_SECONDS
+                    yield
+
+
+def _compare(case: Case, prompts: list[list[int]], plain: Engine, drafting: Engine, seconds: float) -> None:
+    before, deadline = copy.copy(drafting.stats), time.perf_counter() + seconds
+    times: list[tuple[float, float]] = []
+    while not times or time.perf_counter() < deadline:
+        requests = [
+            EngineRequest(
+                id,
+                prompt,
+                SamplingParams(case.max_tokens, temperature=case.temperature, seed=id, ignore_eos=True),
+                cache_salt=f"{case.name} {len(times)}",
+            )
+            for id, prompt in enumerate(prompts, len(times) * len(prompts))
+        ]
+        batches = [requests] if case.together else [[each] for each in requests]
+        without, with_it = _Round(), _Round()
+        for _ in itertools.zip_longest(without.turns(plain, batches), with_it.turns(drafting, batches)):
+            pass
+        assert with_it.tokens == without.tokens
+        times.append((without.seconds, with_it.seconds))
+    ratios, (plain_seconds, drafting_seconds) = [a / b for a, b in times], map(sum, zip(*times, strict=True))
     print(
-        f"{case.name}: short {ratios[0]:.2f}x, long {sum(per_token[plain]) / sum(per_token[drafting]):.2f}x "
-        f"({turn} turns from {min(ratios):.2f}x to {max(ratios):.2f}x, {turn / sum(per_token[plain]):.0f} tokens/s "
-        f"without drafts, {accepted:.0f} of {drafted:.0f} drafts right)",
+        f"{case.name}: short {ratios[0]:.3f}x, long {plain_seconds / drafting_seconds:.3f}x ({len(times)} rounds from "
+        f"{min(ratios):.2f}x to {max(ratios):.2f}x, of {plain_seconds / len(times):.1f} s without drafts; "
+        f"{drafting.stats.accepted_tokens - before.accepted_tokens} of "
+        f"{drafting.stats.draft_tokens - before.draft_tokens} drafts right)",
         flush=True,
     )
 

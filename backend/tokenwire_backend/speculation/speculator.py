@@ -87,8 +87,6 @@ class Speculator:
         step, now = self._steps.popleft(), time.perf_counter()
         record = step.record
         record.seconds, self._last_commit = now - max(step.started, self._last_commit), now
-        if step.started < now - record.seconds:  # the proposer worked while the device did
-            record.proposer_seconds = min(record.proposer_seconds, record.seconds / 2)
         if self.throttle:
             self.throttle.observe_step(record)
 

@@ -16,6 +16,7 @@ _MAX_CREDIT_STEPS = 8  # past gains pay for only a short run of losses
 _STEPS_BETWEEN_BASELINES = 64
 _SMOOTHING = 0.1
 _FREE_MISSES = 128  # wrong n-gram drafts after start-up, before any are held back
+_FREE_BATCH_SIZE = 8  # in a larger batch, even those would be felt
 _MANY_ROWS = 16  # enough to show what a row costs
 _HORIZON = 256  # tokens that a reply is counted on to go on for, if its limit allows
 _MIN_SPEED = 1.03
@@ -29,7 +30,7 @@ class StepRecord:
     batch_size: int  # 0 if it reads a prompt
     rows: int  # without drafts
     seconds: float = 0.0
-    proposer_seconds: float = 0.0  # a part of `seconds`
+    proposer_seconds: float = 0.0  # a part of `seconds`, or of the step before if the two overlap
     caught_up: int = 0  # tokens that a draft model read before it could draft
     drafted: int = 0
     longest: int = 0  # the most drafts of one sequence
@@ -99,11 +100,13 @@ class Throttle(ABC):
         if not step.drafted:
             self._credit -= step.proposer_seconds
             if not step.caught_up:
-                profile.add_plain_step(step.seconds - step.proposer_seconds)
+                profile.add_plain_step(max(step.seconds - step.proposer_seconds, step.seconds / 2))
         elif plain := profile.plain_seconds:
             profile.age += 1
             # Checking a draft takes no longer than a step of its own. Any more is a stall that had another cause.
-            extra = min(max(step.seconds - plain, 0), step.proposer_seconds + step.longest * plain)
+            extra = step.proposer_seconds + min(
+                max(step.seconds - step.proposer_seconds - plain, 0), step.longest * plain
+            )
             self._credit += plain * step.accepted / step.batch_size - extra
             self._learn_cost(profile, step, extra)
         if profile.plain_seconds:
@@ -128,7 +131,7 @@ class LookupThrottle(Throttle):
         self._misses = 0
 
     def grant(self, batch_size: int, candidates: Candidates) -> Grant:
-        if self._misses < _FREE_MISSES:
+        if self._misses < _FREE_MISSES and batch_size <= _FREE_BATCH_SIZE:
             return Grant(None)
         if self._credit <= 0:
             return NO_DRAFTS

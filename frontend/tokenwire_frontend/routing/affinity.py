@@ -5,6 +5,7 @@ that many prompts continue in different ways is a common opening, and the key re
 soon sees the same openings. Until then it may choose another backend than the rest, which costs only a cache miss.
 """
 
+import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ class AffinityKeys:
         self._continuations: OrderedDict[bytes, tuple[bytes, ...]] = OrderedDict()
         self._mean_length = 0.0
         self._prompts = 0
+        self._lock = threading.Lock()  # long prompts are prepared on other threads
 
     def of(self, request: pb.GenerateRequest, token_ids: Sequence[int], block_size: int) -> bytes:
         """The same for every turn of a conversation. Empty where the cache could save very little."""
@@ -43,10 +45,11 @@ class AffinityKeys:
             digest.update(message.SerializeToString())
             if message.role == "user":
                 break
-        key = AffinityKey(digest.digest() if request.HasField("chat") else self._past_opening(digest, token_ids))
-        self._prompts = min(self._prompts + 1, _LENGTH_WINDOW)
-        self._mean_length += (len(token_ids) - self._mean_length) / self._prompts
-        key.weight = len(token_ids) / self._mean_length
+        with self._lock:
+            key = AffinityKey(digest.digest() if request.HasField("chat") else self._past_opening(digest, token_ids))
+            self._prompts = min(self._prompts + 1, _LENGTH_WINDOW)
+            self._mean_length += (len(token_ids) - self._mean_length) / self._prompts
+            key.weight = len(token_ids) / self._mean_length
         return key
 
     def _past_opening(self, digest: blake2b, token_ids: Sequence[int]) -> bytes:
