@@ -17,6 +17,7 @@ _STEPS_BETWEEN_BASELINES = 64
 _SMOOTHING = 0.1
 _FREE_MISSES = 128  # wrong n-gram drafts after start-up, before any are held back
 _FREE_BATCH_SIZE = 8  # in a larger batch, even those would be felt
+_FIRST_TRY_TOKENS = 64  # that a draft model may read after start-up, before the account covers them
 _MANY_ROWS = 16  # enough to show what a row costs
 _HORIZON = 256  # tokens that a reply is counted on to go on for, if its limit allows
 _MIN_SPEED = 1.03
@@ -179,6 +180,7 @@ class DraftThrottle(Throttle):
         super().__init__()
         self._max_drafts = max_drafts
         self._overdraft = 0.0
+        self._first_try_tokens = _FIRST_TRY_TOKENS
         self._draft_rows, self._model_rows = _RowCost(), _RowCost()
         self._draft_pass_seconds = 0.0  # the shortest yet
         # Running means. Their ratio is the chance that a draft is right, if those before it were.
@@ -187,7 +189,8 @@ class DraftThrottle(Throttle):
     def grant(self, batch_size: int, candidates: Candidates) -> Grant:
         if not -self._overdraft < self._credit <= 0:  # it is used up, or repaid
             self._overdraft = 0.0
-        if not batch_size or self._credit <= -self._overdraft or (profile := self._profile(batch_size)).needs_timing:
+        has_funds = self._credit > -self._overdraft or self._first_try_tokens
+        if not (batch_size and has_funds) or (profile := self._profile(batch_size)).needs_timing:
             return NO_DRAFTS
         count = max(range(1, self._max_drafts + 1), key=lambda count: self._speed(profile, count))
         batch = {index: each for index, each in enumerate(candidates()) if each}
@@ -206,13 +209,14 @@ class DraftThrottle(Throttle):
         cheapest = min(batch, key=lambda index: batch[index].backlog / min(batch[index].tokens_left, _HORIZON))
         self._saving_for = batch[cheapest].backlog * row_seconds
         funds = self._credit + (0 if profile.evidence else self._overdraft)
-        return Grant(count, [cheapest]) if funds > self._saving_for else NO_DRAFTS
+        return Grant(count, [cheapest]) if funds > self._saving_for or self._first_try_tokens else NO_DRAFTS
 
     def observe_drafts(self, drafted: int, accepted: int) -> None:
         self._accepted += _SMOOTHING / 2 * (accepted - self._accepted)
         self._checked += _SMOOTHING / 2 * (min(accepted + 1, drafted) - self._checked)
 
     def observe_step(self, step: StepRecord) -> None:
+        self._first_try_tokens = 0 if step.drafted else max(self._first_try_tokens - step.caught_up, 0)
         if step.caught_up >= _MANY_ROWS or (step.caught_up and not self._draft_rows.rows):
             self._draft_rows.add(step.proposer_seconds, step.longest, step.caught_up)
         elif step.longest:
