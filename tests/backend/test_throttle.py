@@ -94,3 +94,8 @@ def test_drafting_stops_and_resumes_as_the_traffic_changes(make):
     speeds = [speed(throttle, machine, chance, 4, requests=20, reply=256) for chance in (0.9, 0, 0.9)]
     assert speeds[1] > 0.97
     assert min(speeds[0], speeds[2]) > 0.8 * machine.best_speed(0.9, 4)
+
+
+@pytest.mark.parametrize("prompt", [100, 300, 2000])
+def test_a_first_request_with_a_long_prompt_and_a_short_reply_pays_for_no_try(prompt):
+    assert speed(DraftThrottle(MAX_DRAFTS), CPU, 0.6, 1, requests=1, prompt=prompt, reply=16) > 0.97

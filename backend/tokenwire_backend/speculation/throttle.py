@@ -17,7 +17,7 @@ _STEPS_BETWEEN_BASELINES = 64
 _SMOOTHING = 0.1
 _FREE_MISSES = 128  # wrong n-gram drafts after start-up, before any are held back
 _FREE_BATCH_SIZE = 8  # in a larger batch, even those would be felt
-_FIRST_TRY_TOKENS = 64  # that a draft model may read after start-up, before the account covers them
+_FIRST_TRY_TOKENS = 64  # that a draft model may read for its first drafts, before the account covers them
 _MANY_ROWS = 16  # enough to show what a row costs
 _HORIZON = 256  # tokens that a reply is counted on to go on for, if its limit allows
 _MIN_SPEED = 1.03
@@ -207,9 +207,12 @@ class DraftThrottle(Throttle):
             if 2 * len(prices) >= len(batch):
                 return self._invest(count, prices, profile)
         cheapest = min(batch, key=lambda index: batch[index].backlog / min(batch[index].tokens_left, _HORIZON))
-        self._saving_for = batch[cheapest].backlog * row_seconds
+        if (backlog := batch[cheapest].backlog) <= self._first_try_tokens > 0:
+            return Grant(count, [cheapest])
+        # Until the draft model has been timed, its first piece of reading is priced as if the model did it.
+        self._saving_for = backlog * row_seconds or min(backlog, _FIRST_TRY_TOKENS) * self._model_row_seconds()
         funds = self._credit + (0 if profile.evidence else self._overdraft)
-        return Grant(count, [cheapest]) if funds > self._saving_for or self._first_try_tokens else NO_DRAFTS
+        return Grant(count, [cheapest]) if funds > self._saving_for else NO_DRAFTS
 
     def observe_drafts(self, drafted: int, accepted: int) -> None:
         self._accepted += _SMOOTHING / 2 * (accepted - self._accepted)
@@ -231,6 +234,10 @@ class DraftThrottle(Throttle):
         chance = self._accepted / self._checked
         return sum(chance**position for position in range(count + 1)) / (1 + count * profile.draft_cost)
 
+    def _model_row_seconds(self) -> float:
+        shortest_pass = min(each.plain_seconds for each in self._profiles.values() if each.plain_seconds)
+        return self._model_rows.per_row(shortest_pass)
+
     def _invest(self, count: int, prices: dict[int, float], profile: _LoadProfile) -> Grant:
         if self._credit > 0:  # with room for a low estimate, and for a few misses at the start
             self._overdraft = 1.5 * sum(prices.values()) + 2 * profile.plain_seconds
@@ -242,9 +249,8 @@ class DraftThrottle(Throttle):
 
     def _learn_cost(self, profile: _LoadProfile, step: StepRecord, extra: float) -> None:
         draft_row = self._draft_rows.per_row(self._draft_pass_seconds)
-        model_pass = min(each.plain_seconds for each in self._profiles.values() if each.plain_seconds)
         full = step.longest * step.batch_size
-        missing = (full - step.drafted) * (draft_row + self._model_rows.per_row(model_pass))
+        missing = (full - step.drafted) * (draft_row + self._model_row_seconds())
         seconds = max(extra - step.caught_up * draft_row, 0) + missing
         # A step says less, the more of its cost is estimated.
         profile.add_cost(seconds / step.longest, (step.drafted / full) ** 2 / (1 + step.caught_up / full))
