@@ -174,3 +174,27 @@ def test_a_flood_fills_only_its_own_share_of_the_places():
     for tenant in [flood] * 12 + admitted:
         places.give_back(tenant)
     assert not places._held and not places._num_children
+
+
+@either_order
+def test_a_bulk_request_fills_a_quarter_of_a_step_only_while_another_request_decodes(overlap):
+    engine = toy_engine(blocks=2000, max_tokens=256, max_seqs=128, overlap=overlap)
+    sizes, forward = [], engine.runner.forward
+    engine.runner.forward = lambda step, samples: sizes.append(len(step.token_ids)) or forward(step, samples)
+
+    def bulk(first):
+        settings = {"is_bulk": True, "tenant": Tenant("", "in bulk"), "ignore_eos": True}
+        return [request(id, prompt(6, id), 3, **settings) for id in range(first, first + 100)]
+
+    run(engine, *bulk(100))
+    assert sizes[0] == 256
+    submit(engine, request(1, [1], 200, ignore_eos=True))
+    results = advance(engine, {}, steps=1)
+    sizes.clear()
+    submit(engine, *(asks := bulk(200)))
+    advance(engine, results, steps=2)
+    submit(engine, request(2, prompt(5), 1))
+    assert steps_until(engine, results, lambda: 2 in results) <= 2
+    advance(engine, results)
+    assert max(sizes) <= 64 + 1 + 1 + 5  # a token of the next prompt, the stream's, and the short request
+    assert [results[ask.id].tokens for ask in asks] == [oracle(ask, 8000)["tokens"] for ask in asks]

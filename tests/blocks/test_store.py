@@ -28,7 +28,9 @@ CASES = {
     ),
     "drafts": ("nemotron_h", {"num_speculative_tokens": 3}),
     "the transformers fallback": ("llama", {"model_impl": "transformers"}),
-    "two ranks": pytest.param("qwen3_next", {"tensor_parallel_size": 2}, marks=slow),
+    "two ranks in each of two stages": pytest.param(
+        "qwen3_next", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, marks=slow
+    ),
 }
 
 
@@ -64,8 +66,10 @@ async def test_blocks_that_leave_a_small_cache_come_back_from_the_host(tmp_path,
     assert [each.choices for each in first] == [each.choices for each in second]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_next"])
-async def test_random_traffic_with_cancels_through_small_tiers_changes_no_token(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "stages"), [("llama", 1), ("gemma3", 1), ("qwen3_next", 1), pytest.param("qwen3_next", 2, marks=slow)]
+)
+async def test_random_traffic_with_cancels_through_small_tiers_changes_no_token(tmp_path, family, stages):
     folder, chance = tiny_checkpoint(tmp_path / "model", family), random.Random(0)
     requests = [
         request_for(chance.randrange(5), chance.randrange(10, 200), n=chance.choice([1, 1, 3]), max_tokens=20)
@@ -74,7 +78,9 @@ async def test_random_traffic_with_cancels_through_small_tiers_changes_no_token(
     async with local_server(folder, enable_prefix_caching=False) as server:
         expected = [(await server.generate(each)).choices for each in requests]
     tiers = {"kv_offloading_size": 0.0002, "kv_cache_dir": str(tmp_path / "blocks"), "kv_cache_dir_size": 0.002}
-    async with local_server(folder, num_gpu_blocks_override=24, max_model_len=250, **tiers) as server:
+    async with local_server(
+        folder, num_gpu_blocks_override=24, max_model_len=250, pipeline_parallel_size=stages, **tiers
+    ) as server:
         for at in range(0, len(requests), 4):
             doomed = asyncio.create_task(server.generate(chance.choice(requests)))
             asyncio.get_running_loop().call_later(chance.random() / 100, doomed.cancel)

@@ -165,3 +165,11 @@ def test_what_this_machine_lacks_is_a_note_and_never_a_yes(inspect, tokenwire, t
     monkeypatch.setattr(inspection, "gpu_count", lambda: 1)
     assert inspect("--kernels", "reference")["fits_here"]
     assert "needs more than the 1 visible GPUs" in inspect("-tp", 2, "--kernels", "reference")["notes"][0]
+
+
+def test_replicas_and_the_flags_for_blocks_are_checked_as_by_serve(inspect):
+    assert "starts 2 backends" in inspect("-dp", 2, "--device", "cpu")["notes"][0]
+    report = inspect("--kv-offloading-size", 10**6)
+    assert report["accepted"] and not report["fits_here"] and "--kv-offloading-size would take" in report["notes"][0]
+    assert "at least 16" in inspect("--role", "decode", "--block-size", 8, "--device", "cpu")["refusals"][0]
+    assert "--kv-events-config is not valid" in inspect("--kv-events-config", '{"hwm": 0}')["refusals"][0]

@@ -248,3 +248,11 @@ def test_embeddings_come_back_in_order(pair):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(embed(texts)) == [alone for (alone,) in pool.map(embed, ([text] for text in texts))]
+
+
+def test_many_choices_or_prompts_reach_the_backend_as_bulk(pair):
+    backend, server = pair
+    for fields, is_bulk in (({"n": 15}, False), ({"n": 16}, True), ({"prompt": ["a", "b"]}, True)):
+        backend.submits.clear()
+        httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 1} | fields).raise_for_status()
+        assert {submit.is_bulk for submit in backend.submits} == {is_bulk}

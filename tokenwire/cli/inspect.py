@@ -12,7 +12,10 @@ from tokenwire._common.terminal import printable
 from tokenwire.cli import serve, vllm_flags
 from tokenwire.cli.frontend import check_options
 from tokenwire.cli.model_arguments import read_backend_options, recover_model
+from tokenwire.cli.replicas import plan_shares
 from tokenwire.errors import SetupError
+from tokenwire_backend.options import BackendOptions
+from tokenwire_backend.server.blocks.settings import blocks_can_move, check_block_flags
 from tokenwire_frontend.core.served_model import check_names
 from tokenwire_frontend.options import FrontendOptions
 
@@ -36,9 +39,9 @@ def run(args: argparse.Namespace) -> int:
         check_options(frontend)
     with _collecting(refusals):
         options = read_backend_options(args)
-        from tokenwire_backend.runtime.inspection import inspect_model
-
-        report = inspect_model(options)
+        check_block_flags(options)
+        report = _inspect(options)
+        blocks_can_move(options, report.kernels, is_encoder=report.is_encoder)
         names = frontend.served_model_name + ((frontend.model_name,) if frontend.model_name else ())
         check_names(names or [options.model], [module.partition("=")[0] for module in options.lora_modules])
 
@@ -53,6 +56,26 @@ def run(args: argparse.Namespace) -> int:
         for label, text in [*lines, ("verdict", _verdict(report, refusals))]:
             print(f"{label + ':':16}{printable(text)}")
     return 2 if refusals else 0
+
+
+def _inspect(options: BackendOptions) -> "ModelReport":
+    """With --data-parallel-size, the report is on one backend's share of this machine."""
+    from tokenwire_backend.runtime.inspection import inspect_model
+    from tokenwire_backend.runtime.sizing import require_host_memory
+
+    obstacle = None
+    try:
+        options = plan_shares(options)[0].options
+        require_host_memory(int(options.kv_offloading_size * 2**30), "--kv-offloading-size")
+    except SetupError as error:
+        obstacle = error
+    report = inspect_model(options)
+    if options.data_parallel_size > 1:
+        report.notes.append(f"--data-parallel-size starts {options.data_parallel_size} backends, each of these sizes")
+    if obstacle:
+        report.fits_here = False
+        report.notes.append(f"on this machine, {obstacle}")
+    return report
 
 
 @contextlib.contextmanager

@@ -80,6 +80,7 @@ class EngineRequest:
     priority: int = 0
     tenant: Tenant = Tenant()
     lost_backend: bool = False
+    is_bulk: bool = False
     images: tuple[EncodedImage, ...] = ()
     second_segment: int = 0
     instruction_tokens: int = 0

@@ -103,6 +103,8 @@ class Scheduler:
                 decoding.append(sequence)
         plan, num_decoding = self._decode(decoding)
         budget = StepBudget(self._max_num_tokens, num_decoding, self._attention_break_even, self._spare_tokens)
+        if prefilling or self.waiting:
+            budget.limit_bulk(decoding)
         if admit and any(_tokens_left(each) > budget.allowance(each, each.num_computed) for each in prefilling):
             plan += self._start_beside(prefilling, budget)
         prefilling.sort(key=_tokens_left)  # what a short one leaves of its part goes to the others

@@ -36,6 +36,8 @@ class ModelReport:
     device: str
     notes: list[str]
     fits_here: bool = True
+    kernels: str = ""  # empty if this machine lacks the device
+    is_encoder: bool = False
     state_bytes_per_sequence: int = 0  # of recurrent state
     state_slots: int = 0  # for running sequences, their drafts and saved prefixes
 
@@ -83,13 +85,15 @@ def inspect_model(options: EngineOptions) -> ModelReport:
         max_model_len=context,
         device=device.name,
         notes=plan.notes,
+        is_encoder=model.is_encoder,
         state_bytes_per_sequence=max(each.state_bytes for each in stages),
         state_slots=state_slots,
     )
     if no_gpu := unused_gpu_note(options.device, options.kernels):
         report.notes.append(no_gpu)
     if obstacle is None:
-        report.device += f", with the {KernelChoice(options, device, model, threads=1).kernels.name} kernels"
+        report.kernels = KernelChoice(options, device, model, threads=1).kernels.name
+        report.device += f", with the {report.kernels} kernels"
         obstacle = _check_machine(options, stages, dtype, device, report)
     if obstacle:
         report.fits_here = False

@@ -74,7 +74,7 @@ class KernelChoice:
             dtype=dtype,
             heads=[layer.params for layer in model.find(PagedAttention)],
             hidden_size=model.config.hidden_size,
-            intermediate_size=(mlps or mixtures)[0].intermediate_size,
+            intermediate_size=next((each.intermediate_size for each in mlps or mixtures), model.config.hidden_size),
             vocab_size=model.vocab_size,
             block_size=self._options.block_size,
             experts=routers[0].num_experts if routers else 0,

@@ -111,7 +111,8 @@ def read_choices(submits: list[pb.Submit], engine_ids: list[int]) -> list[Engine
 
 
 def tenant_of(submit: pb.Submit) -> Tenant:
-    return Tenant(submit.tenant_key, submit.tenant_user)
+    """A user's bulk requests count as a second user, so that they take turns with that user's other requests."""
+    return Tenant(submit.tenant_key, submit.tenant_user + " in bulk" * submit.is_bulk)
 
 
 def _read_submit(submit: pb.Submit, engine_id: int) -> EngineRequest:
@@ -127,6 +128,7 @@ def _read_submit(submit: pb.Submit, engine_id: int) -> EngineRequest:
         priority=submit.priority,
         tenant=tenant_of(submit),
         lost_backend=submit.lost_backend,
+        is_bulk=submit.is_bulk,
         second_segment=submit.second_segment,
         instruction_tokens=submit.instruction_tokens,
     )

@@ -44,6 +44,8 @@ class RequestContext:
         self.aborted = False
         self.key_id = ""
         """Identifies the request's API key, if the server has keys."""
+        self.is_bulk = False
+        """It has several prompts, each routed on its own."""
         self.admitted_digest = ""
         """Of the model that admitted one of its prompts. The others follow that one."""
         self.reply_digest = ""

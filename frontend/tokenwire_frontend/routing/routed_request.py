@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 MAX_UNREAD = 1 << 16
 """Tokens and logprobs that may wait for a client before its request is paused."""
 
+_BULK_SEQUENCES = 16
 _LOSSES_IN_A_ROW = 3
 _RETRY_PAUSE = 0.25
 _SETTLING_TIME = 0.1
@@ -331,6 +332,7 @@ class RoutedRequest(Generic[G]):
         submit.request_id, submit.traceparent = self._ctx.request_id, self._ctx.span.traceparent
         submit.tenant_key, submit.lost_backend = self._ctx.key_id, self._losses > 0
         submit.digest, submit.continues = link.engine.digest, self._continues_on(link)
+        submit.is_bulk = self._ctx.is_bulk or self.plan.sequences >= _BULK_SEQUENCES
         return submit
 
     async def _after_leaving(self, link: BackendLink) -> None:

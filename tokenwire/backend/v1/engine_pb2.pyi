@@ -418,6 +418,7 @@ class Submit(_message.Message):
     SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
     INSTRUCTION_TOKENS_FIELD_NUMBER: _builtins.int
     BLOCKS_FROM_FIELD_NUMBER: _builtins.int
+    IS_BULK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the frontend, and never used twice in a stream."""
     embed: _builtins.bool
@@ -453,6 +454,8 @@ class Submit(_message.Message):
     """For a pair of texts: where the tokens of type 1 start. 0 if there are none."""
     instruction_tokens: _builtins.int
     """How many leading tokens are a prompt that the checkpoint may want left out of the pooling."""
+    is_bulk: _builtins.bool
+    """It is one of a request's many choices or prompts, which together must not fill the steps of other requests."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -498,10 +501,11 @@ class Submit(_message.Message):
         second_segment: _builtins.int = ...,
         instruction_tokens: _builtins.int = ...,
         blocks_from: Global___Peer | None = ...,
+        is_bulk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocks_from", b"blocks_from", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "another_choice", b"another_choice", "blocks_from", b"blocks_from", "cache_salt", b"cache_salt", "check_only", b"check_only", "continues", b"continues", "digest", b"digest", "embed", b"embed", "id", b"id", "images", b"images", "instruction_tokens", b"instruction_tokens", "lost_backend", b"lost_backend", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "second_segment", b"second_segment", "tenant_key", b"tenant_key", "tenant_user", b"tenant_user", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "another_choice", b"another_choice", "blocks_from", b"blocks_from", "cache_salt", b"cache_salt", "check_only", b"check_only", "continues", b"continues", "digest", b"digest", "embed", b"embed", "id", b"id", "images", b"images", "instruction_tokens", b"instruction_tokens", "is_bulk", b"is_bulk", "lost_backend", b"lost_backend", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "second_segment", b"second_segment", "tenant_key", b"tenant_key", "tenant_user", b"tenant_user", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,7 @@ from tokenwire.errors import SetupError
 from tokenwire_backend.options import BackendOptions
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+_CPU_PAGE_TOKENS = 16  # the CPU kernels interleave this many tokens, so a smaller block has no bytes of its own
 _NIXL_PACKAGES = ("nixl", "nixl_cu13", "nixl_cu12")  # the first picks one of the others, which also work alone
 
 
@@ -26,14 +27,27 @@ class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def check_block_flags(options: BackendOptions) -> None:
-    if not options.enable_prefix_caching and (flag := flag_that_moves_blocks(options)):
+    if not options.enable_prefix_caching and (flag := _flag_that_moves_blocks(options)):
         raise SetupError(f"{flag} works through the prefix cache: leave out --no-enable-prefix-caching")
     events_config(options)
     if options.kv_transfer == "nixl":
         nixl_package()
 
 
-def flag_that_moves_blocks(options: BackendOptions) -> str | None:
+def blocks_can_move(options: BackendOptions, kernels: str, *, is_encoder: bool) -> bool:
+    """If they cannot, any flag that needs them to is refused."""
+    if is_encoder:
+        obstacle = "an encoder keeps no cache"
+    elif kernels == "cpu" and options.block_size < _CPU_PAGE_TOKENS:
+        obstacle = f"on a CPU it needs a --block-size of at least {_CPU_PAGE_TOKENS}"
+    else:
+        return options.enable_prefix_caching
+    if flag := _flag_that_moves_blocks(options):
+        raise SetupError(f"{flag} cannot be used: {obstacle}")
+    return False
+
+
+def _flag_that_moves_blocks(options: BackendOptions) -> str | None:
     given = {
         "--kv-offloading-size": options.kv_offloading_size,
         "--kv-cache-dir": options.kv_cache_dir,

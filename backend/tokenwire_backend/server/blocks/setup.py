@@ -3,18 +3,15 @@
 import logging
 from collections.abc import Callable
 
-from tokenwire.errors import SetupError
 from tokenwire_backend.build import Backend
 from tokenwire_backend.cache.disk import DiskCache
 from tokenwire_backend.cache.store import BlockStore
 from tokenwire_backend.options import BackendOptions
 from tokenwire_backend.runtime.sizing import format_bytes, require_host_memory
 from tokenwire_backend.server.blocks.mover import BlockMover
-from tokenwire_backend.server.blocks.settings import check_block_flags, events_config, flag_that_moves_blocks
+from tokenwire_backend.server.blocks.settings import blocks_can_move, check_block_flags, events_config
 
 log = logging.getLogger(__name__)
-
-_CPU_PAGE_TOKENS = 16  # the CPU kernels interleave this many tokens, so a smaller block has no bytes of its own
 
 
 class CacheServices:
@@ -24,12 +21,11 @@ class CacheServices:
         self.mover: BlockMover | None = None
         self._jobs: list[Callable[[], None]] = []
         self._closers: list[Callable[[], None]] = []
-        if not (obstacle := _why_blocks_cannot_move(backend, options)):
+        runner = backend.worker.runner
+        if blocks_can_move(options, runner.kernels.name, is_encoder=runner.model.is_encoder):
             self.mover = BlockMover(backend, _open_store(options))
             self._jobs.append(self.mover.between_steps)
             self._closers.append(self.mover.close)
-        elif flag := flag_that_moves_blocks(options):
-            raise SetupError(f"{flag} cannot be used: {obstacle}")
         if config := events_config(options):
             from tokenwire_backend.server.blocks.events import EventPublisher, EventRecorder
 
@@ -47,15 +43,6 @@ class CacheServices:
     def close(self) -> None:
         for close in self._closers:
             close()
-
-
-def _why_blocks_cannot_move(backend: Backend, options: BackendOptions) -> str:
-    runner = backend.worker.runner
-    if runner.model.is_encoder or not options.enable_prefix_caching:
-        return "this model keeps no cache"
-    if runner.kernels.name == "cpu" and options.block_size < _CPU_PAGE_TOKENS:
-        return f"on a CPU it needs a --block-size of at least {_CPU_PAGE_TOKENS}"
-    return ""
 
 
 def _open_store(options: BackendOptions) -> BlockStore | None:

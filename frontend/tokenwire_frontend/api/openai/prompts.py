@@ -16,10 +16,6 @@ from tokenwire_frontend.core.service import Service
 ResponseIterator = AsyncIterator[pb.GenerateResponse]
 IndexedResponse = tuple[int, pb.GenerateResponse]  # with the index of its prompt
 
-# A backend serves one user's prompts in order. Under this second name, a user's requests with several prompts take
-# turns with that user's other requests, which would otherwise wait for all of them.
-_SEVERAL_PROMPTS = "\0several prompts"
-
 
 async def start(service: Service, completion: CompletionRequest, ctx: RequestContext) -> AsyncIterator[IndexedResponse]:
     """Returns once every prompt is admitted, so that a refusal can still be a status."""
@@ -27,8 +23,9 @@ async def start(service: Service, completion: CompletionRequest, ctx: RequestCon
         with named_as_sent(completion.names):
             return _indexed(await service.generate(completion.requests[0], ctx))
 
+    ctx.is_bulk = True
+
     async def admit(index: int, request: pb.GenerateRequest) -> ResponseIterator:
-        request.user += _SEVERAL_PROMPTS
         try:
             with named_as_sent(completion.names):
                 return await service.generate(request, ctx)
