@@ -11,6 +11,7 @@ from tests.support.quantized import (
     auto_round_checkpoint,
     compressed_checkpoint,
     oracle_folder,
+    with_activation_order,
 )
 from tests.support.stepping import Stepper, oracle_logits, oracle_model, some_tokens
 from tests.support.tiny import tiny_checkpoint
@@ -88,6 +89,10 @@ def test_int8_made_at_load(dense, integers):
 @pytest.mark.parametrize("name", ["W4A16", "MXFP4"])
 def test_experts(mixture, tmp_path, integers, name):
     assert_near(compressed_checkpoint(tmp_path / "q", mixture, name), integers)
+
+
+def test_activation_order(mixture, tmp_path, integers):
+    assert_near(with_activation_order(compressed_checkpoint(tmp_path / "q", mixture, "W4A16"), 128), integers)
 
 
 @pytest.mark.parametrize(

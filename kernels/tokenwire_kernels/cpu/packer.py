@@ -74,6 +74,9 @@ class PanelPacker:
     def _matrix(
         self, weight: Weight, gated: bool = False, int8: bool = False, arithmetic: Arithmetic = FLOAT32
     ) -> PanelWeight:
+        inputs = None
+        if arithmetic.integer and weight.format != "fp8" and weight.group_index is not None:
+            weight, inputs = _with_sorted_columns(weight)
         codes, quantized = weight.codes, weight.format != "float"
         on_cpu = all(tensor.is_cpu for tensor in (codes, *weight.tables.values()))
         require(on_cpu and (quantized or codes.dtype in FLOATS), f"cannot pack {codes.dtype} weights on {codes.device}")
@@ -86,6 +89,9 @@ class PanelPacker:
         scaling, input_group = self._scaling(weight, gated) if quantized else None, 0
         if arithmetic.integer and weight.format != "fp8":
             input_group = input_group_size(scaling.groups) if scaling else GROUP * int8
+        if scaling and inputs is not None:
+            lists = torch.cat([scaling.groups[None], functional.pad(inputs, (0, -depth % PANEL))])
+            scaling = replace(scaling, groups=lists, permuted=True)
         is_bfloat16 = codes.dtype is torch.bfloat16 and not int8
         matrix = PanelWeight(
             out_features=columns,
@@ -120,3 +126,13 @@ class PanelPacker:
         padded = functional.pad(raw.reshape(-1, halves, rows // halves, groups), (0, 0, 0, -(rows // halves) % width))
         strips = torch.unflatten(padded, 2, (-1, width)).permute(0, 2, 4, 1, 3)
         return self._arena.empty(strips.shape, raw.dtype).copy_(strips).flatten(-2).view(table.dtype)
+
+
+def _with_sorted_columns(weight: Weight) -> tuple[Weight, Tensor | None]:
+    """Makes each group's inputs neighbours, if that allows integer arithmetic. Also gives each column's input."""
+    groups, inputs = weight.input_groups().sort(stable=True)
+    first = groups.reshape(-1, weight.shape[-1])[0]
+    if torch.equal(groups, weight.input_groups()) or (groups != first).any() or not input_group_size(first):
+        return weight, None
+    codes = weight.codes.gather(-1, inputs[..., None, :].expand(weight.shape))
+    return replace(weight, codes=codes, group_index=groups), inputs.reshape(-1, weight.shape[-1]).int()

@@ -116,12 +116,14 @@ class PanelScaling:
     groups: Tensor  # each input's group, padded to whole steps: [inputs], or [matrices, inputs] if not sorted
     groups_per_super: int
     zero_point: int
+    permuted: bool = False  # `groups` is sorted, and has a further row for each matrix: the input of each column
 
     def fields(self, count: int, strips: int, steps: int) -> bytes:
         groups = self.tables["scales"].shape[2]
-        supers, shuffled = -(-groups // self.groups_per_super), self.groups.ndim == 2
-        index = _checked("groups", self.groups, torch.int32, (count, steps * PANEL) if shuffled else (steps * PANEL,))
-        fields = struct.pack("5qd", index, shuffled, groups, supers, self.groups_per_super, self.zero_point)
+        supers, order = -(-groups // self.groups_per_super), 2 if self.permuted else self.groups.ndim - 1
+        lists = (count + self.permuted,) if order else ()
+        index = _checked("groups", self.groups, torch.int32, (*lists, steps * PANEL))
+        fields = struct.pack("5qd", index, order, groups, supers, self.groups_per_super, self.zero_point)
         for name in TABLES:
             table, shape = self.tables.get(name), (count, strips, supers if "super" in name else groups, STRIP)
             entry = (0, 0) if table is None else (_checked(name, table, table.dtype, shape), TYPES[table.dtype])

@@ -52,12 +52,17 @@ INLINE void quantize_row(int size, const struct narrow_inputs *job, const struct
     const struct matrix *m = job->matrix;
     const int64_t depth = m->depth, rows = band->rows;
     const int32_t zero = integer_zero(m, DOT_UNITS[m->unit]->int8_zero);
+    const int32_t *inputs = inputs_of(m, band->matrix);
     char *codes = job->numbers + band->first * job->row_bytes + row * RUN_DEPTH;
     struct input_group *group = job->groups + band->first * job->row_groups + row;
     for (uint64_t k = 0; k < (uint64_t)depth; k += size, group += rows) {
         vec values[RUN_DEPTH / LANES], top = {0};
+        float gathered[RUN_DEPTH];
+        const int64_t count = depth - k;
+        for (int64_t i = 0; inputs && i < min_int(size, count); i++) gathered[i] = x[inputs[k + i]];
+        const float *from = inputs ? gathered : x + k;
         FOR_UNROLLED (int i = 0; i < size / LANES; i++) {
-            values[i] = load_at(x, k + i * LANES, depth, 0);
+            values[i] = load_at(from, i * LANES, count, 0);
             top = max_vec(min_vec(absolute(values[i]), splat(INFINITY)), top); /* NaN gives an infinite scale */
         }
         const float largest = reduce_max(max_vec(top, splat(0x1p-100f))), inverse = 127 / largest;

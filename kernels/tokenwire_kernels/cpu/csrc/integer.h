@@ -26,6 +26,11 @@ INLINE int32_t integer_zero(const struct matrix *m, int int8_zero) {
     return m->type == FLOAT4 ? FLOAT4_ZERO + 2 * zero_point : m->type == INT8 ? int8_zero + zero_point : zero_point;
 }
 
+/* The input that each column of one matrix of a stack takes. NULL if they are in order. */
+INLINE const int32_t *inputs_of(const struct matrix *m, int64_t matrix) {
+    return m->scaling.input_order == PERMUTED ? m->scaling.groups + (1 + matrix) * steps_of(m) * PANEL : NULL;
+}
+
 /* A weight is (integer - integer_zero) * scale + offset. These are for each group of inputs in some steps. */
 struct integer_scales {
     float scales[INTEGER_STEPS][STRIP], offsets[INTEGER_STEPS][STRIP];
@@ -70,7 +75,7 @@ static void find_integer_scales(const struct matrix *m, int64_t strip, int64_t s
 /* One output's weights, in fp32. */
 static void read_integer_row(const struct matrix *m, int64_t row, struct integer_scales *spare, float *out) {
     const int64_t strip = row / STRIP, column = row % STRIP;
-    const int32_t zero = integer_zero(m, 128);
+    const int32_t zero = integer_zero(m, 128), *inputs = inputs_of(m, 0);
     for (int64_t step = 0; step < steps_of(m); step += INTEGER_STEPS) {
         struct integer_product block = {.steps = min_int(INTEGER_STEPS, steps_of(m) - step)};
         find_integer_scales(m, strip, step, spare, &block);
@@ -80,7 +85,8 @@ static void read_integer_row(const struct matrix *m, int64_t row, struct integer
             const uint8_t code = quads[column % LANES] >> k % 4 * 8;
             const int64_t at = k / (uint32_t)m->input_group * STRIP + column;
             const float weight = ((m->type == FLOAT4 ? FLOAT4_INTEGERS[code] : code) - zero) * block.scales[at];
-            *out++ = block.offsets ? weight + block.offsets[at] : weight;
+            out[inputs ? inputs[step * PANEL + k] : step * PANEL + k] =
+                block.offsets ? weight + block.offsets[at] : weight;
         }
     }
 }

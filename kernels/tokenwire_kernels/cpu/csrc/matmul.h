@@ -278,7 +278,7 @@ static failure matmul(struct pool *pool, struct matmul job) {
     /* A band too large for L2 is best shared by several strips, as long as that leaves enough pieces. */
     int64_t spare = job.band_count * strips / (8 * pool_threads(pool));
     job.piece_strips = rows > BAND_ROWS / 3 && band_bytes > 256 * 1024 ? max_int(1, min_int(MAX_STRIPS, spare)) : 1;
-    if (job.matrix->scaling.shuffled) job.piece_strips = 1; /* see prepare_block */
+    if (job.matrix->scaling.input_order == SHUFFLED) job.piece_strips = 1; /* see prepare_block */
     job.band_pieces = divide_up(strips, job.piece_strips);
     return parallel_for(pool, matmul_piece, &job, job.band_count * job.band_pieces,
                         sizeof(struct matmul_scratch) + scratch);

@@ -55,10 +55,17 @@ struct table {
     int64_t type;
 };
 
+/* How a matrix's inputs lie among its groups. With activation order, a group's inputs are not neighbours. */
+enum input_order {
+    SORTED,
+    SHUFFLED, /* `groups` is not sorted, and each matrix of a stack has its own */
+    PERMUTED, /* the columns were sorted for an integer unit: `groups` is followed by each matrix's input for each */
+};
+
 /* How a quantized matrix's codes become weights: see weight.py and quantized.h. */
 struct scaling {
     const int32_t *groups; /* each input's group, padded to whole steps; NULL if the matrix has no tables */
-    int64_t shuffled;      /* `groups` is not sorted, and each matrix of a stack has its own */
+    int64_t input_order;
     int64_t group_count, super_count, groups_per_super;
     double zero_point; /* where there is no table of them */
     struct table scales, super_scales, minimums, super_minimums, zero_points;

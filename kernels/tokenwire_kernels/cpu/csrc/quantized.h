@@ -164,12 +164,12 @@ INLINE struct quantized_block prepare_block(const struct matrix *m, int64_t stri
                                             struct affine *affine, uintptr_t fetch) {
     const struct scaling *s = &m->scaling;
     const int32_t *groups = s->groups + step * PANEL;
-    if (s->shuffled) {
+    if (s->input_order == SHUFFLED) {
         groups += (uint32_t)strip / (uint32_t)strips_of(m) * steps_of(m) * PANEL;
         if (step == 0) reduce_tables(m, strip, 0, s->group_count, affine);
     } else {
         reduce_tables(m, strip, groups[0], groups[steps * PANEL - 1] + 1, affine);
     }
     return (struct quantized_block){weights_at(m, strip, step),  groups, affine,
-                                    s->shuffled ? 0 : groups[0], steps,  fetch};
+                                    s->input_order == SHUFFLED ? 0 : groups[0], steps,  fetch};
 }
