@@ -152,6 +152,7 @@ class RecentTokens:
     cache: LatentCache
     window: int
     sinks: Tensor  # [heads] fp32, as in `AttentionParams`
+    table_rows: Tensor | None = None  # [S] where it has block table rows of its own; only the window's entries are read
 
 
 @dataclass(frozen=True)

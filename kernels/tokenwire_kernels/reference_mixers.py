@@ -1,6 +1,7 @@
 """The reference's ops that follow a sequence through a latent cache or through recurrent state."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,7 +27,9 @@ def latent_attention(
     recent: RecentTokens | None,
 ) -> None:
     """Here `queries` has all of a key's dims."""
-    entries, tokens = (dict(_contexts(each, batch)) if each else {} for each in (cache, recent and recent.cache))
+    entries = dict(_contexts(cache, batch)) if cache else {}
+    own = batch if not recent or recent.table_rows is None else replace(batch, table_rows=recent.table_rows)
+    tokens = dict(_contexts(recent.cache, own)) if recent else {}
     for token in entries or tokens:
         seen = [tokens[token][-recent.window :]] if recent else []
         if cache:
@@ -110,7 +113,7 @@ def _contexts(cache: LatentCache, batch: TokenBatch) -> Iterator[tuple[int, Tens
     starts, size = batch.query_starts.tolist(), cache.block_size
     for sequence, (length, row) in enumerate(zip(batch.context_lens.tolist(), batch.table_rows, strict=True)):
         positions = torch.arange(length, device=cache.rows.device)[cache.rate - 1 :: cache.rate]
-        slots = batch.block_table[row, positions // size].long() * size + positions % size
+        slots = batch.block_table[row, positions // size].long().clamp(min=0) * size + positions % size
         rows = cache.rows[slots // cache.stride].float()
         for token in range(starts[sequence], starts[sequence + 1]):
             yield token, rows[: (length - starts[sequence + 1] + token + 1) // cache.rate]

@@ -142,6 +142,12 @@ def test_random_traffic_through_pipeline_stages_equals_the_oracle_and_leaks_noth
         assert seen[event] > 5, event
 
 
+def test_random_traffic_with_windows_and_recurrent_state_equals_the_oracle_and_leaks_nothing():
+    runs = (random_run(seed, windows=(Window(5),), states=(3, 40)[seed % 2], drafts=seed % 3) for seed in range(60))
+    seen = sum(runs, Counter())
+    assert seen["preemptions"] > 5 and seen["prefix_cache_hits"] > 100
+
+
 def test_a_pipeline_is_filled_with_even_shares_of_the_streams_or_with_one_prompts_chunks():
     def steps_in_flight(*requests):
         engine, seen = toy_engine(stages=3, max_tokens=8), []

@@ -9,7 +9,7 @@ from tests.support.stepping import assert_greedy, oracle_model, some_tokens
 from tests.support.tiny import tiny_checkpoint
 from tests.support.toy_engine import VOCAB, toy_engine
 from tokenwire_backend.build import build_engine
-from tokenwire_backend.cache.groups import Window, group_layers
+from tokenwire_backend.cache.groups import LayerKind, Window, group_layers
 from tokenwire_backend.options import EngineOptions
 
 PROMPT = random.Random(0).choices(range(1, VOCAB), k=80)
@@ -23,7 +23,7 @@ def windowed(**settings):
 @pytest.mark.parametrize(("full", "sliding", "groups", "places"), [(8, 40, 6, 48), (10, 52, 16, 64), (0, 32, 1, 32)])
 def test_groups_leave_few_places_empty(full, sliding, groups, places):
     windows = [Window(8)] * sliding + [Window()] * full
-    found = group_layers(windows)
+    found = group_layers([LayerKind(window) for window in windows])
     assert (len(found), len(found) * max(map(len, found))) == (groups, places)
     assert sorted(index for group in found for index in group) == list(range(len(windows)))
     assert all(len({windows[index] for index in group}) == 1 for group in found)
@@ -62,7 +62,7 @@ def test_a_prefix_is_reused_where_the_windows_still_have_their_blocks():
 def test_gemma_4s_layers_of_two_sizes_leave_no_place_empty(full, sliding, scales, groups, places):
     windows = [Window(8)] * sliding + [Window()] * full
     by_window = dict(zip((Window(), Window(8)), scales, strict=True))
-    found = group_layers(windows, by_window)
+    found = group_layers([LayerKind(window, by_window[window]) for window in windows])
     assert len(found) == groups and {len(group) / by_window[windows[group[0]]] for group in found} == {places / groups}
 
 
@@ -75,6 +75,8 @@ GEMMA_4 = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "sliding
         ("gemma4", GEMMA_4 | {"num_key_value_heads": 4}, {}, {1, 2}),  # the full layers are the smaller
         ("gemma4_small", GEMMA_4 | {"num_kv_shared_layers": 2}, {"block_size": 32}, {1, 2}),
         ("gemma4", GEMMA_4, {"kernels": "reference"}, {1}),  # as many bytes, in another shape
+        ("deepseek_v4", {}, {}, {1, 4, 8}),
+        ("deepseek_v4", {}, {"kernels": "reference"}, {1, 4, 8}),
         ("gemma3", {}, {"model_impl": "transformers"}, {1}),
     ],
 )

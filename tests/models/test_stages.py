@@ -28,6 +28,7 @@ VARIANTS = {
     "tied, with an adapter's tables and biases": ("gpt2", {"lora": {"bias": "all", "modules_to_save": ["wte"]}}),
     "experts, lora, int8, fp8 cache": ("qwen3_moe", {"lora": {}, "quantization": "int8", "kv_cache_dtype": "fp8"}),
     "blocks that layers of two sizes share": ("gemma4_small", {"block_size": 16, "num_gpu_blocks_override": 6}),
+    "windows beside recurrent state": ("deepseek_v4", {"block_size": 16, "num_gpu_blocks_override": 6}),
     "nvfp4": ("llama", {"stored": "NVFP4"}),
     "gguf": ("llama", {"stored": "gguf"}),
     "a draft model": ("llama", {"drafts": True}),

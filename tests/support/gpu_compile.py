@@ -173,7 +173,7 @@ class MetaModel:
             for shape in ((9, 6, 512), (4, 1024), (tokens, 24), (tokens, 256), (tokens, 6))
         )
         queries, entries = self.new(tokens, 32, 512), LatentCache(self.new(1 << 20, 512), 16, 4, 4)
-        recent = RecentTokens(LatentCache(self.new(1 << 22, 512), 16), 128, self.norm_of(32).weight)
+        recent = RecentTokens(LatentCache(self.new(1 << 22, 512), 16), 128, self.norm_of(32).weight, batch.table_rows)
         kernels.compress(self.new(tokens, 512), self.new(tokens, 2048), states, batch, bias)
         kernels.stream_weights(weights, 4, bias[0, :3], bias[0, :24], 20, 1e-6)
         kernels.route(preset.int(), preset, logits, RoutingParams("sqrt_softplus", normalize=True), preset)

@@ -8,7 +8,7 @@ Where one kind of layer caches a fraction of what another does, its groups have 
 has a scale: it sees each block as that many small ones, and its block table names the first of them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _MAX_GROUPS = 16  # the host's work for each token grows with their number
@@ -24,21 +24,28 @@ class Window(NamedTuple):
         return position - position % self.size if self.chunked else max(position + 1 - self.size, 0)
 
 
-def group_layers(windows: Sequence[Window], scales: Mapping[Window, int] | None = None) -> list[list[int]]:
+class LayerKind(NamedTuple):
+    """What the layers of a group have in common."""
+
+    window: Window
+    scale: int = 1
+
+
+def group_layers(kinds: Sequence[LayerKind]) -> list[list[int]]:
     """The layers' indices by group, those with no window first. A kind's last group may have places left empty."""
-    kinds = [[index for index, each in enumerate(windows) if each == kind] for kind in sorted(set(windows))]
+    by_kind = {kind: [index for index, each in enumerate(kinds) if each == kind] for kind in sorted(set(kinds))}
 
     def cut(size: int) -> list[list[int]]:
-        counts = [(layers, size * (scales[windows[layers[0]]] if scales else 1)) for layers in kinds]
+        counts = [(layers, size * kind.scale) for kind, layers in by_kind.items()]
         return [layers[start : start + count] for layers, count in counts for start in range(0, len(layers), count)]
 
-    sizes = [size for size in range(max(map(len, kinds)), 0, -1) if len(cut(size)) <= max(_MAX_GROUPS, len(kinds))]
+    sizes = [size for size in range(len(kinds), 0, -1) if len(cut(size)) <= max(_MAX_GROUPS, len(by_kind))]
     return cut(min(sizes, key=lambda size: size * len(cut(size))))
 
 
-def deal_layers(windows: Sequence[Window], groups: Sequence[Window]) -> list[list[int]]:
-    """The indices of one pipeline stage's layers by group, spread evenly over the groups that have their window."""
+def deal_layers(kinds: Sequence[LayerKind], groups: Sequence[LayerKind]) -> list[list[int]]:
+    """The indices of one pipeline stage's layers by group, spread evenly over the groups of their kind."""
     members: list[list[int]] = [[] for _ in groups]
-    for index, window in enumerate(windows):
-        min((each for each, kind in zip(members, groups, strict=True) if kind == window), key=len).append(index)
+    for index, kind in enumerate(kinds):
+        min((each for each, group in zip(members, groups, strict=True) if group == kind), key=len).append(index)
     return members

@@ -71,7 +71,12 @@ class CacheManager:
                     break
                 hits.append(block)
         sequence.num_shared = self.num_tokens(hits)
-        return hits[: self.states.blocks_to_last_saved(sequence, len(hits))] if self.states else hits
+        while self.states and hits:
+            count = len(hits) // len(self.windows)
+            if (saved := self.states.blocks_to_last_saved(sequence, count)) == count:
+                break
+            hits = self._match_windows(sequence, saved) if self.windows[-1].size else hits[:saved]
+        return hits
 
     def is_next_block_of(self, running: Sequence, sequence: Sequence) -> bool:
         """Whether the first block that `match` missed for `sequence` is one that `running` has yet to compute."""

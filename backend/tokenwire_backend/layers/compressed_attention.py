@@ -86,7 +86,7 @@ class Compressor(PagedLatents):
         entries = self.norm.in_place(step, self.runs(step, x))
         _rotate(step, entries[:, None], self.rope.lagging(self.rate - 1))
         cache: LatentCache = step.caches[self]
-        step.kernels.cache_latents(entries, cache, step.batch)
+        step.kernels.cache_latents(entries, cache, step.batch.for_group(self.group))
         return cache
 
 
@@ -107,7 +107,9 @@ class EntryIndexer(Layer):
         queries = self.q_proj(step, compressed_queries).view(len(x), self.num_heads, -1)
         _rotate(step, queries, self.keys.rope.table)
         selected, cache = step.scratch("selected entries", self.top_k, torch.int32), self.keys.update(step, x)
-        step.kernels.select_tokens(selected, queries, self.head_weights(step, x), cache, step.batch)
+        step.kernels.select_tokens(
+            selected, queries, self.head_weights(step, x), cache, step.batch.for_group(self.keys.group)
+        )
         return selected
 
 
@@ -118,13 +120,22 @@ class WindowAndEntries(PagedLatentAttention):
         self.sinks = sinks
 
     def attend(
-        self, step: StepContext, vectors: Tensor, queries: Tensor, entries: LatentCache | None, selected: Tensor | None
+        self,
+        step: StepContext,
+        vectors: Tensor,
+        queries: Tensor,
+        compressor: Compressor | None,
+        selected: Tensor | None,
     ) -> Tensor:
-        recent = RecentTokens(step.caches[self], self.window, self.sinks.values)
-        step.kernels.cache_latents(vectors, recent.cache, step.batch)
+        own = step.batch.for_group(self.group)
+        recent = RecentTokens(step.caches[self], self.window, self.sinks.values, own.table_rows)
+        entries, batch = (
+            (step.caches[compressor], step.batch.for_group(compressor.group)) if compressor else (None, own)
+        )
+        step.kernels.cache_latents(vectors, recent.cache, own)
         step.state_written(self)
         out = step.scratch("attention", self.num_heads * self.width).view(queries.shape)
-        step.kernels.latent_attention(out, queries, None, entries, step.batch, self.scale, selected, recent)
+        step.kernels.latent_attention(out, queries, None, entries, batch, self.scale, selected, recent)
         return out
 
 
@@ -188,9 +199,10 @@ class CompressedAttention(Layer):
         _rotate(step, queries, table)
         _rotate(step, vectors, table)
 
-        entries = self.compressor.update(step, x) if self.compressor else None
+        if self.compressor:
+            self.compressor.update(step, x)
         selected = self.indexer(step, x, compressed) if self.indexer else None
-        out = self.attention.attend(step, vectors[:, 0], queries, entries, selected)
+        out = self.attention.attend(step, vectors[:, 0], queries, self.compressor, selected)
         # Turning back is turning forward between two complex conjugations.
         turned = out[..., -table.shape[1] :]
         step.kernels.multiply_add(turned, turned, self._conjugate)

@@ -51,6 +51,9 @@ class PagedLatents(Layer):
     width: int
     rate = 1
     stride = 1  # as in `LatentCache`
+    window = 0  # 0 is no limit
+    chunked = False
+    group = 0  # which of the model's groups of layers it is in; see cache/groups.py
 
     def state(self) -> LatentCacheSpec:
         return LatentCacheSpec(self.width, self.stride)

@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenwire_backend.cache.groups import Window, deal_layers, group_layers
+from tokenwire_backend.cache.groups import LayerKind, Window, deal_layers, group_layers
 from tokenwire_backend.cache.spec import CacheSize
 from tokenwire_backend.layers import Layer, PagedAttention
-from tokenwire_kernels.ops import Kernels, KVCache
+from tokenwire_backend.layers.latent_attention import PagedLatents
+from tokenwire_kernels.ops import Kernels, KVCache, LatentCache
+
+Paged = PagedAttention | PagedLatents
+PagedCache = KVCache | LatentCache
 
 MIN_BLOCK_TO_MIX_SHAPES = 16  # the CPU kernels interleave this many slots, so smaller blocks have no bytes of their own
 
@@ -22,35 +26,32 @@ class LayerGroups:
         """There are no `members`, and no block is freed early, unless a layer has a window and the shapes allow it."""
         self.windows: tuple[Window, ...] = (Window(),)
         self.scales: tuple[int, ...] = (1,)
-        self.members: list[list[PagedAttention]] = []
-        self._block_shapes: dict[Layer, tuple[KVCache, int, int]] = {}  # one block, the scale, and which small block
-        stateful = [layer for layer in every_stage if layer.state()]
-        layers = [layer for layer in stateful if isinstance(layer, PagedAttention)]
-        kinds = {(_window(layer), layer.state()) for layer in layers}
-        sizes = {window: state.bytes_per_token(1) for window, state in kinds}
-        self._is_mixed = len({state for _, state in kinds}) > 1
-        if len(layers) < len(stateful) or not any(window.size for window in sizes):
-            return
-        self._largest = max(sizes.values())
-        if len(sizes) < len(kinds) or any(self._largest % size for size in sizes.values()):
+        self.members: list[list[Paged]] = []
+        self._block_shapes: dict[Layer, tuple[PagedCache, int, int]] = {}  # one block, the scale, and which small block
+        layers = [layer for layer in every_stage if isinstance(layer, Paged)]
+        sizes = {layer: layer.state().bytes_per_token(1) for layer in layers}
+        self._is_mixed, self._largest = len({layer.state() for layer in layers}) > 1, max(sizes.values(), default=0)
+        if not any(layer.window for layer in layers) or any(self._largest % size for size in sizes.values()):
             return
         if self._is_mixed and not may_mix_shapes:
             return
-        scales, windows = {window: self._largest // size for window, size in sizes.items()}, list(map(_window, layers))
-        self.windows = tuple(windows[group[0]] for group in group_layers(windows, scales))
-        self.scales = tuple(scales[window] for window in self.windows)
-        layers = [layer for layer in own if isinstance(layer, PagedAttention)]
-        dealt = deal_layers(list(map(_window, layers)), self.windows)
+        kinds = {each: LayerKind(Window(each.window, each.chunked), self._largest // sizes[each]) for each in layers}
+        groups = [kinds[layers[group[0]]] for group in group_layers(list(kinds.values()))]
+        self.windows, self.scales = tuple(group.window for group in groups), tuple(group.scale for group in groups)
+        layers = [layer for layer in own if isinstance(layer, Paged)]
+        dealt = deal_layers([kinds[layer] for layer in layers], groups)
         self.members = [[layers[index] for index in group] for group in dealt]
 
     def bytes_per_token(self, dtype: torch.dtype) -> int:
         places = max(-(-len(group) // scale) for group, scale in zip(self.members, self.scales, strict=True))
         return len(self.members) * places * self._largest * dtype.itemsize
 
-    def allocate(self, kernels: Kernels, num_blocks: int, block_size: int, dtype: torch.dtype) -> dict[Layer, KVCache]:
+    def allocate(
+        self, kernels: Kernels, num_blocks: int, block_size: int, dtype: torch.dtype
+    ) -> dict[Layer, PagedCache]:
         """The memory of each layer, with `num_blocks` blocks for each group. Layers of the same place get the same."""
-        places: dict[int, KVCache] = {}
-        by_layer: dict[Layer, KVCache] = {}
+        places: dict[int, PagedCache] = {}
+        by_layer: dict[Layer, PagedCache] = {}
         for group, scale in zip(self.members, self.scales, strict=True):
             for index, layer in enumerate(group):
                 place, part = divmod(index, scale)
@@ -67,15 +68,14 @@ class LayerGroups:
         if layer not in self._block_shapes:
             return memory
         block, scale, part = self._block_shapes[layer]
-        size = block.keys.numel()
-        count = memory.keys.numel() // size - scale + 1
 
         def shaped(whole: Tensor, like: Tensor) -> Tensor:
-            return whole.view(-1)[part * size : (part + count) * size].view(-1, *like.shape[1:])
+            size = like.numel()
+            return whole.view(-1)[part * size : whole.numel() - (scale - 1 - part) * size].view(-1, *like.shape[1:])
 
-        sizes: dict[str, Any] = {"slots": count * block.block_size} if hasattr(block, "slots") else {}  # on the CPU
-        return replace(block, keys=shaped(memory.keys, block.keys), values=shaped(memory.values, block.values), **sizes)
-
-
-def _window(layer: PagedAttention) -> Window:
-    return Window(layer.window, layer.chunked)
+        if isinstance(block, LatentCache):
+            return replace(block, rows=shaped(memory.rows, block.rows))
+        keys, values = shaped(memory.keys, block.keys), shaped(memory.values, block.values)
+        slots = keys.numel() // block.keys.numel() * block.block_size
+        sizes: dict[str, Any] = {"slots": slots} if hasattr(block, "slots") else {}  # on the CPU
+        return replace(block, keys=keys, values=values, **sizes)

@@ -40,8 +40,8 @@ def latent_attention(
     (tokens, heads, size), top_k = out.shape, 0 if selected is None else selected.shape[1]
     require(size % PANEL == 0, f"the CPU kernels need a latent size that is a multiple of {PANEL}, not {size}")
     caches = [each for each in (cache, recent and recent.cache) if each]
-    kinds = {(each.rows.dtype, len(each.rows) * each.stride, each.rows.shape[1], each.block_size) for each in caches}
-    require(len(kinds) == 1, "it takes one cache, or two of the same type, blocks and width")
+    kinds = {(each.rows.dtype, each.rows.shape[1], each.block_size) for each in caches}
+    require(len(kinds) == 1, "it takes one cache, or two of the same type, block size and width")
     require(not recent or (recent.window > 0 and recent.cache.rate == 1), "recent tokens need a window, uncompressed")
     rope_size = caches[0].rows.shape[1] - size
     require(rope_queries is not None or not rope_size, "the queries must have all of a cached row's dims")
@@ -49,8 +49,10 @@ def latent_attention(
     structs += _paged_batch(p, batch) + p.view("out", out, out.shape) + p.view("queries", queries, out.shape)
     structs += p.view("rope_queries", rope_queries, (tokens, heads, rope_size))
     sinks = p.address("sinks", recent.sinks if recent else None, float32, heads)
-    fields = p.address("selected", selected, int32, tokens, top_k), sinks, top_k, recent.window if recent else 0
-    p.add(OpKind.LATENT_ATTENTION, structs, "4qd", *fields, scale)
+    own_rows = batch.table_rows if not recent or recent.table_rows is None else recent.table_rows
+    rows = p.address("the recent tokens' table_rows", own_rows, int32, batch.context_lens.numel())
+    fields = p.address("selected", selected, int32, tokens, top_k), sinks, rows, top_k, recent.window if recent else 0
+    p.add(OpKind.LATENT_ATTENTION, structs, "5qd", *fields, scale)
 
 
 def compress(p: Program, out: Tensor, x: Tensor, states: Tensor, batch: TokenBatch, bias: Tensor) -> None:

@@ -91,7 +91,7 @@ class MixerChecks(OpChecks):
         plain, rope = queries[..., : shape.value_dim].contiguous(), queries[..., shape.value_dim :]
         rope_queries, recent = rope if rope.numel() else None, None
         if rope_queries is None:  # as in DeepSeek V4
-            recent = RecentTokens(cache, 30, self._random(shape.num_heads).float())
+            recent = RecentTokens(cache, 30, self._random(shape.num_heads).float(), batch.table_rows)
         some = torch.arange(3, 3 + _TOP_K, dtype=torch.int32, device=self.device).repeat(len(queries), 1)
 
         def attend(what: str, batch: TokenBatch, count: int, selected: Tensor | None = None) -> Tensor:

@@ -69,7 +69,7 @@ def latent_attention(
     scratch = out.new_empty(tokens * heads * splits * (size + _TAIL.value) if splits > 1 else 1, dtype=torch.float32)
     _attend_latents[tokens, tiles, splits](
         out, scratch, queries, rope_queries, *rope_strides, as_bytes(some_cache.rows), selected,
-        recent and as_bytes(recent.cache.rows), sinks,
+        recent and as_bytes(recent.cache.rows), recent and recent.table_rows, sinks,
         *paged_arguments(batch), scale * math.log2(math.e), 0 if selected is None else selected.shape[1],
         recent.window if recent else 0, cache.rate if cache else 0, some_cache.stride,
         heads, size, rope_size, some_cache.block_size, _ROWS, 32 if out.element_size() == 2 else 16,
@@ -146,6 +146,7 @@ def _attend_latents(
     cache: Pointer,
     selected: Pointer,
     recent: Pointer,
+    recent_rows: Pointer,
     sinks: Pointer,
     starts: Pointer,
     lengths: Pointer,
@@ -169,6 +170,9 @@ def _attend_latents(
 ) -> None:
     token, own_split, is_shared = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2) > 1
     blocks, length = find_context(tl.program_id(0), starts, lengths, table_rows, table, table_width, sequences)
+    recent_blocks = blocks
+    if recent_rows is not None:
+        recent_blocks, _ = find_context(tl.program_id(0), starts, lengths, recent_rows, table, table_width, sequences)
     count = length // RATE if RATE > 0 else 0 * length
     if selected is not None:
         count = tl.minimum(count, TOP_K)
@@ -193,9 +197,9 @@ def _attend_latents(
             if selected is not None:
                 entry = tl.load(selected + token * TOP_K + entry, is_entry, 0)
             positions = tl.where(is_entry, entry * RATE + (RATE - 1), length - num_recent + index)
-            slots = find_slots(blocks, positions, seen, BLOCK)[:, None]
-            rows = cache + slots // STRIDE * (L + R)
+            rows = cache + find_slots(blocks, positions, is_entry, BLOCK)[:, None] // STRIDE * (L + R)
             if WINDOW > 0:
+                slots = find_slots(recent_blocks, positions, seen & (index < num_recent), BLOCK)[:, None]
                 rows = tl.where(is_entry[:, None], rows, recent + slots * (L + R))
             latents = load_latents(rows + d, seen[:, None] & (d < L), q.dtype)
             scores = dot(q, tl.trans(latents), tl.full((ROWS, CHUNK), 0.0, tl.float32))

@@ -40,6 +40,7 @@ static failure cache_latents(struct pool *pool, const struct cache_latents_op *o
 struct latent_context {
     const int32_t *blocks, *selected; /* with no selection, the entries are the first ones */
     const struct latent_cache *recent_cache;
+    const int32_t *recent_blocks;
     int64_t length, recent, count; /* `length` is its position + 1, and `count` all that it sees */
 };
 
@@ -54,7 +55,7 @@ static failure list_contexts(const struct paged_batch *batch, const struct laten
         if (!in_range(batch->table_rows[s], batch->table_height) || length > batch->table_width * cache->block_size)
             return "a latent cache: a context is outside the block table";
         const int32_t *blocks = batch->block_table + batch->table_rows[s] * batch->table_width;
-        for (int64_t i = 0; i * cache->block_size < length; i++)
+        for (int64_t i = 0; cache->rows && i * cache->block_size < length; i++)
             if (!in_range(blocks[i], cache->slots / cache->block_size)) return "a latent cache: a block is outside it";
         for (int64_t token = start, seen = length - (end - 1 - start); token < end; token++, seen++)
             contexts[token] =
@@ -63,15 +64,33 @@ static failure list_contexts(const struct paged_batch *batch, const struct laten
     return NULL;
 }
 
+/* After `list_contexts`. The blocks behind a window may have been freed, so those are not looked at. */
+static failure list_recent_blocks(const struct latent_attention_op *op, struct latent_context *contexts) {
+    const struct paged_batch *batch = &op->batch;
+    const int64_t size = op->recent.block_size;
+    for (int64_t s = 0; s < batch->sequences; s++) {
+        const int64_t start = batch->query_starts[s], end = batch->query_starts[s + 1];
+        if (start == end) continue;
+        if (!in_range(op->recent_rows[s], batch->table_height)) return "recent tokens: a row is outside the table";
+        const int32_t *blocks = batch->block_table + op->recent_rows[s] * batch->table_width;
+        for (int64_t i = max_int(contexts[start].length - op->window, 0) / size; i * size < batch->context_lens[s]; i++)
+            if (!in_range(blocks[i], op->recent.slots / size)) return "recent tokens: a block is outside the cache";
+        for (int64_t token = start; token < end; token++) contexts[token].recent_blocks = blocks;
+    }
+    return NULL;
+}
+
 INLINE const char *context_row(const struct latent_cache *cache, const struct latent_context *context, int64_t index) {
     int64_t position = context->length - context->recent + index;
+    const int32_t *blocks = context->blocks;
     if (index < context->recent) {
         cache = context->recent_cache;
+        blocks = context->recent_blocks;
     } else {
         const int64_t entry = context->selected ? context->selected[index - context->recent] : index - context->recent;
         position = (entry + 1) * cache->rate - 1;
     }
-    const int64_t block = context->blocks[position >> __builtin_ctzll(cache->block_size)];
+    const int64_t block = blocks[position >> __builtin_ctzll(cache->block_size)];
     return latent_at(cache, block * cache->block_size + (position & (cache->block_size - 1)));
 }
 
@@ -244,6 +263,7 @@ static failure latent_attention(struct pool *pool, const struct latent_attention
     const int64_t tokens = op->out.count;
     struct latent_context *contexts = pool_buffer(pool, TOKENS_BUFFER, tokens * sizeof *contexts);
     failure failed = contexts ? list_contexts(&op->batch, &op->cache, tokens, contexts) : OUT_OF_MEMORY;
+    if (!failed && op->window) failed = list_recent_blocks(op, contexts);
     if (failed) return failed;
     int64_t longest = 0;
     for (int64_t token = 0; token < tokens; token++) {

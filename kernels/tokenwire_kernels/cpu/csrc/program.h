@@ -241,6 +241,7 @@ struct latent_attention_op {
     struct view out, queries, rope_queries;
     const int32_t *selected; /* NULL if a token sees every position up to its own */
     const float *sinks;
+    const int32_t *recent_rows; /* each sequence's row of the block table, for `recent` */
     int64_t top_k, window;
     double scale;
 };
