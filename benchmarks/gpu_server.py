@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from benchmarks.gpu_setup import SHAPES
 
@@ -20,7 +20,7 @@ def time_server(shape: str, ranks: int, smoke: bool) -> dict[str, Any]:
     flags = ["--load-format", "dummy", "--kernels", "triton", "--tensor-parallel-size", str(ranks)]
     flags += ["--max-model-len", "2048", "--dtype", "float32" if smoke else "bfloat16"]
     with tempfile.TemporaryDirectory() as folder:
-        _write_model(Path(folder), SHAPES[shape].settings)
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[shape].settings))
         started = time.monotonic()
         with serve(folder, *flags, "--device", "cpu" if smoke else "cuda") as server:
             start_up = time.monotonic() - started
@@ -30,15 +30,3 @@ def time_server(shape: str, ranks: int, smoke: bool) -> dict[str, Any]:
                 raise RuntimeError(f"tokenwire bench failed: {done.stderr[-2000:]}\n{server.logs()[-2000:]}")
     print(done.stderr, end="", flush=True)
     return {"start_up_seconds": round(start_up, 1), **json.loads(done.stdout)}
-
-
-def _write_model(folder: Path, settings: dict[str, Any]) -> None:
-    """A config, and a tokenizer that has text for every id, so that the sampler sees the whole vocabulary."""
-    from tests.support.tiny import tiny_tokenizer
-
-    cast(Any, tiny_tokenizer)(folder)
-    (folder / "config.json").write_text(json.dumps(settings))
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary.update({f"w{index}": index for index in range(len(vocabulary), settings["vocab_size"])})
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

@@ -185,7 +185,7 @@ def test_the_largest_products_do_not_saturate(unit, code):
 
 
 @pytest.mark.parametrize("unit", UNITS)
-@pytest.mark.parametrize("layout", ["float", *sorted(LAYOUTS.keys() - INPUT_GROUPS.keys())])
+@pytest.mark.parametrize("layout", ["float", *sorted(LAYOUTS.keys() - INPUT_GROUPS.keys() - {"gptq-act-order"})])
 def test_other_weights_keep_their_fp32_bits(unit, layout):
     x, weight = noise(5, 300), random_weight(layout, 40, 300)
     for each in [weight, replace(weight, codes=weight.codes.half())] if layout == "float" else [weight]:

@@ -228,3 +228,13 @@ def test_any_chat_gives_a_prompt_or_a_named_error(template):
         except RequestError as error:
             assert error.field
     assert served_count > 50
+
+
+def test_a_bias_on_the_padding_of_the_vocabulary_is_left_out_and_told():
+    info = engine_pb2.EngineInfo(model="m", max_model_len=99, vocab_size=200, padded_vocab_size=256)
+    model = ServedModel(small_files("byte-level", "tagged"), info, PromptOptions())
+    prepared = model.prepare(pb.GenerateRequest(token_ids={"ids": [5]}, sampling={"logit_bias": {7: 1, 255: 1}}), 0)
+    assert dict(prepared.submit.sampling.logit_bias) == {7: 1}
+    assert [note.field for note in prepared.notes] == ["logit_bias"]
+    with pytest.raises(RequestError, match="token id 256"):
+        complete(model, logit_bias={256: 1})

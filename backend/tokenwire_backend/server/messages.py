@@ -48,6 +48,7 @@ def engine_info(backend: Backend, options: BackendOptions) -> pb.EngineInfo:
         fingerprint=backend.worker.fingerprint,
         max_model_len=input_processor.max_model_len,
         vocab_size=input_processor.vocab_size,
+        padded_vocab_size=runner.model.vocab_size,
         eos_token_ids=sorted(input_processor.eos_token_ids),
         files_digest=hashlib.sha256(backend.files.to_bytes()).hexdigest(),
         takes_commands=options.enable_admin_api,

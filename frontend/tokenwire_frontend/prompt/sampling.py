@@ -148,6 +148,10 @@ class SamplingResolver:
                 tell("logprobs", f"is -1, which asks for every token, and --max-logprobs allows {self._max_logprobs}")
         if sampling.prompt_logprobs == -1 and self._max_logprobs == self._info.vocab_size:
             sampling.prompt_logprobs = self._max_logprobs
+        if padding := [id for id in sampling.logit_bias if self._info.vocab_size <= id < self._info.padded_vocab_size]:
+            tell("logit_bias", f"has ids from {self._info.vocab_size} up, which have no text and were left out")
+            for id in padding:
+                del sampling.logit_bias[id]
         if beyond := {id: bias for id, bias in sampling.logit_bias.items() if abs(bias) > _MAX_BIAS}:
             tell("logit_bias", f"has values beyond {_MAX_BIAS} or -{_MAX_BIAS}, which were brought to those")
             sampling.logit_bias.update({id: math.copysign(_MAX_BIAS, bias) for id, bias in beyond.items()})
