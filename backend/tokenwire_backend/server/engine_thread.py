@@ -13,6 +13,8 @@ from tokenwire_backend.engine.sequence import Sequence
 
 T = TypeVar("T")
 
+_MIN_COMMAND_SECONDS = 0.01
+
 
 class EngineThread:
     """`on_step` gets each step's outputs and seconds, and `on_crash` what ended the thread. Both run on it.
@@ -65,26 +67,32 @@ class EngineThread:
     def _run(self) -> None:
         try:
             self._engine.runner.device.bind()
-            while self._read_inbox():
+            seconds = 0.0
+            while self._read_inbox(max(seconds, _MIN_COMMAND_SECONDS)):
                 started = self._step_started = time.monotonic()
                 outputs = self._engine.step()
                 self._step_started = None
                 self._between()
-                self._on_step(outputs, time.monotonic() - started)
+                self._on_step(outputs, seconds := time.monotonic() - started)
         except BaseException as error:
             self._on_crash(error)
 
-    def _read_inbox(self) -> bool:
-        """Handles every command, and waits for more until there is work. False means stop."""
+    def _read_inbox(self, seconds: float) -> bool:
+        """Handles commands, and waits for more until there is work. False means stop.
+
+        Once the functions that it calls have taken `seconds`, the next step goes first.
+        """
         engine = self._engine
-        while not (engine.busy and self._inbox.empty()):
+        while not (engine.busy and (self._inbox.empty() or seconds <= 0)):
             command = self._inbox.get()
             if command is None:
                 return False
             if isinstance(command, int):
                 engine.abort(command)
             elif callable(command):
+                started, was_busy = time.monotonic(), engine.busy
                 command()
+                seconds -= (time.monotonic() - started) * was_busy
             else:
                 for sequence in command:
                     engine.add(sequence)

@@ -9,7 +9,9 @@ from tokenwire_backend.cache.prefix import is_state_key
 from tokenwire_backend.runtime.block_copy import BlockCopier, Rows
 from tokenwire_backend.runtime.runner import ModelRunner
 
-BATCH_BYTES = 32 << 20  # of one copy, which holds up the next step. A larger entry is a batch of its own
+# An entry that is larger than either of these travels alone.
+BATCH_BYTES = 32 << 20  # what is read at once
+PIECE_BYTES = 2 << 20  # what is sent or written at once, so that steps can run in between
 
 
 class EntryBatch(NamedTuple):
@@ -17,6 +19,11 @@ class EntryBatch(NamedTuple):
 
     keys: list[bytes]
     rows: Rows
+
+    def pieces(self) -> Iterator["EntryBatch"]:
+        count = max(PIECE_BYTES // self.rows.shape[1], 1)
+        for start in range(0, len(self.keys), count):
+            yield EntryBatch(self.keys[start : start + count], self.rows[start : start + count])
 
 
 class DeviceEntries:
@@ -43,8 +50,8 @@ class DeviceEntries:
         wait = self._copier(batch[0]).read(list(found.values()))
         return lambda: EntryBatch(list(found), wait())
 
-    def write(self, batch: EntryBatch) -> int:
-        """Caches as many of the first entries as there are free blocks for, and returns how many."""
+    def write(self, batch: EntryBatch) -> None:
+        """Caches as many of the first entries as there are free blocks for."""
         pool, _ = self.cache.pool_of(batch.keys[0])
         blocks = [pool.allocate() for _ in batch.keys[: pool.num_free]]
         if blocks:
@@ -52,7 +59,6 @@ class DeviceEntries:
         for block, key in zip(blocks, batch.keys, strict=False):
             pool.register(block, self.cache.pool_of(key)[1])
         pool.free(reversed(blocks))
-        return len(blocks)
 
     def refresh(self, keys: Sequence[bytes]) -> None:
         """Makes these the last cached entries to be evicted."""

@@ -11,7 +11,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
 from typing import Literal, Protocol, TypeVar
@@ -24,7 +24,7 @@ from tokenwire_backend.build import Backend
 from tokenwire_backend.cache.hashing import block_hash
 from tokenwire_backend.cache.store import BlockStore
 from tokenwire_backend.engine.sequence import Sequence
-from tokenwire_backend.server.blocks.device_entries import DeviceEntries, EntryBatch
+from tokenwire_backend.server.blocks.device_entries import BATCH_BYTES, DeviceEntries, EntryBatch
 from tokenwire_backend.server.blocks.offloader import Offloader
 from tokenwire_backend.server.engine_thread import EngineThread
 
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Origin = Literal["store", "peer"]
 
-_MAX_RESTORING = 16  # requests at once from each origin. Each holds a batch or two in host memory
+_MAX_RESTORING = 16  # requests at once from each origin. Each holds up to two batches in host memory
 
 
 class TransferFailed(Exception):
@@ -69,7 +69,7 @@ class BlockMover:
         self._offloader = Offloader(self.entries, store, lambda: self.identity) if store else None
         if self._offloader:
             self._cache.listen(self._offloader)
-        self._readers = ThreadPoolExecutor(4, thread_name_prefix="block-reader")
+        self._readers = ThreadPoolExecutor(8, thread_name_prefix="block-reader")
         self._turns = {origin: asyncio.Semaphore(_MAX_RESTORING) for origin in ("store", "peer")}
 
     def between_steps(self) -> None:
@@ -128,23 +128,33 @@ class BlockMover:
             hashes = hashes[: start + self._cache.pool.num_free // len(self._layout.windows)]
             if start == len(hashes):
                 return
-            held, written = self._layout.keys(hashes[:start]), 0
+            held = self._layout.keys(hashes[:start])
+            writes: list[Future[None]] = []
+            queued_bytes = 0
             try:
                 async with aclosing(read(hashes, start)) as batches:
                     async for batch in batches:
-                        job = partial(self._if_current, identity, partial(self._write, held), batch)
-                        count, held = await self._between_steps(job) or 0, []
-                        written += count
-                        if count < len(batch.keys):
-                            break
+                        for piece in batch.pieces():
+                            job = partial(self._if_current, identity, partial(self._write, held), piece)
+                            writes.append(self.thread.call(job))
+                            held = []
+                        queued_bytes += batch.rows.nbytes
+                        if queued_bytes > BATCH_BYTES:  # the next batch is read while the last is written
+                            await asyncio.wrap_future(writes[-1])
+                            queued_bytes = 0
             finally:
-                if written:
-                    gained = max(self._layout.longest(hashes, self._cache.holds) - start, 0)
-                    self.restored_tokens[origin] += gained * self._layout.block_size
+                if writes:
+                    self.thread.call(partial(self._count_restored, origin, hashes, start))
+            if writes:
+                await asyncio.wrap_future(writes[-1])
 
-    def _write(self, held: list[bytes], batch: EntryBatch) -> int:
+    def _write(self, held: list[bytes], batch: EntryBatch) -> None:
         self.entries.refresh(held)  # the new entries must not evict the start of their own prefix
-        return self.entries.write(batch)
+        self.entries.write(batch)
+
+    def _count_restored(self, origin: Origin, hashes: list[bytes], start: int) -> None:
+        gained = self._layout.longest(hashes, self._cache.holds) - start
+        self.restored_tokens[origin] += max(gained, 0) * self._layout.block_size
 
     async def _from_store(self, hashes: list[bytes], start: int) -> AsyncGenerator[EntryBatch, None]:
         keys = await self._off_loop(self._longest_keys, hashes, start)

@@ -42,7 +42,8 @@ class BlockServicer(engine_pb2_grpc.BlockServiceServicer):
                 async for batch in batches:
                     async with asyncio.timeout(_BATCH_SECONDS):
                         if not (request.over_nixl and self._nixl):
-                            await context.write(pb.PullResponse(keys=batch.keys, data=batch.rows.tobytes()))
+                            for keys, rows in batch.pieces():
+                                await context.write(pb.PullResponse(keys=keys, data=rows.tobytes()))
                             continue
                         async with self._nixl.offer(batch.rows) as region:
                             await context.write(pb.PullResponse(keys=batch.keys, region=region))
