@@ -182,9 +182,11 @@ def toy_engine(
         tasks=frozenset({"generate", "pool"}),
         sampling=SamplingSetup(None, {"NoThreeAlike": NoThreeAlike}),
     )
-    return assemble_engine(
-        options, ModelWorker(runner, torch.float32, blocks, max_len, lora=LoraCapacity(slots)), input_processor
-    )
+    worker = ModelWorker(runner, torch.float32, blocks, max_len, lora=LoraCapacity(slots))
+    engine = assemble_engine(options, worker, input_processor)
+    if engine.speculator:
+        engine.speculator.throttle = None  # it goes by the clock
+    return engine
 
 
 def oracle(request, max_model_len, mean=True):

@@ -3,7 +3,7 @@
 import json
 import logging
 
-from tokenwire._common.checkpoint import locate, read_model_files
+from tokenwire._common.checkpoint import has_tokenizer, locate, read_model_files
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
 from tokenwire_backend.models import ModelConfig, build_model, read_config
@@ -47,7 +47,8 @@ def start_draft_worker(options: EngineOptions, config: ModelConfig, target: Mode
     assert options.speculative_model
     is_dummy = options.load_format == "dummy"
     folder = locate(options.speculative_model, options.speculative_model_revision, weights=not is_dummy)
-    _check_same_tokens(options.speculative_model, read_model_files(folder), target)
+    if not is_dummy or has_tokenizer(folder):
+        _check_same_tokens(options.speculative_model, read_model_files(folder), target)
     context = min(options.max_model_len or _CACHE_TOKENS, build_model(config).default_positions, _CACHE_TOKENS)
     own_options = EngineOptions(
         quantization=options.speculative_model_quantization,
