@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import random
 import shutil
 
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support.blocks import local_server, request_for
 from tests.support.engines import assert_idle
+from tests.support.stand_in import StandIn
 from tests.support.tiny import FAMILIES, tiny_adapter, tiny_checkpoint
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import SetupError
@@ -93,6 +95,27 @@ async def test_random_traffic_with_cancels_through_small_tiers_changes_no_token(
             await asyncio.sleep(0.01)
     assert_idle(server.backend.engine)
     assert sum(path.stat().st_size for path in (tmp_path / "blocks").glob("*/*/*/*")) <= 0.002 * 2**30
+
+
+@slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="it runs Triton's interpreter")
+@pytest.mark.parametrize("family", ["llama", "gemma4"])
+async def test_the_gpus_layout_and_its_overlapped_loop(tmp_path, family):
+    folder = tiny_checkpoint(tmp_path, family)
+    settings = {"kernels": "triton", "dtype": "float32", "enforce_eager": True, "max_num_batched_tokens": 64}
+    settings |= {"kv_offloading_size": 0.01, "num_gpu_blocks_override": 4, "max_model_len": 48, "max_num_seqs": 1}
+    async with local_server(folder, StandIn(), **settings) as server:
+        assert server.backend.engine.overlap
+        first = await server.generate(request_for(1, 36, max_tokens=2))
+        await server.link.mover._between_steps(server.backend.engine.scheduler.cache.pool.forget_hashes)
+        for cache in server.backend.worker.runner.caches:
+            cache.keys.zero_()
+        again = await server.generate(request_for(1, 36, max_tokens=2))
+    assert again.usage.cached_tokens == server.mover.restored_tokens["store"] == 32
+    actual, expected = (
+        [top.logprob for each in reply.choices[0].logprobs for top in each.top] for reply in (again, first)
+    )
+    assert len(actual) == 6 and actual == pytest.approx(expected, abs=1e-4)
 
 
 async def test_damaged_files_cost_only_their_own_tokens(tiny_folder, tmp_path):
