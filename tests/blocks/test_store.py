@@ -12,6 +12,7 @@ from tests.support.blocks import local_server, request_for
 from tests.support.engines import assert_idle
 from tests.support.stand_in import StandIn
 from tests.support.tiny import FAMILIES, tiny_adapter, tiny_checkpoint
+from tokenwire import LLM, SamplingParams
 from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import SetupError
 from tokenwire_backend.cache.groups import Window
@@ -116,6 +117,13 @@ async def test_the_gpus_layout_and_its_overlapped_loop(tmp_path, family):
         [top.logprob for each in reply.choices[0].logprobs for top in each.top] for reply in (again, first)
     )
     assert len(actual) == 6 and actual == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_llm_class_keeps_its_blocks_too(tiny_folder, tmp_path):
+    for cached in (0, 96):
+        with LLM(tiny_folder, kv_cache_dir=tmp_path, threads=1) as llm:
+            (reply,) = llm.generate({"prompt_token_ids": list(range(40, 140))}, SamplingParams(max_tokens=1))
+        assert reply.num_cached_tokens == cached
 
 
 async def test_damaged_files_cost_only_their_own_tokens(tiny_folder, tmp_path):
@@ -232,6 +240,7 @@ def test_the_longest_prefix_is_the_longest_whose_entries_are_all_there(seed):
     [
         ({"kv_offloading_size": 1, "enable_prefix_caching": False}, "works through the prefix cache"),
         ({"role": "decode", "block_size": 8, "num_gpu_blocks_override": 80}, "--block-size of at least 16"),
+        ({"kv_transfer_host": "192.0.2.1"}, "add --role prefill"),
         ({"kv_offloading_size": 1e6}, "--kv-offloading-size would take"),
         ({"kv_events_config": {"enable_kv_cache_event": True}}, "unknown field `enable_kv_cache_event`"),
         ({"kv_events_config": {"enable_kv_cache_events": True, "endpoint": "5557"}}, "cannot use 5557"),

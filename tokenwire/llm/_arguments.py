@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 # vLLM's LLM returns a reply's text as the model wrote it.
 _DEFAULTS = {"tool_call_parser": "none", "reasoning_parser": "none"}
-_ENGINE_OPTIONS = {"seed", "download_dir", "hf_token"}.union(
+_CACHE_OPTIONS = ("kv_offloading_size", "kv_cache_dir", "kv_cache_dir_size", "kv_events_config")
+_ENGINE_OPTIONS = {"seed", "download_dir", "hf_token", *_CACHE_OPTIONS}.union(
     *({field.name for field in dataclasses.fields(options)} for options in (EngineOptions, PromptOptions))
 )
 
@@ -45,7 +46,10 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[FrontendOptions, Backe
     prompt_options = read_flags(args, PromptOptions)
     frontend = FrontendOptions(**vars(prompt_options), seed=read_flags(args, FrontendOptions).seed, failover_timeout=0)
     backend = read_backend_options(args)
-    engine_options = {field.name: getattr(backend, field.name) for field in dataclasses.fields(EngineOptions)}
+    names = [*(field.name for field in dataclasses.fields(EngineOptions)), *_CACHE_OPTIONS]
+    engine_options = {name: getattr(backend, name) for name in names}
+    if backend.role != "both" or backend.kv_transfer_port is not None:
+        log.warning("An LLM runs whole requests, and takes no part in a split between prefill and decode")
     own: dict[str, Any] = {
         "in_process": True,
         "enable_admin_api": True,

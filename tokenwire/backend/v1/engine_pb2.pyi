@@ -1038,7 +1038,7 @@ class EngineInfo(_message.Message):
     cache_identity: _builtins.str
     """Backends with the same one can use each other's blocks. Empty if its blocks cannot move."""
     transfer_host: _builtins.str
-    """Under `serve`: where other servers reach its BlockService, if they can. Elsewhere that is the link's own address."""
+    """Set if its BlockService also has a port of its own, as it must under `serve`, whose link is private."""
     transfer_port: _builtins.int
     padded_vocab_size: _builtins.int
     """The model's own count, which may be padded beyond the tokenizer's. The ids between the two are never sampled."""

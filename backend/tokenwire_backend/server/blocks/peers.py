@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 def join_peers(
     mover: BlockMover, link: grpc.aio.Server, info: pb.EngineInfo, options: BackendOptions, tls: network.Tls | None
 ) -> grpc.aio.Server | None:
-    """Under `serve` the link is private, so blocks get a server of their own. It is returned, and named in `info`."""
+    """Blocks may get a server of their own, as under `serve`, whose link is private. It is named in `info`."""
     nixl = NixlStaging(mover.entries.max_batch_bytes) if options.kv_transfer == "nixl" else None
     mover.peers, servicer = BlockClient(tls, nixl), BlockServicer(mover, nixl)
+    engine_pb2_grpc.add_BlockServiceServicer_to_server(servicer, link)
     if (port := transfer_port(options)) is None:
-        engine_pb2_grpc.add_BlockServiceServicer_to_server(servicer, link)
         return None
     server = network.grpc_server(max_message_bytes=MAX_PULL_BYTES)
     engine_pb2_grpc.add_BlockServiceServicer_to_server(servicer, server)

@@ -30,6 +30,8 @@ def check_block_flags(options: BackendOptions) -> None:
     if not options.enable_prefix_caching and (flag := _flag_that_moves_blocks(options)):
         raise SetupError(f"{flag} works through the prefix cache: leave out --no-enable-prefix-caching")
     events_config(options)
+    if options.kv_transfer_host and options.kv_transfer_port is None and options.role != "prefill":
+        raise SetupError("--kv-transfer-host names a server that offers its blocks: add --role prefill")
     if options.kv_transfer == "nixl":
         nixl_package()
 
@@ -59,9 +61,10 @@ def _flag_that_moves_blocks(options: BackendOptions) -> str | None:
 
 
 def transfer_port(options: BackendOptions) -> int | None:
-    """Where the backend of `serve` offers its blocks, if it does. Any other offers them on its gRPC port."""
+    """The port that it opens for its blocks alone, if any. Outside `serve`, its gRPC port offers them anyway."""
     port = options.kv_transfer_port
-    if options.socket_dir is None or options.role == "decode" or (options.role == "both" and port is None):
+    needs_one = options.role == "prefill" and (options.socket_dir or options.kv_transfer_host)
+    if options.role == "decode" or (port is None and not needs_one):
         return None
     port = DEFAULT_TRANSFER_PORT if port is None else port
     return port and port + options.data_parallel_rank
