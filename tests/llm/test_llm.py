@@ -209,6 +209,7 @@ from tokenwire import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], tensor_parallel_size=int(sys.argv[2]), max_num_seqs=2)
 engine = llm._server._state._dispatcher._engine
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
 try:
     llm.generate(["a"] * 5000, SamplingParams(max_tokens=100, ignore_eos=True))
