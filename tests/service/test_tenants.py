@@ -8,6 +8,7 @@ from tests.support.calls import ask, failure, stub
 from tests.support.fake_backend import FakeBackend
 from tests.support.processes import wait_until
 from tokenwire.client import Client
+from tokenwire_backend.server.messages import tenant_of
 
 
 def bearer(key):
@@ -72,7 +73,7 @@ def test_a_users_requests_with_several_prompts_queue_as_one_more_user(start, fle
     server = fleet([backend], "--api-key", "a")
     for user, prompt in [("ada", "Hi"), ("ada", ["a", "b"]), ("ada", ["c", "d"]), ("bob", ["a", "b"])]:
         complete(server, "a", user=user, prompt=prompt)
-    single, *several, bob, _ = [each.tenant_user for each in backend.submits]
+    single, *several, bob, _ = map(tenant_of, backend.submits)
     assert len(set(several)) == 1 and len({single, several[0], bob}) == 3
     assert len({each.tenant_key for each in backend.submits}) == 1
 
