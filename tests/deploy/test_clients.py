@@ -20,7 +20,8 @@ def test_a_real_client_works_by_rest_and_grpc(client):
         FakeBackend(script=lambda submit: list(" wörld".encode()), model="org/fake") as backend,
         frontend(backend) as server,
     ):
-        subprocess.run([PYTHON, script, server.url.removeprefix("http://"), server.address, "org/fake"], check=True)
+        addresses = server.url.removeprefix("http://"), server.address
+        subprocess.run([PYTHON, script, *addresses, "org/fake"], check=True, timeout=300)
 
 
 @pytest.mark.parametrize("module", ["tritonclient.grpc", "kserve"])

@@ -64,5 +64,5 @@ while running:
         running.remove(response.id)
     else:
         deltas[response.id] += result.as_numpy("text_output").tolist()
-client.stop_stream()
+client.close()  # left to the interpreter's exit, it can wait for ever on a thread that no longer runs
 assert [b"".join(pieces).decode() for pieces in deltas.values()] == [" wörld"] * 2, deltas
