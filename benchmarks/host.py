@@ -92,6 +92,8 @@ def free_engine(sequences: int, length: int, drafts: int) -> Engine:
 
 def step_seconds(sequences: int, length: int, queued: int, temperature: float, drafts: int = 0) -> list[float]:
     engine, connection = free_engine(sequences, length, drafts), FrontendConnection()
+    if engine.speculator:
+        engine.speculator.throttle = None  # beside a model that costs nothing, it would hold every draft back
     for id in range(sequences + queued):
         params = SamplingParams(MAX_TOKENS, temperature=temperature, seed=id)
         engine.add(engine.input_processor.prepare(EngineRequest(id, [1] * length, params, cache_salt=str(id))))
