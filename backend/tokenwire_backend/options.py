@@ -92,6 +92,11 @@ class EngineOptions:
     in_process: bool = False  # it runs inside a user's program, as `LLM`
 
     @property
+    def world_size(self) -> int:
+        """The ranks of one backend."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def max_drafts(self) -> int:
         return self.num_speculative_tokens or (4 if self.speculative_model else 0)
 

@@ -36,7 +36,7 @@ def plan_shares(options: BackendOptions) -> list[Share]:
 
 def divide(options: BackendOptions, gpus: list[str], processors: list[int], cores: int) -> list[Share]:
     """`gpus` are as CUDA_VISIBLE_DEVICES names them. A quota may make `cores` fewer than the `processors`."""
-    count, ranks = options.data_parallel_size, options.tensor_parallel_size * options.pipeline_parallel_size
+    count, ranks = options.data_parallel_size, options.world_size
     if gpus and count * ranks > len(gpus):
         raise SetupError(
             f"--data-parallel-size {count} needs {count * ranks} GPUs, {ranks} for each backend, but {len(gpus)} "

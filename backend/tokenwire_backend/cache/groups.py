@@ -23,6 +23,9 @@ class Window(NamedTuple):
             return 0
         return position - position % self.size if self.chunked else max(position + 1 - self.size, 0)
 
+    def num_unseen_blocks(self, position: int, block_size: int) -> int:
+        return self.first_visible(position) // block_size
+
 
 class LayerKind(NamedTuple):
     """What the layers of a group have in common."""

@@ -46,10 +46,14 @@ class CacheManager:
         """The pool that an entry belongs in, and the hash that it has there."""
         return (self.states.pool, key[:HASH_BYTES]) if self.states and is_state_key(key) else (self.pool, key)
 
+    def lookup(self, key: bytes) -> int | None:
+        """The block, or the slot of state, that holds an entry."""
+        pool, known_as = self.pool_of(key)
+        return pool.lookup(known_as)
+
     def holds(self, key: bytes) -> bool:
         """Any thread may ask, though the answer may be out of date at once."""
-        pool, known_as = self.pool_of(key)
-        return pool.lookup(known_as) is not None
+        return self.lookup(key) is not None
 
     @property
     def usage(self) -> float:
@@ -178,9 +182,6 @@ class CacheManager:
         key = block_hash(sequence, index, self.block_size)
         return [key, *(block_key(key, group) for group in range(1, len(self.windows)))]
 
-    def _num_unseen(self, window: Window, position: int) -> int:
-        return window.first_visible(position) // self.block_size
-
     def _match_windows(self, sequence: Sequence, limit: int) -> list[int]:
         """The longest prefix after which every group has all the blocks that the next token sees."""
         groups, size = len(self.windows), self.block_size
@@ -192,11 +193,11 @@ class CacheManager:
                 break
             found += [UNSEEN if block is None else block for block in blocks]
             runs_from = [index + 1 if block is None else at for block, at in zip(blocks, runs_from, strict=True)]
-            unseen = (self._num_unseen(window, (index + 1) * size) for window in self.windows)
+            unseen = (window.num_unseen_blocks((index + 1) * size, size) for window in self.windows)
             if all(map(operator.le, runs_from, unseen)) and any(block is not None for block in blocks):
                 best = index + 1
         for group, window in enumerate(self.windows):
-            count = self._num_unseen(window, best * size)
+            count = window.num_unseen_blocks(best * size, size)
             found[group : count * groups : groups] = [UNSEEN] * count
         return found[: best * groups]
 
@@ -204,7 +205,7 @@ class CacheManager:
         """It goes by the committed count, which is no further on than any token that is planned or may be rewound."""
         groups, blocks, freed = len(self.windows), sequence.blocks, []
         for group, window in enumerate(self.windows):
-            at = (self._num_unseen(window, sequence.num_committed) - 1) * groups + group
+            at = (window.num_unseen_blocks(sequence.num_committed, self.block_size) - 1) * groups + group
             while at >= 0 and blocks[at] != UNSEEN:
                 freed.append(at)
                 at -= groups

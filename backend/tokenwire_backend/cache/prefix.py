@@ -66,4 +66,4 @@ class PrefixLayout:
         return lambda key: key[:HASH_BYTES] in known and key[HASH_BYTES:] in endings
 
     def _first_seen(self, window: Window, num_blocks: int) -> int:
-        return window.first_visible(num_blocks * self.block_size) // self.block_size
+        return window.num_unseen_blocks(num_blocks * self.block_size, self.block_size)

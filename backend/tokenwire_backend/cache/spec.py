@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+CPU_PAGE_TOKENS = 16  # the CPU kernels interleave this many tokens, so a smaller block has no bytes of its own
+
 
 @dataclass(frozen=True)
 class KVCacheSpec:

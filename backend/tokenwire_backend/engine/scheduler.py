@@ -184,9 +184,7 @@ class Scheduler:
         return None
 
     def _match(self, sequence: Sequence) -> list[int]:
-        # A cached token yields no hidden state, so a hit stops before the first token whose state is needed.
-        reusable = sequence.hidden_positions.start if sequence.hidden_positions else len(sequence.tokens) - 1
-        return self.cache.match(sequence, reusable)
+        return self.cache.match(sequence, sequence.max_reusable)
 
     def _admit(self, sequence: Sequence, hits: list[int]) -> bool:
         if not self.cache.reserve(sequence, len(sequence.tokens), hits):

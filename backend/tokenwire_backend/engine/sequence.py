@@ -80,6 +80,11 @@ class Sequence:
         self.hidden_positions = range(0)  # prompt positions whose hidden states are still needed
         self.pooler_state: Any = None
 
+    @property
+    def max_reusable(self) -> int:
+        """The most tokens that a prefix hit may cover. A cached token yields no hidden state, and no logits."""
+        return self.hidden_positions.start if self.hidden_positions else len(self.tokens) - 1
+
     def can_sample(self) -> bool:
         """False while a processor, such as a slow grammar, is still working on another thread."""
         in_flight = self.in_flight_row is not None

@@ -7,12 +7,12 @@ from typing import Any
 from tokenwire._common.checkpoint import read_config_json
 from tokenwire._common.gguf.finding import is_gguf
 from tokenwire.errors import SetupError
+from tokenwire_backend.cache.spec import CPU_PAGE_TOKENS
 from tokenwire_backend.models import registry
 from tokenwire_backend.models.base import CausalLM
 from tokenwire_backend.models.config import ModelConfig
 from tokenwire_backend.models.fallback import TransformersConfig, TransformersModel
 from tokenwire_backend.models.overrides import override_config
-from tokenwire_backend.models.shared_cache import MIN_BLOCK_TO_MIX_SHAPES
 from tokenwire_backend.options import EngineOptions, ModelImpl
 
 
@@ -49,7 +49,7 @@ def build_share(config: ModelConfig, options: EngineOptions, stage: int, rank: i
         model: CausalLM = TransformersModel(config)
     else:
         model = registry.build_model(config, rank, ranks, whole_experts=options.enable_expert_parallel)
-    model.may_mix_shapes = options.block_size >= MIN_BLOCK_TO_MIX_SHAPES
+    model.may_mix_shapes = options.block_size >= CPU_PAGE_TOKENS
     if stages > 1:
         model.keep_stage(stage, stages)
     return model

@@ -16,8 +16,6 @@ from tokenwire_kernels.ops import Kernels, KVCache, LatentCache
 Paged = PagedAttention | PagedLatents
 PagedCache = KVCache | LatentCache
 
-MIN_BLOCK_TO_MIX_SHAPES = 16  # the CPU kernels interleave this many slots, so smaller blocks have no bytes of their own
-
 
 class LayerGroups:
     """The groups come from the whole model, and are the same on every stage. Their members are this stage's layers."""

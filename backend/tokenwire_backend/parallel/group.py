@@ -36,8 +36,6 @@ class TensorParallelGroup:
     num_stages = 1
     before_close: Callable[[], None] | None = None
     """Must free the CUDA graphs that hold collectives, or NCCL waits for them for ever."""
-    before_scatter: Callable[[], None] | None = None
-    """Must run this rank's part of the steps in flight, or a stage that waits to hand one on never joins in."""
 
     @property
     def stage_size(self) -> int:
@@ -143,8 +141,6 @@ class DistributedGroup(TensorParallelGroup):
         return message
 
     def scatter_from_driver(self, parts: list[bytes] | None) -> bytes:
-        if self.before_scatter:
-            self.before_scatter()
         own = [b""]
         with self._monitor.guard():
             distributed.scatter_object_list(own, parts, 0, self._everyone.host)

@@ -33,10 +33,6 @@ _MAY_DIFFER = {
 }
 
 
-def world_size(options: EngineOptions) -> int:
-    return options.tensor_parallel_size * options.pipeline_parallel_size
-
-
 def layout_flags(options: EngineOptions) -> str:
     """The flags that set the number of ranks, for a message."""
     sizes = {"tensor": options.tensor_parallel_size, "pipeline": options.pipeline_parallel_size}
@@ -45,7 +41,7 @@ def layout_flags(options: EngineOptions) -> str:
 
 
 def join_group(options: EngineOptions, device_kind: str) -> TensorParallelGroup:
-    size = world_size(options)
+    size = options.world_size
     if OWN_RANK in os.environ:
         rank, port = map(int, os.environ[OWN_RANK].split(":"))
         store = TCPStore(_LOOPBACK, port, size)
@@ -84,12 +80,12 @@ def _join_own(
     interface = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
     with monitor.guard():
-        distributed.init_process_group("gloo", store=store, rank=rank, world_size=world_size(options))
+        distributed.init_process_group("gloo", store=store, rank=rank, world_size=options.world_size)
         return DistributedGroup(rank, device_kind, monitor, options.pipeline_parallel_size)
 
 
 def _join_torchrun(options: EngineOptions, device_kind: str) -> TensorParallelGroup:
-    size, started = world_size(options), int(os.environ["WORLD_SIZE"])
+    size, started = options.world_size, int(os.environ["WORLD_SIZE"])
     if started != size:
         raise SetupError(f"torchrun started {started} ranks, but {layout_flags(options)} needs {size}: make them equal")
     if size == 1:
@@ -111,7 +107,7 @@ def _check_same_flags(options: EngineOptions, device_kind: str) -> None:
     names = [field.name for field in dataclasses.fields(EngineOptions) if field.name not in _MAY_DIFFER]
     own = {name: getattr(options, name) for name in names}
     own |= {"device": device_kind, "lora_modules": [entry.partition("=")[0] for entry in options.lora_modules]}
-    everyone = [own] * world_size(options)
+    everyone = [own] * options.world_size
     distributed.all_gather_object(everyone, own)
     for rank, flags in enumerate(everyone):
         for name, value in everyone[0].items():

@@ -80,5 +80,6 @@ def _read_on_rank(runner: ModelRunner, ids: list[int], count: int, states: bool)
 
 
 def _write_on_rank(runner: ModelRunner, ids: list[int], parts: list[bytes] | None, count: int, states: bool) -> None:
+    runner.run_started_steps()  # or a stage that waits to hand one on would never join the scatter
     own = bytearray(runner.group.scatter_from_driver(parts))
     _scatter(runner, ids, np.frombuffer(own, np.uint8).reshape(len(ids), len(own) // len(ids)), count, states)

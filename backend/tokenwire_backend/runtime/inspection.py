@@ -11,7 +11,7 @@ from tokenwire.errors import SetupError
 from tokenwire_backend.models import CausalLM, build_model, build_share
 from tokenwire_backend.models.fallback import TransformersConfig
 from tokenwire_backend.options import EngineOptions
-from tokenwire_backend.parallel.launch import layout_flags, world_size
+from tokenwire_backend.parallel.launch import layout_flags
 from tokenwire_backend.plan import plan_model
 from tokenwire_backend.runtime.device import Device, MemoryInfo, device_kind, gpu_count, open_device, unused_gpu_note
 from tokenwire_backend.runtime.kernel_choice import KernelChoice
@@ -79,7 +79,7 @@ def inspect_model(options: EngineOptions) -> ModelReport:
         architecture=(config.module_class if isinstance(config, TransformersConfig) else type(model)).__name__,
         dtype=str(dtype).removeprefix("torch."),
         quantization=stored.method if (stored := model.config.quantization).layouts else options.quantization,
-        ranks=world_size(options),
+        ranks=options.world_size,
         weight_bytes=max(sizes),
         cache_bytes_per_token=max(each.cache_bytes_per_token(choose_cache_dtype(options, dtype)) for each in stages),
         max_model_len=context,
@@ -127,7 +127,7 @@ def _what_fits(options: EngineOptions, stages: list[CausalLM], dtype: torch.dtyp
     """The context, and the slots of recurrent state, that every stage has room for."""
     limits, budgets, slots = step_limits(options, stages[0], device.kind), [], []
     for model in stages:
-        budgets.append(MemoryBudget(device, options, sharers=world_size(options) if device.kind == "cpu" else 1))
+        budgets.append(MemoryBudget(device, options, sharers=options.world_size if device.kind == "cpu" else 1))
         budgets[-1].reserve_weights(model.weight_bytes(dtype, options.quantization))
         if model.state_bytes:
             slots.append(count_state_slots(device, limits, model.state_bytes))

@@ -90,8 +90,6 @@ def start_worker(
     group.barrier()  # ranks load at their own pace, and rank 0 may first have loaded a draft model or a vision tower
     runner = ModelRunner(model, kernels, device, group, limits, eager=options.enforce_eager)
     group.before_close = runner.graphs.clear
-    if group.num_stages > 1:
-        group.before_scatter = runner.run_started_steps
     if isinstance(model, TransformersModel):
         check_against_module(runner, model)
     sampler = Sampler(kernels, device, model.vocab_size)

@@ -44,7 +44,7 @@ class DeviceEntries:
 
     def read(self, batch: list[bytes]) -> Callable[[], EntryBatch] | None:
         """Starts copying those that are cached, if any are. Any thread may call the result to wait for them."""
-        found = {key: block for key in batch if (block := self._lookup(key)) is not None}
+        found = {key: block for key in batch if (block := self.cache.lookup(key)) is not None}
         if not found:
             return None
         wait = self._copier(batch[0]).read(list(found.values()))
@@ -63,17 +63,13 @@ class DeviceEntries:
     def refresh(self, keys: Sequence[bytes]) -> None:
         """Makes these the last cached entries to be evicted."""
         for key in reversed(keys):
-            if (block := self._lookup(key)) is not None:
+            if (block := self.cache.lookup(key)) is not None:
                 pool, _ = self.cache.pool_of(key)
                 pool.share([block])
                 pool.free([block])
 
     def is_evictable(self, key: bytes) -> bool:
-        return (block := self._lookup(key)) is not None and self.cache.pool_of(key)[0].is_free(block)
-
-    def _lookup(self, key: bytes) -> int | None:
-        pool, known_as = self.cache.pool_of(key)
-        return pool.lookup(known_as)
+        return (block := self.cache.lookup(key)) is not None and self.cache.pool_of(key)[0].is_free(block)
 
     def _copier(self, key: bytes) -> BlockCopier:
         return self._states if is_state_key(key) else self._blocks

@@ -88,7 +88,7 @@ class BlockMover:
             await self._off_loop(self.store.clear, self.identity)
 
     def may_restore(self, sequence: Sequence, peer: pb.Peer | None) -> bool:
-        return bool(self.store or (peer and self.peers)) and _reusable(sequence) >= self._layout.block_size
+        return bool(self.store or (peer and self.peers)) and sequence.max_reusable >= self._layout.block_size
 
     async def restore(self, sequence: Sequence, peer: pb.Peer | None) -> None:
         """From the store, and then from the peer."""
@@ -129,24 +129,23 @@ class BlockMover:
             if start == len(hashes):
                 return
             held = self._layout.keys(hashes[:start])
-            writes: list[Future[None]] = []
+            last_write: Future[None] | None = None
             queued_bytes = 0
             try:
                 async with aclosing(read(hashes, start)) as batches:
                     async for batch in batches:
                         for piece in batch.pieces():
                             job = partial(self._if_current, identity, partial(self._write, held), piece)
-                            writes.append(self.thread.call(job))
-                            held = []
+                            last_write, held = self.thread.call(job), []
                         queued_bytes += batch.rows.nbytes
-                        if queued_bytes > BATCH_BYTES:  # the next batch is read while the last is written
-                            await asyncio.wrap_future(writes[-1])
+                        if last_write and queued_bytes > BATCH_BYTES:  # a batch is read while the last is written
+                            await asyncio.wrap_future(last_write)
                             queued_bytes = 0
             finally:
-                if writes:
+                if last_write:
                     self.thread.call(partial(self._count_restored, origin, hashes, start))
-            if writes:
-                await asyncio.wrap_future(writes[-1])
+            if last_write:
+                await asyncio.wrap_future(last_write)
 
     def _write(self, held: list[bytes], batch: EntryBatch) -> None:
         self.entries.refresh(held)  # the new entries must not evict the start of their own prefix
@@ -190,7 +189,7 @@ class BlockMover:
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:
         size = self._layout.block_size
-        return [block_hash(sequence, index, size) for index in range(_reusable(sequence) // size)]
+        return [block_hash(sequence, index, size) for index in range(sequence.max_reusable // size)]
 
     def _longest_keys(self, hashes: list[bytes], start: int) -> list[bytes]:
         def has(key: bytes) -> bool:
@@ -207,8 +206,3 @@ class BlockMover:
 
     async def _off_loop(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._readers, function, *arguments)
-
-
-def _reusable(sequence: Sequence) -> int:
-    """The most tokens that a hit could spare it: a cached token yields no hidden state."""
-    return sequence.hidden_positions.start if sequence.hidden_positions else len(sequence.tokens) - 1

@@ -7,10 +7,10 @@ import msgspec
 
 from tokenwire._common.service_options import DEFAULT_TRANSFER_PORT
 from tokenwire.errors import SetupError
+from tokenwire_backend.cache.spec import CPU_PAGE_TOKENS
 from tokenwire_backend.options import BackendOptions
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
-_CPU_PAGE_TOKENS = 16  # the CPU kernels interleave this many tokens, so a smaller block has no bytes of its own
 _NIXL_PACKAGES = ("nixl", "nixl_cu13", "nixl_cu12")  # the first picks one of the others, which also work alone
 
 
@@ -40,8 +40,8 @@ def blocks_can_move(options: BackendOptions, kernels: str, *, is_encoder: bool) 
     """If they cannot, any flag that needs them to is refused."""
     if is_encoder:
         obstacle = "an encoder keeps no cache"
-    elif kernels == "cpu" and options.block_size < _CPU_PAGE_TOKENS:
-        obstacle = f"on a CPU it needs a --block-size of at least {_CPU_PAGE_TOKENS}"
+    elif kernels == "cpu" and options.block_size < CPU_PAGE_TOKENS:
+        obstacle = f"on a CPU it needs a --block-size of at least {CPU_PAGE_TOKENS}"
     else:
         return options.enable_prefix_caching
     if flag := _flag_that_moves_blocks(options):
