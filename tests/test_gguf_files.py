@@ -135,6 +135,26 @@ def test_gemma_4s_vocabulary_merges_as_listed_and_has_no_space_before_a_text(tmp
     assert encoding.tokens == ["<bos>", "ab", "▁a", "b", "<0x21>"] and tokenizer.decode(encoding.ids) == "ab ab!"
 
 
+def test_a_unigram_vocabulary_splits_as_xlm_robertas_tokenizer_does(tmp_path):
+    from transformers import XLMRobertaTokenizer
+
+    pieces = {"▁": -3.0, "a": -4.0, "b": -4.0, "c": -4.0, "▁a": -5.0, "▁ab": -2.0, "bc": -1.0, "▁abc": -9.0}
+    scores = dict.fromkeys(("<s>", "<pad>", "</s>", "<unk>"), 0.0) | pieces
+    path = write_vocabulary(
+        tmp_path / "m.gguf",
+        "bert",
+        model="t5",
+        tokens=list(scores),
+        scores=list(scores.values()),
+        token_type=[3, 3, 3, 2] + [1] * len(pieces),
+        remove_extra_whitespaces=True,
+        bos_token_id=0,
+        eos_token_id=2,
+    )
+    texts = " abc  ab\tzz ", "cab</s>"
+    assert tokenizer_of(path).encode(*texts).ids == XLMRobertaTokenizer(vocab=list(scores.items()))(*texts)["input_ids"]
+
+
 @pytest.mark.parametrize(
     ("markup", "ends"),
     [

@@ -74,6 +74,11 @@ MODELS = {
     "deepseek_v2": ("deepseek_v2", {"qk_nope_head_dim": 32} | _MSCALE),
     "deepseek_v3": ("deepseek_v3", _LATENT | _MSCALE),
     "deepseek_v32": ("deepseek_v32", _LATENT),
+    "deepseek_v4": (
+        "deepseek_v4",
+        {"q_lora_rank": 64, "o_lora_rank": 32, "compress_rate_hca": 128, "intermediate_size": 32}
+        | {"rope_parameters": {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}},
+    ),
     "glm_moe_dsa": ("glm_moe_dsa", _LATENT),
     "glm4_moe": ("glm4_moe", {}),
     "minimax_m2": ("minimax_m2", {}),
@@ -140,7 +145,7 @@ def test_a_rank_reads_its_own_whole_experts(write):
     assert_a_rank_reads_the_checkpoints_matrices(write("gpt_oss"), whole_experts=True)
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3", "nemotron_h"])
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3", "deepseek_v4", "nemotron_h"])
 def test_an_adapter_for_the_original_model_fits(write, tmp_path, name):
     path = write(name)
     lora = tiny_adapter(tmp_path / "lora", oracle_folder(path))
@@ -176,6 +181,7 @@ def test_a_delta_nets_inputs_may_be_fused(write):
             "attn_[kv]_b",
             {"attention.key_length_mla": ..., "attention.value_length_mla": ..., "attention.head_count_kv": 4},
         ),
+        ("deepseek_v4", "nothing", "", "nothing", {"nextn_predict_layers": 1, "swiglu_clamp_shexp": ...}),
         ("gpt_oss", "nothing", "", "nothing", {f"rope.scaling.yarn_{x}": ... for x in ("truncate", "beta_fast")}),
     ],
 )
@@ -224,6 +230,9 @@ def _vector(*values):
         ("glm4_moe", {}, {"blk.3.attn_k.weight": _ONES}, "includes blk.3.attn_k.weight"),
         ("deepseek_v3", {"expert_gating_func": 1}, {}, "expert_gating_func to 1: this model needs 2, for sigmoid"),
         ("deepseek_v3", {}, {"blk.0.attn_k_b.weight": _ONES}, "attn_k_b.weight in"),
+        ("deepseek_v4", {"swiglu_clamp_shexp": [7.0] * 3}, {}, "it must give all experts one limit"),
+        ("deepseek_v4", {}, {"blk.0.ffn_gate_tid2eid.weight": (numpy.ones((284, 2), "f4"), "F32")}, "must be I32"),
+        ("deepseek_v4", {}, {"blk.0.attn_kv.weight": (numpy.ones((32, 64), "i4"), "I32")}, "only for indices"),
         ("qwen3_5", {}, {"blk.0.ssm_a": _vector(*[1] * 8)}, "a rate of decay that is not negative"),
         ("qwen3_5", {"ssm.group_count": 3}, {}, "it must divide the 8 value heads"),
         ("gemma4", {"attention.head_count_kv": [2]}, {}, "one for each of the 2 layers"),

@@ -17,6 +17,36 @@ _RENAMES = {
     r"(sinks|layer_scalar|_proj)$": r"\1.weight",
     r"router\.scale$": "router.proj.scale",
     r"router\.per_expert_scale$": "experts.down_proj.scale",
+    r"^(bert|roberta|distilbert)\.": "",
+    r"^model\.(?=embeddings\.|final_norm|layers\.\d+\.(attn|mlp_norm|mlp\.W))": "",
+    r"^classifier\.(?=weight|bias)": "classifier.out_proj.",
+}
+# The gguf package lacks DeepSeek V4's names.
+_DEEPSEEK4 = {
+    "embed_tokens": "token_embd",
+    "head": "output",
+    "norm": "output_norm",
+    **{f"hc_head.hc_{part}": f"output_hc_{part}" for part in ("fn", "base", "scale")},
+    **{f"attn.wq_{part}": f"attn_q_{part}" for part in "ab"},
+    **{f"attn.wo_{part}": f"attn_output_{part}" for part in "ab"},
+    "attn.wkv": "attn_kv",
+    "attn.q_norm": "attn_q_a_norm",
+    "attn.norm": "attn_kv_a_norm",
+    "attn.attn_sink": "attn_sinks",
+    "attn.indexer.wq_b": "indexer.attn_q_b",
+    "attn.indexer.weights_proj": "indexer.proj",
+    **{
+        f"{owner}.compressor.{part}": f"{stored}_compressor_{part.removeprefix('w')}"
+        for owner, stored in (("attn", "attn"), ("attn.indexer", "indexer"))
+        for part in ("wkv", "wgate", "ape", "norm")
+    },
+    "ffn.gate": "ffn_gate_inp",
+    "ffn.gate.tid2eid": "ffn_gate_tid2eid",
+    **{
+        f"ffn.{owner}.{part}": f"ffn_{stored}_{kind}"
+        for owner, kind in (("experts", "exps"), ("shared_experts", "shexp"))
+        for part, stored in (("w1", "gate"), ("w2", "down"), ("w3", "up"))
+    },
 }
 
 
@@ -36,6 +66,10 @@ class Conversion:
 
     def pieces(self, name, tensor):
         """By stored name. They only rearrange the tensor, which may as well hold indices."""
+        if self.architecture == "deepseek4":
+            return {_deepseek4_name(name): tensor}
+        if name.endswith("position_embeddings.weight") and "roberta" in self.config.model_type:
+            tensor = tensor[self.config.pad_token_id + 1 :]
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         suffixes = (".weight", ".bias", ".scale")
@@ -82,6 +116,13 @@ class Conversion:
             block = f"blk.{name.split('.')[2]}"
             return {f"{block}.attn_qkv.weight": torch.cat(qkv), f"{block}.attn_gate.weight": z}
         return {name: tensor}
+
+
+def _deepseek4_name(name):
+    layer, module = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?", name).groups()
+    module = re.sub(r"experts\.\d+", "experts", module)
+    stored = "exp_probs_b.bias" if module == "ffn.gate.bias" else f"{_DEEPSEEK4.get(module, module)}.weight"
+    return f"blk.{layer}.{stored}" if layer else stored
 
 
 def head_dim(config):

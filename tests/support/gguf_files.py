@@ -55,10 +55,15 @@ def _convert_tensors(base, config, architecture, types):
     conversion, stacks, rounded = Conversion(config, architecture), defaultdict(list), {}
     tensors = load_file(base / "model.safetensors")
     for name in sorted(tensors, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(4), name)):
+        if name.endswith("tid2eid"):
+            rounded[name] = tensors.pop(name)
+            [(stored, table)] = conversion.pieces(name, rounded[name]).items()
+            stacks[stored, "I32", False].append(table.int().numpy())
+            continue
         tensor = rounded[name] = tensors.pop(name).float()
         for stored, piece in conversion.pieces(name, conversion.values(name, tensor)).items():
             quantized = piece.ndim > 1 and not re.search(
-                r"gate_inp|position|token_types|conv1d|ssm_(a|d|norm.weight)$|bias", stored
+                r"gate_inp|position|token_types|conv1d|_ape|ssm_(a|d|norm.weight)$|bias", stored
             )
             kind = next(kind for pattern, kind in types.items() if re.search(pattern, stored)) if quantized else "F32"
             data = _quantize(piece.contiguous().numpy().copy(), kind)
@@ -162,5 +167,5 @@ def _vocabulary(base, config):
             merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]
         ],
         "tokenizer.ggml.eos_token_id": config.eos_token_id,
-        "tokenizer.chat_template": read_model_files(base).chat_templates["default"],
+        "tokenizer.chat_template": read_model_files(base).chat_templates.get("default"),
     }

@@ -30,7 +30,7 @@ _MODES = {
     "weightedmean": "weighted_mean",
     "lasttoken": "last",
 }
-_GGUF_MODES = {0: "last", 1: "mean", 2: "cls", 3: "last"}
+_GGUF_MODES = {1: "mean", 2: "cls", 3: "last"}
 _FLAG_MODES = {"LAST": "last", "MEAN": "mean", "CLS": "cls"}
 
 
@@ -67,7 +67,7 @@ class PoolingConfig:
 
 def read_pooling(folder: Path, overrides: Mapping[str, Any] | None = None, default_mode: str = "last") -> PoolingConfig:
     """`overrides` is --pooler-config. vLLM has renamed both of its keys, and either name is taken."""
-    saved = _read_gguf(folder) if is_gguf(folder) else _read_modules(folder, default_mode)
+    saved = _read_gguf(folder, default_mode) if is_gguf(folder) else _read_modules(folder, default_mode)
     aliases = {"seq_pooling_type": "pooling_type", "use_activation": "normalize"}
     given = JsonConfig(overrides or {}, "--pooler-config", aliases=aliases)
     mode = given.choice("pooling_type", _FLAG_MODES) if "pooling_type" in given else saved.mode
@@ -101,10 +101,10 @@ def check_dense_sizes(pooling: PoolingConfig, hidden_size: int) -> None:
         size = len(layer.weight)
 
 
-def _read_gguf(path: Path) -> PoolingConfig:
+def _read_gguf(path: Path, default_mode: str) -> PoolingConfig:
     header = read_header(path)
     key = f"{header.require('general.architecture', str)}.pooling_type"
-    if (mode := _GGUF_MODES.get(header.get(key, int, 0))) is None:
+    if (mode := ({0: default_mode} | _GGUF_MODES).get(header.get(key, int, 0))) is None:
         header.refuse(key, "only pooling by the mean (1), the first token (2) or the last (3) is supported")
     return PoolingConfig(mode)
 

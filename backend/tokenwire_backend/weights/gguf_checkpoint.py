@@ -39,6 +39,9 @@ class GgufWeights:
             heads = (self._read_slice(spec, 0, head).dequantize() for head in range(spec.experts))
             is_stored_so = self._config.locate(spec, 0, 0).transposed
             return Weight(torch.stack([(head if is_stored_so else head.T).to(self._dtype) for head in heads]))
+        if self._config.is_yes_no_head(spec):
+            yes, no = self._read_slice(spec, 0, 0).dequantize().float()
+            return Weight((yes - no)[None])
         if any(tensor.type not in FLOAT_TYPES for tensor in self._tensors_of(spec, "weight")):
             return assemble_quantized(spec, lambda *index: self._read_slice(spec, *index), self._dtype)
         return assemble_floats(spec, lambda *index: self._read_slice(spec, *index).codes, self._dtype, self._staging)
@@ -55,6 +58,8 @@ class GgufWeights:
 
     def vector(self, spec: VectorSpec) -> Tensor:
         tensor = self._vector_tensor(spec)
+        if spec.integers:
+            return torch.from_numpy(tensor.read_indices()).view(spec.stored_shape).float()
         values = torch.from_numpy(tensor.read_vector()).view(spec.stored_shape)
         if (order := self._order.of_rows(spec.name, spec.size)) is not None:
             values = values[order]
@@ -135,7 +140,8 @@ class GgufWeights:
             )
 
     def _is_spare(self, name: str, used: set[str]) -> bool:
-        """A layer that drafts tokens, a latent matrix in its second form, or a vision tower, which Ollama includes."""
+        """A layer that drafts tokens, a latent matrix in its second form, or what only images need."""
         if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) >= self._config.num_layers:
             return int(block[1]) < self._config.num_blocks
-        return re.sub("attn_[kv]_b", "attn_kv_b", name) in used or name.startswith(("v.", "mm."))
+        for_images = name.startswith(("v.", "mm.")) or name.endswith("_vl.bias")  # Ollama includes the vision tower
+        return for_images or re.sub("attn_[kv]_b", "attn_kv_b", name) in used

@@ -106,7 +106,7 @@ class ServedModel:
         if not info.vocab_size:
             info.vocab_size = self.encoder.tokenizer.get_vocab_size()
         self._tokens = InputTokens(self.encoder, info)
-        self._pooling_inputs = PoolingInputs(self._tokens, info)
+        self._pooling_inputs = PoolingInputs(self._tokens, info, files.chat_templates.get("rerank", ""))
         self.chat = ChatRenderer(files, info.eos_token_ids, options, self.encoder, info.image_placeholder)
         self._chats_by_templates: dict[frozenset[tuple[str, str]], ChatRenderer] = {}
         self._adapter_chats = self._build_adapter_chats()

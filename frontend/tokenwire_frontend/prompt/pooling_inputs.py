@@ -9,6 +9,7 @@ from tokenwire.backend.v1 import engine_pb2
 from tokenwire.errors import RequestError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.prompt import limits
+from tokenwire_frontend.prompt.rerank_template import read_rerank_template
 from tokenwire_frontend.prompt.tokens import InputTokens
 from tokenwire_frontend.prompt.truncation import Truncation
 
@@ -17,8 +18,9 @@ _SYNONYMS = (("query", "search_query"), ("document", "passage", "corpus", "searc
 
 
 class PoolingInputs:
-    def __init__(self, tokens: InputTokens, info: engine_pb2.EngineInfo) -> None:
+    def __init__(self, tokens: InputTokens, info: engine_pb2.EngineInfo, rerank_template: str = "") -> None:
         self._tokens = tokens
+        self._template = read_rerank_template(rerank_template, tokens.encoder)
         self._pooling = info.pooling
         self._embedding_size = info.embedding_size
 
@@ -92,25 +94,29 @@ class PoolingInputs:
             if getattr(request, name) < 0:
                 raise RequestError(f"{name} cannot be negative", field=name)
         is_reranker, limit = bool(self._pooling.labels), self._tokens.limit(truncation)
-        query_prompt, document_prompt = (
-            "" if is_reranker else self._prompt_named(names[0]) or "" for names in _SYNONYMS
-        )
+        around_query, around_document = self._around_texts(is_reranker)
         query_ids = [
-            self._encode(query_prompt + each, limit, _entry("queries", at, queries)) for at, each in enumerate(queries)
+            self._encode(each.join(around_query), limit, _entry("queries", at, queries))
+            for at, each in enumerate(queries)
         ]
         if not is_reranker:
             for at, ids in enumerate(query_ids):
                 yield self._alone(ids, truncation, _entry("queries", at, queries))
         for at, document in enumerate(documents):
             field, cut_to = f"documents[{at}]", request.max_tokens_per_doc or None
-            ids = self._encode(document_prompt + document, self._tokens.tokenize_limit if cut_to else limit, field)[
-                :cut_to
-            ]
+            text = document.join(around_document)
+            ids = self._encode(text, self._tokens.tokenize_limit if cut_to else limit, field)[:cut_to]
             yield (
                 self._pair(query_ids[at % len(queries)], ids, truncation, field)
                 if is_reranker
                 else self._alone(ids, truncation, field)
             )
+
+    def _around_texts(self, is_reranker: bool) -> list[tuple[str, str]]:
+        """What goes before and after a query, and a document."""
+        if is_reranker and self._template:
+            return [self._template.around_query, self._template.around_document]
+        return [("" if is_reranker else self._prompt_named(names[0]) or "", "") for names in _SYNONYMS]
 
     def _alone(self, own_ids: list[int], truncation: Truncation | None, field: str) -> engine_pb2.Submit:
         token_ids, _ = self._tokens.with_special_tokens(own_ids, True, truncation)
@@ -120,7 +126,9 @@ class PoolingInputs:
     def _pair(
         self, query: list[int], document: list[int], truncation: Truncation | None, field: str
     ) -> engine_pb2.Submit:
-        before, between, after, typed_from = self._tokens.encoder.pair_layout
+        before, between, after, typed_from = (
+            self._template.layout if self._template else self._tokens.encoder.pair_layout
+        )
         if truncation:
             query, document = truncation.cut_pair(query, document, len(before) + len(between) + len(after))
         token_ids = before + query + between + document + after

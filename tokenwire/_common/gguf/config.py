@@ -43,6 +43,7 @@ ARCHITECTURES: dict[str, Callable[[Settings, Config], Config]] = {
     "nemotron_h_moe": recurrent.nemotron_h,
     "deepseek2": deepseek.deepseek2,
     "deepseek32": deepseek.deepseek32,
+    "deepseek4": deepseek.deepseek4,
     "glm4moe": deepseek.glm4_moe,
     "glm-dsa": deepseek.glm_dsa,
     "minimax-m2": decoders.minimax_m2,
@@ -53,6 +54,7 @@ ARCHITECTURES: dict[str, Callable[[Settings, Config], Config]] = {
     "phi3": decoders.phi3,
     "gpt2": decoders.gpt2,
     "bert": encoders.bert,
+    "modern-bert": encoders.modern_bert,
 }
 """By `general.architecture`. Each adds its own settings to the common ones."""
 
@@ -76,22 +78,33 @@ def generation_config(header: GgufHeader) -> Config:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def num_own_layers(header: GgufHeader) -> int:
+    """Layers that draft further tokens may follow these."""
+    architecture = header.require("general.architecture", str)
+    num_blocks: int = header.require(f"{architecture}.block_count", int)
+    key = f"{architecture}.nextn_predict_layers"
+    num_drafting: int = header.get(key, int, 0)
+    if not 0 <= num_drafting < num_blocks:
+        header.refuse(key, f"the file has only {num_blocks} layers")
+    if architecture == "deepseek4" and f"blk.{num_blocks - num_drafting}.nextn.eh_proj.weight" not in header.tensors:
+        return num_blocks  # its first files set the key, and neither hold nor count such a layer
+    return num_blocks - num_drafting
+
+
 def _common(settings: Settings) -> Config:
     header, num_layers = settings.header, settings.count("block_count")
     if not settings.has_tensor("token_embd.weight"):
         raise SetupError(f"{header.path} lacks token_embd.weight: the file is incomplete")
     if num_layers > len(header.tensors):
         header.refuse(settings.key("block_count"), f"the file has only {len(header.tensors)} tensors")
-    # Layers that draft further tokens follow the model's own.
-    if not 0 <= (num_drafting := settings.get("nextn_predict_layers", int, 0)) < num_layers:
-        header.refuse(settings.key("nextn_predict_layers"), f"the file has only {num_layers} layers")
-    settings.skip("vocab_size", "pooling_type", "rope.scaling.finetuned")  # read elsewhere, or without effect
+    settings.skip("vocab_size", "pooling_type", "nextn_predict_layers")  # read elsewhere
+    settings.skip("rope.scaling.finetuned")  # without effect
     settings.skip("rope.dimension_sections", "n_deepstack_layers")  # only for images
     types = {tensor.type for tensor in header.tensors.values()}
     return {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": settings.count("embedding_length"),
-        "num_hidden_layers": num_layers - num_drafting,
+        "num_hidden_layers": num_own_layers(header),
         "num_attention_heads": settings.count("attention.head_count"),
         "max_position_embeddings": settings.count("context_length"),
         "tie_word_embeddings": not settings.has_tensor("output.weight"),

@@ -16,6 +16,9 @@ from tokenwire.errors import SetupError
 _LLAMA4_CHUNK = 8192  # also the context that its RoPE scaling and its queries' temperature start from
 _MAVERICK_EXPERTS = 128
 
+YES_NO_LABELS = ["yes", "no"]
+"""Those of Qwen3's rerankers. The head has a row for each, and the score's logit is their difference."""
+
 
 def llama(settings: Settings, config: Config) -> Config:
     """Mistral and Mixtral are stored as Llama."""
@@ -34,8 +37,10 @@ def qwen2(settings: Settings, config: Config) -> Config:
 
 
 def qwen3(settings: Settings, config: Config) -> Config:
-    bias = settings.has_tensor("blk.0.attn_output.bias")
-    return decoder_config(settings, config) | {"model_type": "qwen3", "attention_bias": bias}
+    own: Config = {"model_type": "qwen3", "attention_bias": settings.has_tensor("blk.0.attn_output.bias")}
+    if settings.get("classifier.output_labels", list) == YES_NO_LABELS:
+        own |= {"architectures": ["Qwen3ForSequenceClassification"], "id2label": {"0": "yes"}}
+    return decoder_config(settings, config) | own
 
 
 def qwen3_moe(settings: Settings, config: Config) -> Config:

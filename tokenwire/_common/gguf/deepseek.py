@@ -1,4 +1,4 @@
-"""The configs of the families with DeepSeek's experts: DeepSeek V2 to V3.2, Kimi K2 and GLM."""
+"""The configs of the families with DeepSeek's experts: DeepSeek V2 to V4, Kimi K2 and GLM."""
 
 from tokenwire._common.gguf.settings import (
     Config,
@@ -27,11 +27,34 @@ def deepseek2(settings: Settings, config: Config) -> Config:
 
 
 def deepseek32(settings: Settings, config: Config) -> Config:
-    return deepseek2(settings, config) | {
-        "model_type": "deepseek_v32",
-        "index_n_heads": settings.count("attention.indexer.head_count"),
-        "index_head_dim": settings.count("attention.indexer.key_length"),
-        "index_topk": settings.count("attention.indexer.top_k"),
+    return deepseek2(settings, config) | _indexer(settings) | {"model_type": "deepseek_v32"}
+
+
+def deepseek4(settings: Settings, config: Config) -> Config:
+    require_gating(settings, "sqrtsoftplus")
+    settings.skip("attention.value_length", "embedding_length_out")  # these repeat other keys
+    num_layers = config["num_hidden_layers"]
+    return in_bfloat16(config) | {
+        "model_type": "deepseek_v4",
+        "rms_norm_eps": norm_eps(settings),
+        "num_key_value_heads": settings.count("attention.head_count_kv", 1),
+        "head_dim": settings.count("attention.key_length"),
+        "q_lora_rank": settings.count("attention.q_lora_rank"),
+        "o_groups": settings.count("attention.output_group_count"),
+        "o_lora_rank": settings.count("attention.output_lora_rank"),
+        "sliding_window": settings.count("attention.sliding_window"),
+        "compress_ratios": settings.by_layer("attention.compress_ratios", num_layers),
+        "qk_rope_head_dim": settings.count("rope.dimension_count"),
+        "rope_theta": settings.get("rope.freq_base", float),
+        "compress_rope_theta": settings.get("attention.compress_rope_freq_base", float),
+        "rope_scaling": {key: value for key, value in rope_scaling(settings).items() if value is not None},
+        "hc_mult": settings.count("hyper_connection.count"),
+        "hc_sinkhorn_iters": settings.count("hyper_connection.sinkhorn_iterations"),
+        "hc_eps": settings.get("hyper_connection.epsilon", float),
+        "num_hash_layers": settings.get("hash_layer_count", int),
+        "swiglu_limit": _swiglu_limit(settings, num_layers),
+        **{key: value for key, value in grouped_routing(settings).items() if not key.endswith("_group")},
+        **_indexer(settings),
     }
 
 
@@ -61,6 +84,23 @@ def _experts(settings: Settings, config: Config) -> Config:
     groups = _PUBLISHED_GROUPS.get((config["hidden_size"], settings.count("expert_count")), (1, 1))
     dense = {"first_k_dense_replace": settings.get("leading_dense_block_count", int, 0)}
     return grouped_routing(settings, groups) | dense | in_bfloat16(config)
+
+
+def _indexer(settings: Settings) -> Config:
+    return {
+        "index_n_heads": settings.count("attention.indexer.head_count"),
+        "index_head_dim": settings.count("attention.indexer.key_length"),
+        "index_topk": settings.count("attention.indexer.top_k"),
+    }
+
+
+def _swiglu_limit(settings: Settings, num_layers: int) -> object:
+    """It is stored for the routed and for the shared experts, each once or for every layer."""
+    stored = (settings.get(f"swiglu_clamp_{kind}", object, []) for kind in ("exp", "shexp"))
+    limits = {limit for each in stored for limit in (each[:num_layers] if isinstance(each, list) else [each])}
+    if len(limits) != 1:
+        settings.header.refuse(settings.key("swiglu_clamp_exp"), "it must give all experts one limit")
+    return limits.pop()
 
 
 def _latent_attention(settings: Settings, config: Config) -> Config:

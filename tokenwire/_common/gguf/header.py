@@ -52,6 +52,12 @@ class GgufTensor:
         data = self.read_rows(0, math.prod(self.shape[:-1])).ravel()
         return numpy.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[self.type]))
 
+    def read_indices(self) -> "numpy.ndarray":
+        """A table of any shape, flat and in int32."""
+        if self.type != "I32":
+            raise SetupError(f"{self.name} in {self.path} has the type {self.type}, and must be I32")
+        return self.read_rows(0, math.prod(self.shape[:-1])).ravel().view("<i4")
+
 
 @dataclass(frozen=True)
 class GgufHeader:

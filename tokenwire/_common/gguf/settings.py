@@ -142,7 +142,7 @@ def experts_config(settings: Settings) -> Config:
 
 def require_gating(settings: Settings, function: str) -> None:
     """How the router's logits become scores. Many files leave it out."""
-    wanted = {"softmax": 1, "sigmoid": 2}[function]
+    wanted = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}[function]
     if settings.get("expert_gating_func", int) not in (None, 0, wanted):
         settings.header.refuse(settings.key("expert_gating_func"), f"this model needs {wanted}, for {function}")
 

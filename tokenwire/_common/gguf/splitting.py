@@ -62,7 +62,8 @@ def _by_case_with_han_apart() -> str:
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        ("default", "gpt-2", "phi-2", "mpt", "olmo"): Splitting(),
+        ("default", "gpt-2", "phi-2", "mpt", "olmo", "roberta-bpe"): Splitting(),
+        ("modern-bert",): Splitting(composes=True),
         ("smollm", "starcoder", "refact", "command-r", "exaone"): Splitting(single_digits=True),
         ("llama-bpe", "llama3", "llama-v3"): Splitting(_by_letters(r"\p{N}{1,3}"), whole_words=True, adds_bos=True),
         ("dbrx", "smaug-bpe"): Splitting(_by_letters(r"\p{N}{1,3}")),
@@ -74,7 +75,7 @@ SPLITTINGS = {
         ("glm4",): Splitting(_by_letters(r"\p{N}{1,3}"), whole_words=True),
         ("kimi-k2",): Splitting(_by_case_with_han_apart(), whole_words=True),
         ("deepseek-llm",): Splitting(r"\p{N}", _DEEPSEEK_V2),
-        ("deepseek-v3",): Splitting("|".join([*_DEEPSEEK_V3_WORDS, _SPACES]), _DEEPSEEK_V3),
+        ("deepseek-v3", "joyai-llm"): Splitting("|".join([*_DEEPSEEK_V3_WORDS, _SPACES]), _DEEPSEEK_V3),
     }.items()
     for name in names
 }

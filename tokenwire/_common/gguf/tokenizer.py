@@ -1,20 +1,23 @@
-"""Builds a GGUF file's tokenizer and reads its chat templates.
-
-A file holds the vocabulary, but only a name for the way that text is split before merging. transformers' converter
-lacks some of those names and falls back silently, so the pipeline is put together here.
-"""
+"""Builds a GGUF file's tokenizer with its special tokens, and reads its chat templates."""
 
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, processors
 
+from tokenwire._common.gguf import vocabularies
 from tokenwire._common.gguf.header import GgufHeader
-from tokenwire._common.gguf.splitting import SPLITTINGS
+from tokenwire._common.gguf.vocabularies import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
 from tokenwire._common.model_files import ModelFiles
 from tokenwire.errors import SetupError
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # token types
-_SPACE = "▁"
+_BUILDERS = {
+    "gpt2": vocabularies.byte_level,
+    "llama": vocabularies.sentencepiece,
+    "gemma4": vocabularies.gemma4,
+    "t5": vocabularies.unigram,
+}
+# How each encoder reads two texts. Without WordPiece, the architecture `bert` is RoBERTa or XLM-RoBERTa.
+_PAIRS = {"bert": "bos $A eos eos $B eos", "modern-bert": "bos $A eos $B eos"}
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file names one EOS token, often not the one that ends a turn in its template.
 _ENDS_OF_TURN = (
@@ -77,7 +80,7 @@ def _token_id(header: GgufHeader, kind: str) -> int | None:
 
 def _read_tokens(header: GgufHeader) -> tuple[list[str], list[int]]:
     tokens = header.require("tokenizer.ggml.tokens", list)
-    types = header.get("tokenizer.ggml.token_type", list, [_NORMAL] * len(tokens))
+    types = header.get("tokenizer.ggml.token_type", list, [NORMAL] * len(tokens))
     if not tokens or not isinstance(tokens[0], str) or len(types) != len(tokens):
         header.refuse("tokenizer.ggml.tokens", "it must list strings, with a token_type for each")
     return tokens, types
@@ -91,113 +94,45 @@ def _build_tokenizer(header: GgufHeader, tokens: list[str], types: list[int], sp
     for id, token in enumerate(tokens[:size]):
         vocabulary[token if token and token not in vocabulary else f"[PAD{id}]"] = id
     if header.require("tokenizer.ggml.model", str) == "bert":
-        return _wordpiece(header, vocabulary, types)
-    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
-    if (builder := builders.get(header.require("tokenizer.ggml.model", str))) is None:
-        reason = f"only {', '.join(builders)} and bert are read. Name the original model with --tokenizer"
+        return vocabularies.wordpiece(header, vocabulary, types)
+    if (builder := _BUILDERS.get(header.require("tokenizer.ggml.model", str))) is None:
+        reason = f"only {', '.join(_BUILDERS)} and bert are read. Name the original model with --tokenizer"
         header.refuse("tokenizer.ggml.model", reason)
     tokenizer, adds_bos = builder(header, vocabulary, types, special)
 
-    # Phi-3's own tokenizer drops the white space after its markers, which the file does not record.
-    strips = header.get("general.architecture", str) == "phi3" and builder is _sentencepiece
+    # The file does not record that Phi-3's markers take the white space after them, nor an encoder's mask that before.
+    architecture = header.get("general.architecture", str)
+    strips = architecture == "phi3" and builder is vocabularies.sentencepiece
     tokenizer.add_tokens(
         [
             AddedToken(
                 token,
-                special=types[id] != _USER_DEFINED or token in special.values(),
+                special=types[id] != USER_DEFINED or token in special.values(),
                 normalized=False,
+                lstrip=architecture in _PAIRS and id == _token_id(header, "mask"),
                 rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for token, id in vocabulary.items()
-            if types[id] in (_UNKNOWN, _CONTROL, _USER_DEFINED) or (types[id] != _NORMAL and token in special.values())
+            if types[id] in (UNKNOWN, CONTROL, USER_DEFINED) or (types[id] != NORMAL and token in special.values())
         ]
     )
-    wanted = {"bos": header.get("tokenizer.ggml.add_bos_token", bool, adds_bos)}
-    wanted["eos"] = header.get("tokenizer.ggml.add_eos_token", bool, False)
-    added = {kind: found for kind, on in wanted.items() if on and (found := _token_id(header, kind)) is not None}
+    _add_bos_and_eos(tokenizer, header, tokens, adds_bos)
+    return tokenizer
+
+
+def _add_bos_and_eos(tokenizer: Tokenizer, header: GgufHeader, tokens: list[str], adds_bos: bool) -> None:
+    """`adds_bos` is for a decoder's file that does not say."""
+    pair = _PAIRS.get(header.get("general.architecture", str))
+    defaults = {"bos": adds_bos or bool(pair), "eos": bool(pair)}
+    wanted = [kind for kind, on in defaults.items() if header.get(f"tokenizer.ggml.add_{kind}_token", bool, on)]
+    added = {kind: id for kind in wanted if (id := _token_id(header, kind)) is not None}
+
+    def template(pieces: str) -> list[str]:
+        return [piece for piece in pieces.split() if piece[0] == "$" or piece in added]
+
     if added:
         tokenizer.post_processor = processors.TemplateProcessing(
-            single=[piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in added],
+            single=template("bos $A eos"),
+            pair=template(pair or "$A $B:1"),
             special_tokens=[{"id": kind, "ids": [id], "tokens": [tokens[id]]} for kind, id in added.items()],
         )
-    return tokenizer
-
-
-def _byte_level(
-    header: GgufHeader, vocabulary: dict[str, int], types: list[int], special: dict[str, str]
-) -> tuple[Tokenizer, bool]:
-    """The tokenizer, and whether it adds BOS by default."""
-    splitting = SPLITTINGS.get(header.get("tokenizer.ggml.pre", str, "default"))
-    if splitting is None:
-        header.refuse(
-            "tokenizer.ggml.pre", "that way to split text is unknown. Name the original model with --tokenizer"
-        )
-    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(header), ignore_merges=splitting.whole_words))
-    steps = [pre_tokenizers.Digits(individual_digits=True)] if splitting.single_digits else []
-    if splitting.pattern:
-        steps += [pre_tokenizers.Split(Regex(each), "isolated") for each in (*splitting.first, splitting.pattern)]
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    tokenizer.decoder = decoders.ByteLevel()
-    if splitting.composes:
-        tokenizer.normalizer = normalizers.NFC()
-    return tokenizer, splitting.adds_bos
-
-
-def _gemma4(
-    header: GgufHeader, vocabulary: dict[str, int], types: list[int], special: dict[str, str]
-) -> tuple[Tokenizer, bool]:
-    """SentencePiece's pieces, with listed merges and no space before a text."""
-    unknown = special.get("unk_token")
-    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(header), unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
-    tokenizer.decoder = decoders.Sequence([decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
-    return tokenizer, True
-
-
-def _wordpiece(header: GgufHeader, vocabulary: dict[str, int], types: list[int]) -> Tokenizer:
-    """The file marks the pieces that start a word, where BERT marks the others with ##."""
-    pieces = {
-        token[1:] if token[0] == _SPACE else token if token[0] + token[-1] == "[]" else f"##{token}": id
-        for token, id in vocabulary.items()
-    }
-    if missing := [token for token in ("[UNK]", "[CLS]", "[SEP]") if token not in pieces]:
-        raise SetupError(f"{header.path} has no {missing[0]} token: name the original model with --tokenizer")
-    tokenizer = Tokenizer(models.WordPiece(pieces, unk_token="[UNK]"))
-    lowercase = header.get("tokenizer.ggml.normalizer.lowercase", bool, True)
-    strips = header.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strips)
-    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    tokenizer.post_processor = processors.BertProcessing(("[SEP]", pieces["[SEP]"]), ("[CLS]", pieces["[CLS]"]))
-    tokenizer.decoder = decoders.WordPiece()
-    tokenizer.add_special_tokens([token for token, id in pieces.items() if types[id] in (_UNKNOWN, _CONTROL)])
-    return tokenizer
-
-
-def _merges(header: GgufHeader) -> list[tuple[str, ...]]:
-    return [tuple(merge.split(" ", 1)) for merge in header.get("tokenizer.ggml.merges", list, [])]
-
-
-def _sentencepiece(
-    header: GgufHeader, vocabulary: dict[str, int], types: list[int], special: dict[str, str]
-) -> tuple[Tokenizer, bool]:
-    """SentencePiece joins the neighbours whose union has the best score. As BPE, every cut of a token is a merge."""
-    scores = header.get("tokenizer.ggml.scores", list, [0.0] * len(types))
-    pieces = {token for token, id in vocabulary.items() if types[id] == _NORMAL}
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(pieces, key=lambda token: (-scores[vocabulary[token]], vocabulary[token]))
-        for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in pieces and token[cut:] in pieces
-    ]
-    unknown = special.get("unk_token") or next((t for t, id in vocabulary.items() if types[id] == _UNKNOWN), None)
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    prefixes = header.get("tokenizer.ggml.add_space_prefix", bool, True)
-    if prefixes and header.get("general.architecture", str) != "phi3":
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
-    else:  # Phi-3 puts a space before the text that follows each marker too
-        before = [normalizers.Prepend(_SPACE)] if prefixes else []
-        tokenizer.normalizer = normalizers.Sequence([*before, normalizers.Replace(" ", _SPACE)])
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefixes else steps)
-    return tokenizer, True

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from tokenwire._common.gguf.config import num_own_layers
+from tokenwire._common.gguf.decoders import YES_NO_LABELS
 from tokenwire._common.gguf.header import GgufHeader, GgufTensor
 from tokenwire.errors import SetupError
 from tokenwire_backend.weights.formats.base import Layout, QuantizationConfig
@@ -48,9 +50,9 @@ class GgufConfig(QuantizationConfig):
         self.architecture: str = header.require("general.architecture", str)
         self._header = header
         self.num_blocks = self._count("block_count")
-        self.num_layers: int = self.num_blocks - header.get(f"{self.architecture}.nextn_predict_layers", int, 0)
+        self.num_layers = num_own_layers(header)
         self.names = GgufNames(self.architecture, self.num_blocks)
-        by_type = {tensor.type: tensor for tensor in self.tensors.values() if tensor.type not in FLOAT_TYPES}
+        by_type = {tensor.type: tensor for tensor in self.tensors.values() if tensor.type not in (*FLOAT_TYPES, "I32")}
         for type, tensor in by_type.items():
             if not is_readable(type):
                 raise SetupError(f"{tensor.name} in {tensor.path} has the type {type}, which cannot be dequantized")
@@ -66,6 +68,8 @@ class GgufConfig(QuantizationConfig):
                     f"{tensor.name} in {tensor.path} has {tensor.shape[-1]} inputs, but the metadata implies "
                     f"{stored.shape[-1]}"
                 )
+            if tensor and tensor.type == "I32":
+                raise SetupError(f"{tensor.name} in {tensor.path} has the type I32, which is only for indices")
             is_quantized = tensor and tensor.type not in FLOAT_TYPES and not spec.flipped
             layouts.append(GgmlLayout(tensor.type) if tensor and is_quantized else None)
         return layouts
@@ -75,12 +79,18 @@ class GgufConfig(QuantizationConfig):
         value_dim = self._count("ssm.inner_size") // num_heads
         return DeltaNetHeads(num_key_heads, num_heads // num_key_heads, self._count("ssm.state_size"), value_dim)
 
+    def is_yes_no_head(self, spec: MatrixSpec) -> bool:
+        labels = self._header.get(f"{self.architecture}.classifier.output_labels", list)
+        return spec.slices[0].module == "score" and labels == YES_NO_LABELS
+
     def locate(self, spec: MatrixSpec, part: int, expert: int, suffix: str = "weight") -> StoredSlice:
         """The file may lack the tensor, or have it in another shape."""
         wanted = spec.slices[part]
         name = self.names.stored_name(f"{wanted.module.format(expert)}.{suffix}")
         (height, width), start, shift = wanted.shape, 0, expert * spec.head_stride
         rows = range(wanted.rows.start + shift, wanted.rows.stop + shift)
+        if self.is_yes_no_head(spec):
+            return StoredSlice(name, (2, width), 0, range(2))
         if name not in self.tensors and name.count(".") == 3:
             kind = name.split(".")[2]
             if kind == "attn_kv_b":

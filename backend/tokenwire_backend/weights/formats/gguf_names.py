@@ -7,7 +7,34 @@ import gguf
 
 from tokenwire_backend.weights.specs import without_prefix
 
-_NAMED_LIKE = {"deepseek32": "glm-dsa"}  # newer than the oldest gguf package that is allowed
+# These are newer than the oldest gguf package that is allowed.
+_NAMED_LIKE = {"deepseek32": "glm-dsa", "deepseek4": "glm-dsa"}
+_DEEPSEEK4 = {
+    r"^embed\.": "token_embd.",
+    r"^head\.": "output.",
+    r"^norm\.": "output_norm.",
+    r"^hc_head\.": "output_hc.",
+    r"^layers\.": "blk.",
+    r"(hc\w*)\.weight$": r"\1_fn.weight",
+    r"\.(base|scale)s?$": r"_\1.weight",
+    r"attn\.indexer\.wq_b": "indexer.attn_q_b",
+    r"attn\.indexer\.weights_proj": "indexer.proj",
+    r"(?:attn\.)?(attn|indexer)\.compressor\.w?": r"\1_compressor_",
+    r"_ape$": "_ape.weight",
+    r"attn\.attn_sink$": "attn_sinks.weight",
+    r"attn\.(q|kv)_norm": r"attn_\1_a_norm",
+    r"attn\.wo_": "attn_output_",
+    r"attn\.w": "attn_",
+    r"ffn\.gate\.weight": "ffn_gate_inp.weight",
+    r"ffn\.gate\.bias": "exp_probs_b.bias",
+    r"ffn\.gate\.tid2eid": "ffn_gate_tid2eid.weight",
+    r"ffn\.shared_experts\.w1": "ffn_gate_shexp",
+    r"ffn\.shared_experts\.w2": "ffn_down_shexp",
+    r"ffn\.shared_experts\.w3": "ffn_up_shexp",
+}
+"""From DeepSeek's names, in this order."""
+# A classifier's hidden layer and its output layer.
+_HEADS = {"pooler.dense": "cls", "classifier": "cls.output", "score": "cls.output"}
 # Parameters that are no module's weight or bias, by the ends of their names.
 _PARAMETERS = {
     "sinks": "attn_sinks.weight",
@@ -26,6 +53,7 @@ _MIXTRAL_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}
 
 class GgufNames:
     def __init__(self, architecture: str, num_blocks: int) -> None:
+        self._renames = _DEEPSEEK4 if architecture == "deepseek4" else {}
         architecture = _NAMED_LIKE.get(architecture, architecture)
         [known] = (each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
         self._modules = gguf.get_tensor_name_map(known, num_blocks)
@@ -37,6 +65,12 @@ class GgufNames:
         module, _, suffix = name.rpartition(".")
         if expert := _EXPERT.fullmatch(module):
             return f"blk.{expert[1]}.ffn_{_MIXTRAL_PARTS.get(expert[2], expert[2])}_exps.{suffix}"
+        if module in _HEADS:
+            return f"{_HEADS[module]}.{suffix}"
+        if self._renames:
+            for pattern, replacement in self._renames.items():
+                name = re.sub(pattern, replacement, name)
+            return name
         spellings = (self._modules.get_name(prefix + module) for prefix in ("model.", "transformer.", "backbone.", ""))
         return f"{next(filter(None, spellings), module)}.{suffix}"
 
