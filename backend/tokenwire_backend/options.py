@@ -17,6 +17,7 @@ class EngineOptions:
     revision: str | None = flag(None, "A branch, tag or commit of a hub model")
     tokenizer: str | None = flag(None, "Take the tokenizer and chat template from this model", metavar="MODEL")
     tokenizer_revision: str | None = flag(None, "A branch, tag or commit to take the tokenizer from")
+    skip_tokenizer_init: bool = flag(False, "Serve a model that has no tokenizer, for token ids alone")
     hf_overrides: dict[str, Any] | None = flag(None, "Settings that replace those of config.json")
     pooler_config: dict[str, Any] | None = flag(
         None, 'How to pool embeddings: {"pooling_type": "MEAN", "normalize": true}', aliases=("override_pooler_config",)

@@ -99,8 +99,8 @@ def read_model_files(folder: Path) -> ModelFiles:
         return gguf_tokenizer.model_files(header, gguf_config.generation_config(header))
     if not has_tokenizer(folder):
         raise SetupError(
-            f"{folder} has no tokenizer, which is needed even to serve token ids: copy the model's tokenizer.json "
-            "and tokenizer_config.json into it, or name a model that has them with --tokenizer"
+            f"{folder} has no tokenizer: copy the model's tokenizer.json and tokenizer_config.json into it, name a "
+            "model that has them with --tokenizer, or serve token ids alone with --skip-tokenizer-init"
         )
     config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
     read_json(folder / "tokenizer_config.json")  # so that invalid JSON gives an error that names the file

@@ -19,14 +19,16 @@ class ModelFiles:
     generation_config: dict[str, Any]
     adapter_chat_templates: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     """By adapter, for those whose folders have other templates than the model's."""
+    ids_only: bool = False
+    """The model has no tokenizer. `tokenizer_json` only has an entry for each id, and its texts mean nothing."""
 
     def with_adapter_templates(self, templates: dict[str, str]) -> Self:
         return dataclasses.replace(self, chat_templates=templates, chat_template_source="the adapter's folder")
 
     def to_bytes(self) -> bytes:
-        fields = dict(vars(self))
-        if not self.adapter_chat_templates:
-            del fields["adapter_chat_templates"]  # these bytes go into the digest, which batch runs resume by
+        # These bytes go into the digest, which batch runs resume by. So the later fields count only where they are set.
+        later = ("adapter_chat_templates", "ids_only")
+        fields = {name: value for name, value in vars(self).items() if value or name not in later}
         return json.dumps(fields, sort_keys=True).encode()
 
     @classmethod

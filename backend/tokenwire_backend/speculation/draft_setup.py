@@ -47,7 +47,7 @@ def start_draft_worker(options: EngineOptions, config: ModelConfig, target: Mode
     assert options.speculative_model
     is_dummy = options.load_format == "dummy"
     folder = locate(options.speculative_model, options.speculative_model_revision, weights=not is_dummy)
-    if not is_dummy or has_tokenizer(folder):
+    if not target.ids_only and (not is_dummy or has_tokenizer(folder)):
         _check_same_tokens(options.speculative_model, read_model_files(folder), target)
     context = min(options.max_model_len or _CACHE_TOKENS, build_model(config).default_positions, _CACHE_TOKENS)
     own_options = EngineOptions(

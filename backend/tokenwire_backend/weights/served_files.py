@@ -25,10 +25,7 @@ _LARGEST_DEFAULT_VOCABULARY = 262_208  # Gemma 3's. A config may leave its size 
 def read_served_files(options: EngineOptions, folder: Path) -> ModelFiles:
     """`folder` is the model's. It gives the generation defaults and its EOS ids, whichever tokenizer is used."""
     tokenizer_folder = _locate_tokenizer(options) or folder
-    if options.load_format == "dummy" and tokenizer_folder == folder and not has_tokenizer(folder):
-        files = _stand_in(options, folder)
-    else:
-        files = read_model_files(tokenizer_folder)
+    files = _read_tokenizer(options, folder, tokenizer_folder)
     eos_token_ids = set(files.eos_token_ids) | _eos_token_ids(options.hf_overrides or {})
     if tokenizer_folder != folder:
         files = dataclasses.replace(files, generation_config=read_generation_config(folder))
@@ -44,12 +41,24 @@ def own_chat_templates(adapter_folder: Path, model: ModelFiles) -> dict[str, str
     return {} if templates == model.chat_templates else templates
 
 
-def _stand_in(options: EngineOptions, folder: Path) -> ModelFiles:
+def _read_tokenizer(options: EngineOptions, folder: Path, tokenizer_folder: Path) -> ModelFiles:
+    if tokenizer_folder != folder or has_tokenizer(folder):
+        if options.skip_tokenizer_init:
+            log.info("--skip-tokenizer-init is not needed: the model has a tokenizer, and token ids are always taken")
+        return read_model_files(tokenizer_folder)
+    if options.skip_tokenizer_init:
+        return _stand_in(options, folder, ids_only=True)
+    if options.load_format != "dummy":
+        return read_model_files(folder)  # which says what to do
     log.warning(
         "%s has no tokenizer, so a stand-in is used, with a plain chat template. Most text takes a token for each "
         "byte. For real token counts, name a tokenizer with --tokenizer",
         options.model,
     )
+    return _stand_in(options, folder, ids_only=False)
+
+
+def _stand_in(options: EngineOptions, folder: Path, *, ids_only: bool) -> ModelFiles:
     generation_config = read_generation_config(folder)
     sections = [
         section
@@ -59,7 +68,10 @@ def _stand_in(options: EngineOptions, folder: Path) -> ModelFiles:
     ]
     sizes = (size for section in sections if type(size := section.get("vocab_size")) is int)
     eos_token_ids = {id for section in (*sections, generation_config) for id in _eos_token_ids(section)}
-    return stand_in_files(next(sizes, _LARGEST_DEFAULT_VOCABULARY), eos_token_ids, generation_config)
+    files = stand_in_files(next(sizes, _LARGEST_DEFAULT_VOCABULARY), eos_token_ids, generation_config)
+    if not ids_only:
+        return files
+    return dataclasses.replace(files, ids_only=True, eos_token_ids=sorted(eos_token_ids), special_tokens={})
 
 
 def _chat_templates(folder: Path) -> dict[str, str]:

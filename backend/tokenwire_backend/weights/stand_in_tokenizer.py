@@ -1,4 +1,4 @@
-"""A tokenizer and a chat template for random weights whose folder has neither. This module imports no torch."""
+"""A tokenizer and a chat template for a model whose folder has neither. This module imports no torch."""
 
 import itertools
 import string

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from tokenizers import Tokenizer, models
+
 from tokenwire import __version__
 from tokenwire._common.model_files import ModelFiles
 from tokenwire._common.notes import NoteKind, Notes
@@ -28,6 +30,7 @@ from tokenwire_frontend.prompt.beams import ask_for_candidates
 from tokenwire_frontend.prompt.chat import ChatRenderer
 from tokenwire_frontend.prompt.encoder import TextEncoder, check_token_ids, too_long
 from tokenwire_frontend.prompt.grammar import answer_forms, build_grammar
+from tokenwire_frontend.prompt.ids_only import refuse_text, refuse_without_tokenizer
 from tokenwire_frontend.prompt.images import ChatImages
 from tokenwire_frontend.prompt.options import PromptOptions
 from tokenwire_frontend.prompt.pooling_inputs import PoolingInputs
@@ -102,7 +105,7 @@ class ServedModel:
         self._options = options
         self._special_tokens = files.special_tokens
         self.encoder = TextEncoder(files.tokenizer_json)
-        self.detokenizer = Detokenizer(self.encoder.tokenizer)
+        self.detokenizer = Detokenizer(Tokenizer(models.BPE()) if files.ids_only else self.encoder.tokenizer)
         if not info.vocab_size:
             info.vocab_size = self.encoder.tokenizer.get_vocab_size()
         self._tokens = InputTokens(self.encoder, info)
@@ -123,6 +126,9 @@ class ServedModel:
         if info.tasks and "generate" not in info.tasks:
             self.summary = [f"tasks: {', '.join(info.tasks)}"]
             self.warnings = ["--chat-template is not used: this model does not generate"] * bool(options.chat_template)
+        if files.ids_only:
+            self.summary = [f"no tokenizer: requests and replies are token ids. EOS ids: {list(info.eos_token_ids)}"]
+            self.warnings = list(self._sampling.warnings)
         read = {name for each in self.chat.formats.values() for name in each.template.program.inputs}
         if unread := ", ".join(sorted(set(options.default_chat_template_kwargs or ()) - read)):
             self.warnings.append(f"--default-chat-template-kwargs sets {unread}, which the template does not read")
@@ -252,6 +258,8 @@ class ServedModel:
     def tokenize(self, request: pb.TokenizeRequest, images: ChatImages | None = None) -> pb.TokenizeResponse:
         """Goes past the context length, since clients use it to find out whether a text fits."""
         self._adapter(request.model)
+        if self._files.ids_only:
+            refuse_without_tokenizer("prompt", "texts")
         notes = Notes(request.notes)
         with self._tokens.tokenizing(self._options.max_tokenize_tokens) as limit:
             if request.HasField("chat"):
@@ -274,6 +282,8 @@ class ServedModel:
 
     def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         self._adapter(request.model)
+        if self._files.ids_only:
+            refuse_without_tokenizer("token_ids", "texts")
         self._refuse_if_strict(notes := Notes(request.notes))
         with self._tokens.tokenizing(self._options.max_tokenize_tokens) as limit:
             token_ids = self._tokens.of_ids(request.token_ids, limit, "token_ids")
@@ -339,6 +349,8 @@ class ServedModel:
         # Before a backend is known, and for one of release 1, the list is empty.
         if tasks and task not in tasks:
             raise RequestError(f"this model can {' and '.join(tasks)}, but it cannot {task}", field="model")
+        if self._files.ids_only:
+            refuse_text(request)
         limits.at_most(len(request.cache_salt), limits.MAX_CACHE_SALT_LENGTH, "characters", "cache_salt")
         user = hashlib.blake2b(request.user.encode(), digest_size=8).hexdigest() if request.user else ""
         return engine_pb2.Submit(

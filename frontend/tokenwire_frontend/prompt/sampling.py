@@ -35,6 +35,8 @@ class SamplingResolver:
         self._max_logprobs = min(most, info.vocab_size)
         defaults = GenerationDefaults(generation_config, options)
         self.warnings, self.default_values, self._max_tokens = defaults.warnings, defaults.values, defaults.max_tokens
+        if options.max_logprobs > limits.MAX_LOGPROBS:
+            self.warnings.append(f"--max-logprobs became {limits.MAX_LOGPROBS}, the most that a backend gives")
         self._defaults = pb.Sampling(
             min_tokens=0,
             n=1,

@@ -52,6 +52,7 @@ _HONOURED: tuple[Rule, ...] = (
         --mm-processor-cache-gb --reasoning-effort-map --max-tokenize-tokens --pipeline-parallel-size
         --data-parallel-size --enable-expert-parallel --kv-offloading-size --kv-events-config""",
     ),
+    Honoured("for a model with no tokenizer; one that has a tokenizer still takes text", "--skip-tokenizer-init"),
     Widened("NAME=PATH, or JSON with a name and a path", "--lora-modules", translators.lora_modules),
     Widened("a JSON list, or words", "--allowed-origins --allowed-methods --allowed-headers", translators.json_list),
     Widened(
@@ -106,10 +107,6 @@ _NOT_NEEDED: tuple[Rule, ...] = (
     NotNeeded(
         "the config, the tokenizer and the chat template come from the model's Hugging Face files",
         "--tokenizer-mode= --config-format=",
-    ),
-    NotNeeded(
-        "token ids are always taken, but a tokenizer is still loaded; if the model has none, name one with --tokenizer",
-        "--skip-tokenizer-init",
     ),
     NotNeeded(
         "the loader fetches only the files that it needs, and has no settings",

@@ -81,6 +81,8 @@ def _id_label(token: pb.Logprob) -> str:
 
 def _text_label(token: pb.Logprob) -> str:
     """Parts of characters would all be U+FFFD and collide as keys, so they are spelt as OpenAI does: bytes:\\xe4."""
+    if not token.raw:  # the model has no tokenizer
+        return _id_label(token)
     if "\ufffd" not in token.text or token.text.encode() == token.raw:
         return token.text
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
