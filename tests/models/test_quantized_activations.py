@@ -122,3 +122,20 @@ def test_fp8_arithmetic_is_as_near_as_the_librarys_own_rounding_of_activations(d
     dtype = torch.float16 if kernel_set == "triton" else torch.float32
     actual = Stepper(folder, kernels, dtype=dtype).step([(0, TOKENS)])
     assert distance(actual, expected) == pytest.approx(distance(oracle_logits(oracle, TOKENS), expected), rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_texts_logprobs_on_real_weights(smol_folder, integers):
+    """Real activations have outliers. The oracle is the same codes in fp32 arithmetic."""
+    from pydoc_data.topics import topics
+
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
+    texts = [tokenizer.encode(topics[name]).ids[:256] for name in ("exceptions", "types", "assignment", "import")]
+
+    def logprobs(kernels):
+        logits = Stepper(smol_folder, kernels, int8=True, length=256).step([(0, ids[:-1]) for ids in texts])
+        return logits.log_softmax(-1)[range(len(logits)), [id for ids in texts for id in ids[1:]]]
+
+    assert 1e-3 < float((logprobs(integers) - logprobs(build("reference"))).abs().mean()) < 0.1
