@@ -192,6 +192,7 @@ def test_a_choice_says_what_stopped_it_and_how_much_was_cached(http, say):
     (choice,) = Completion.model_validate(first, strict=True).choices
     assert (choice.text, choice.finish_reason, choice.stop_reason) == ("one", "stop", " t")
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, second)] == [0, 32]
+    assert [reply["usage"]["prompt_tokens_details"]["created_cache_tokens"] for reply in (first, second)] == [32, 0]
 
 
 class Weather(pydantic.BaseModel):

@@ -76,3 +76,8 @@ def test_tokenizing_has_a_limit_of_its_own():
     ]:
         with pytest.raises(RequestError, match=f"more than {len(ids)} tokens.*--max-tokenize-tokens"):
             call(request)
+
+
+def test_a_max_logprobs_above_the_backends_limit_is_told():
+    assert "--max-logprobs became 1024" in model(max_logprobs=151_936).warnings[-1]
+    assert not any("--max-logprobs" in warning for warning in model(max_logprobs=1024).warnings)

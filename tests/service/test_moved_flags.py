@@ -54,6 +54,12 @@ def test_cors(http, pair):
     assert not any("access-control-allow-origin" in reply.headers for reply in (stranger, by_default))
 
 
+def test_every_reply_has_a_request_id(server, http):
+    assert http.get("/health", headers={"x-request-id": "mine"}).headers["x-request-id"] == "mine"
+    refused = http.get("/v1/models", headers={"authorization": "", "x-request-id": "not safe"})
+    assert (refused.status_code, len(refused.headers["x-request-id"])) == (401, 32)
+
+
 def test_root_path(server, http):
     assert http.post("/llm/v1/completions", json=BODY).status_code == 200
     statuses = [server.status(path) for path in ("/llm/health", "/health", "/llm/v1/models")]

@@ -113,6 +113,7 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
         self.tasks = tasks
         """What its checkpoint can do. Like the real backend, it refuses any other task."""
         self.state = link.STATE_SERVING
+        self.kv_cache_usage = 0.0
         self.frozen = False
         """While true it admits sequences and sends heartbeats, but generates nothing."""
         self.hold_at = 1 << 31
@@ -128,6 +129,7 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
             "vocab_size": Tokenizer.from_str(self.files.tokenizer_json).get_vocab_size(),
             "eos_token_ids": self.files.eos_token_ids,
             "block_size": 16,
+            "caches_prefixes": True,
             "max_num_seqs": 256,
             "embedding_size": 8,
             "dtype": "float32",
@@ -337,7 +339,9 @@ class FakeBackend(engine_pb2_grpc.EngineServiceServicer):
 
     def _load(self) -> link.Load:
         running = min(len(self.sequences), self.info.max_num_seqs)
-        return link.Load(state=self.state, running=running, waiting=len(self.sequences) - running)
+        return link.Load(
+            state=self.state, running=running, waiting=len(self.sequences) - running, kv_cache_usage=self.kv_cache_usage
+        )
 
     def _flush(self, everyone: bool = False) -> None:
         for stream in self._streams:

@@ -56,6 +56,7 @@ def engine_info(backend: Backend, options: BackendOptions) -> pb.EngineInfo:
         adapter_paths={name: adapter.path for name, adapter in adapters.items()},
         adapter_digests={name: adapter.digest for name, adapter in adapters.items()},
         block_size=options.block_size,
+        caches_prefixes=options.enable_prefix_caching and not runner.model.is_encoder,
         max_num_seqs=runner.limits.max_seqs,
         embedding_size=input_processor.pooling.size(runner.model.config.hidden_size),
         tasks=_tasks(runner.model),

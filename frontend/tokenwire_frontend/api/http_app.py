@@ -12,6 +12,7 @@ from tokenwire import __version__
 from tokenwire._common.vllm_metrics import with_vllm_series
 from tokenwire_frontend.api.http_gate import HttpGate, no_route
 from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.api.load_report import server_load
 from tokenwire_frontend.api.registry import enabled_protocols
 from tokenwire_frontend.core.service import Service
 from tokenwire_frontend.options import FrontendOptions
@@ -32,6 +33,9 @@ def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, options: Fron
     async def version(request: Request) -> Response:
         return JSONResponse({"version": __version__})
 
+    async def load(request: Request) -> Response:
+        return JSONResponse(server_load(service.ready_backends))
+
     async def scrape(request: Request) -> Response:
         page = with_vllm_series(await group.metrics_page(), options, service.model_name)
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -43,6 +47,7 @@ def build_app(service: Service, group: WorkerGroup, keys: ApiKeys, options: Fron
             Route("/health", health),
             Route("/live", live),
             Route("/version", version),
+            Route("/load", load),
             Route("/metrics", scrape),
         ],
         middleware=[Middleware(HttpGate, service, protocols, keys, options.max_request_bytes)],

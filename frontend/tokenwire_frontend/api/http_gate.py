@@ -20,9 +20,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenwire._common.input_size import ALWAYS_FITS
 from tokenwire.errors import ErrorCode, RequestError
 from tokenwire_frontend.api.keys import ApiKeys
+from tokenwire_frontend.api.load_report import ORCA_REQUEST_HEADER, orca_headers
 from tokenwire_frontend.api.message_count import check_message_count
 from tokenwire_frontend.api.protocol import ApiProtocol, HttpApi
-from tokenwire_frontend.core.context import RequestContext
+from tokenwire_frontend.core.context import RequestContext, request_id_from
 from tokenwire_frontend.core.service import Service
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ STATUSES = {
     ErrorCode.DEADLINE: 504,
 }
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
-_PROBES = re.compile(r"/(health|live|metrics)")
+_PROBES = re.compile(r"/(health|live|load|metrics)")
 _BODY_PAUSE = 60.0
 
 
@@ -97,12 +98,19 @@ class HttpGate:
             with RequestContext(name, headers.get("x-request-id", ""), None, headers.get("traceparent", "")) as ctx:
                 await self._post(ctx, headers, scope, receive, send)
             return
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                request_id = request_id_from(headers.get("x-request-id", ""))
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
         try:
             if not (_PROBES.fullmatch(path) or (api.open_paths and api.open_paths.fullmatch(path))):
                 _check_key(scope, headers)
-            await self._app(scope, receive, send)
+            await self._app(scope, receive, send_with_id)
         except RequestError as error:
-            await _error_response(api, error)(scope, receive, send)
+            await _error_response(api, error)(scope, receive, send_with_id)
 
     async def _post(self, ctx: RequestContext, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -118,6 +126,8 @@ class HttpGate:
                     message["headers"].append((b"x-tokenwire-digest", ctx.reply_digest.encode()))
                 if ctx.notes:
                     message["headers"].append((b"x-tokenwire-notes", ", ".join(ctx.notes.kinds).encode()))
+                if wanted := headers.get(ORCA_REQUEST_HEADER):
+                    message["headers"] += orca_headers(wanted, self._service.ready_backends)
                 if self._service.draining:
                     message["headers"].append((b"connection", b"close"))
             await send(message)

@@ -24,17 +24,21 @@ _MAX_REASON_CHARS = 300
 _logged_note_kinds: set[str] = set()
 
 
+def request_id_from(offered: str) -> str:
+    """The client's, if it is safe in a log and a header."""
+    return offered if _REQUEST_ID.fullmatch(offered) else os.urandom(16).hex()
+
+
 class RequestContext:
-    """`api` is the name of an ApiProtocol. The client's `request_id` is kept if it is safe in a log and a header.
+    """`api` is the name of an ApiProtocol. `request_id` is the client's, or empty.
 
     `deadline` is a time.monotonic value. gRPC enforces it; here it only tells a timeout from a cancellation.
     """
 
     def __init__(self, api: str, request_id: str = "", deadline: float | None = None, traceparent: str = "") -> None:
         self.api = api
-        self._has_clients_id = False
-        self.request_id = os.urandom(16).hex()
-        self.offer_id(request_id)
+        self.request_id = request_id_from(request_id)
+        self._has_clients_id = self.request_id == request_id
         self.deadline = deadline
         self.arrived = time.monotonic()
         self.span = Span("request", traceparent, {"tokenwire.api": api, "tokenwire.request_id": self.request_id})

@@ -251,7 +251,8 @@ class ServedModel:
         self._refuse_if_strict(notes)
         hidden_ids = self._hidden_ids(sampling, reply_format)
         match_text = request.HasField("chat") and sampling.HasField("logprobs") and not sampling.return_token_ids
-        output = OutputSettings(self.detokenizer, token_ids, sampling, reply_format, hidden_ids, match_text)
+        cacheable = len(token_ids) - len(token_ids) % self.info.block_size if self.info.caches_prefixes else 0
+        output = OutputSettings(self.detokenizer, token_ids, sampling, reply_format, hidden_ids, match_text, cacheable)
         model = submit.adapter or self.names[0]
         return PreparedRequest(model, token_ids, sampling, notes, submit, text, template, output, schemas.to_check)
 

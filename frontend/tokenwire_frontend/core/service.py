@@ -38,6 +38,7 @@ from tokenwire_frontend.output.timer import ChoiceTimer
 from tokenwire_frontend.prompt.images import ChatImages
 from tokenwire_frontend.routing.balancer import affinity_key
 from tokenwire_frontend.routing.catalog import CatalogEntry
+from tokenwire_frontend.routing.link import BackendLink
 from tokenwire_frontend.routing.plan import G, RoutingPlan
 from tokenwire_frontend.routing.pool import BackendPool
 from tokenwire_frontend.routing.routed_request import RoutedRequest
@@ -111,6 +112,10 @@ class Service:
         """Under `serve`, only a restart can replace a backend that hangs, so this asks for one."""
         has_lost_backends = self._pool.newest is not None and not self._pool.ready and not self.draining
         return not (self._owns_backend and has_lost_backends)
+
+    @property
+    def ready_backends(self) -> Sequence[BackendLink]:
+        return self._pool.ready
 
     @property
     def model_name(self) -> str | None:

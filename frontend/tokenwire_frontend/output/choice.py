@@ -40,6 +40,8 @@ class OutputSettings:
     """Tokens that add no text."""
     logprobs_match_text: bool = False
     """Only the tokens of the answer's text get logprobs, as in a chat's `content`."""
+    cacheable_tokens: int = 0
+    """The prompt's tokens that the prefix cache can hold."""
 
 
 class _PendingDelta:

@@ -120,6 +120,7 @@ class ReplyBuilder:
             usage.prompt_tokens, usage.completion_tokens = len(self._settings.prompt_ids), self.completion_tokens
             usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
             usage.cached_tokens = self._cached_tokens or 0
+            usage.created_cache_tokens = max(0, self._settings.cacheable_tokens - usage.cached_tokens)
             usage.reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
         if self.done and self.timer:
             self.timer.write(response.metrics, self.completion_tokens)

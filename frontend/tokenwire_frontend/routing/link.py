@@ -71,6 +71,8 @@ class BackendLink:
         """It is about to change its weights, and takes only requests that need the old ones."""
         self.resident_adapters: Collection[str] = ()
         """The digests of the adapters that it has on its device."""
+        self.num_waiting, self.kv_cache_usage = 0, 0.0
+        """As it last reported them."""
         self.probation = ProbationQueue()
         self._problem = ""
         self._transport, self._observer, self._timeout = transport, observer, timeout
@@ -234,6 +236,7 @@ class BackendLink:
         if load.state != self._state:
             self._enter(load.state)
         self.resident_adapters = load.resident_adapters
+        self.num_waiting, self.kv_cache_usage = load.waiting, load.kv_cache_usage
         if load.updating != self.updating:
             self.updating = load.updating
             self._observer.on_link_changed()

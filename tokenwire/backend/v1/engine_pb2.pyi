@@ -1004,6 +1004,7 @@ class EngineInfo(_message.Message):
     TRANSFER_HOST_FIELD_NUMBER: _builtins.int
     TRANSFER_PORT_FIELD_NUMBER: _builtins.int
     PADDED_VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    CACHES_PREFIXES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the backend was given."""
     digest: _builtins.str
@@ -1042,6 +1043,8 @@ class EngineInfo(_message.Message):
     transfer_port: _builtins.int
     padded_vocab_size: _builtins.int
     """The model's own count, which may be padded beyond the tokenizer's. The ids between the two are never sampled."""
+    caches_prefixes: _builtins.bool
+    """Whether a prompt's whole blocks are kept for later requests."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1100,10 +1103,11 @@ class EngineInfo(_message.Message):
         transfer_host: _builtins.str = ...,
         transfer_port: _builtins.int = ...,
         padded_vocab_size: _builtins.int = ...,
+        caches_prefixes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "adapter_paths", b"adapter_paths", "adapter_templates", b"adapter_templates", "adapters", b"adapters", "block_size", b"block_size", "cache_identity", b"cache_identity", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "files_digest", b"files_digest", "fingerprint", b"fingerprint", "image_placeholder", b"image_placeholder", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "padded_vocab_size", b"padded_vocab_size", "pooling", b"pooling", "quantization", b"quantization", "role", b"role", "takes_choices", b"takes_choices", "takes_commands", b"takes_commands", "tasks", b"tasks", "transfer_host", b"transfer_host", "transfer_port", b"transfer_port", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "adapter_paths", b"adapter_paths", "adapter_templates", b"adapter_templates", "adapters", b"adapters", "block_size", b"block_size", "cache_identity", b"cache_identity", "caches_prefixes", b"caches_prefixes", "device", b"device", "digest", b"digest", "dtype", b"dtype", "embedding_size", b"embedding_size", "eos_token_ids", b"eos_token_ids", "files_digest", b"files_digest", "fingerprint", b"fingerprint", "image_placeholder", b"image_placeholder", "kernels", b"kernels", "logits_processors", b"logits_processors", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "padded_vocab_size", b"padded_vocab_size", "pooling", b"pooling", "quantization", b"quantization", "role", b"role", "takes_choices", b"takes_choices", "takes_commands", b"takes_commands", "tasks", b"tasks", "transfer_host", b"transfer_host", "transfer_port", b"transfer_port", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -241,11 +241,12 @@ _NOT_NEEDED: tuple[Rule, ...] = (
         "the routes and fields that it is for do not exist",
         """--enable-sleep-mode --sleep-mode-backend= --sleep-mode-offload-cudagraph --sleep-preserve-parameter-names=...
         --enable-nccl-comm-suspend --weight-transfer-config= --profiler-config= --enable-scale-out
-        --enable-server-load-tracking --enable-trace-replay --disable-fastapi-docs
+        --enable-trace-replay --disable-fastapi-docs
         --enable-offline-docs --endpoint-plugin-stop-timeout=
         --per-request-spec-decode-metrics= --fingerprint-mode= --fingerprint-value=
         --enable-prompt-adapter --max-prompt-adapters= --max-prompt-adapter-token=""",
     ),
+    NotNeeded("/load is always served", "--enable-server-load-tracking"),
     NotNeeded("/tokenizer_info is always served", "--enable-tokenizer-info-endpoint"),
     NotNeeded(
         "an idle stream sends no comments, so a proxy's timeout must outlast the queue", "--sse-keep-alive-interval="

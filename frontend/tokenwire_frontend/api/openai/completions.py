@@ -150,7 +150,10 @@ def _usage(usages: Iterable[pb.Usage]) -> Json:
         "prompt_tokens": sum(usage.prompt_tokens for usage in usages),
         "completion_tokens": sum(usage.completion_tokens for usage in usages),
         "total_tokens": sum(usage.total_tokens for usage in usages),
-        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+        "prompt_tokens_details": {
+            "cached_tokens": sum(usage.cached_tokens for usage in usages),
+            "created_cache_tokens": sum(usage.created_cache_tokens for usage in usages),
+        },
     }
 
 
