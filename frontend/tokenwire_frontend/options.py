@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tokenwire._common.flags import flag
 from tokenwire._common.service_options import ServiceOptions
+from tokenwire_frontend.prompt.limits import MAX_PROMPTS
 from tokenwire_frontend.prompt.options import PromptOptions
 
 
@@ -58,6 +59,7 @@ class FrontendOptions(RoutingOptions, PromptOptions, ServiceOptions):
         False, "Name tokens in logprobs as token_id:N, unless a request says not to"
     )
     max_request_bytes: int = flag(32 << 20, "The largest HTTP body or gRPC request", low=1024, high=2**31 - 1)
+    max_prompts: int = flag(MAX_PROMPTS, "The most prompts or conversations in one request", low=1, high=MAX_PROMPTS)
     max_concurrent_requests: int = flag(8192, "Each worker refuses requests beyond this many in flight", low=1)
     max_concurrent_requests_per_key: int | None = flag(None, "The same, for each API key", low=1)
     max_tokens_per_minute_per_key: int | None = flag(

@@ -226,6 +226,16 @@ def test_variables(environ, caplog):
         read("m")
 
 
+def test_vllms_limits_are_kept_or_told(environ):
+    environ.update(VLLM_MAX_COMPLETION_PROMPTS="16")
+    assert read("m").max_prompts == 16
+    environ.update(VLLM_MAX_COMPLETION_PROMPTS="100000")
+    assert read("m").max_prompts == 2048
+    environ.update(VLLM_RUNTIME_LORA_ALLOWED_PATH_PREFIXES="/adapters")
+    with pytest.raises(SetupError, match="PATH_PREFIXES is refused"):
+        read("m")
+
+
 def test_the_hubs_flags_reach_its_client(environ):
     read("m --hf-token")
     assert "HF_TOKEN" not in environ

@@ -22,7 +22,8 @@ def server():
     flags = ["--allowed-origins", '["https://app.example"]', "--root-path", "/llm/", "--disable-log-stats"]
     flags += ["--enable-log-requests", "--max-log-len", 4, "--log-format", "json", "-asc", 1]
     flags += ["--enable-force-include-usage", "--return-tokens-as-token-ids"]
-    with FakeBackend() as backend, frontend(backend, *flags, ready=False, env={"VLLM_API_KEY": "k"}) as server:
+    variables = {"VLLM_API_KEY": "k", "VLLM_MAX_COMPLETION_PROMPTS": "2"}
+    with FakeBackend() as backend, frontend(backend, *flags, ready=False, env=variables) as server:
         server.wait_for_log("Ready at")
         yield server
 
@@ -58,6 +59,14 @@ def test_every_reply_has_a_request_id(server, http):
     assert http.get("/health", headers={"x-request-id": "mine"}).headers["x-request-id"] == "mine"
     refused = http.get("/v1/models", headers={"authorization": "", "x-request-id": "not safe"})
     assert (refused.status_code, len(refused.headers["x-request-id"])) == (401, 32)
+
+
+def test_vllms_limit_on_prompts_holds(http):
+    assert http.post("/v1/completions", json=BODY | {"prompt": ["a"] * 2}).status_code == 200
+    refused = http.post("/v1/completions", json=BODY | {"prompt": ["a"] * 3})
+    assert refused.status_code == 400 and "3 prompts, and the limit is 2 (--max-prompts" in refused.text
+    chats = [[{"role": "user", "content": "a"}]] * 3
+    assert "3 conversations" in http.post("/v1/chat/completions/batch", json={"messages": chats}).text
 
 
 def test_root_path(server, http):

@@ -10,6 +10,7 @@ from tokenwire._common.notes import misspelling_of
 from tokenwire._common.service_options import DEFAULT_TRANSFER_PORT
 from tokenwire.cli.vllm_flags.rules import Tell, Translator
 from tokenwire.errors import SetupError
+from tokenwire_frontend.prompt.limits import MAX_PROMPTS
 
 _OTHER_LOADERS = ("hf", "pt", "npcache", "mistral", "runai_streamer", "fastsafetensors", "instanttensor")
 _LOG_LEVELS = {"critical": "error", "fatal": "error", "warn": "warning", "trace": "debug", "notset": "debug"}
@@ -37,6 +38,13 @@ def one_api_key(key: str, tell: Tell) -> dict[str, Any]:
 def cache_gibibytes(text: str, tell: Tell) -> dict[str, Any]:
     size = _number(text)
     return {"kv_cache_memory_bytes": str(int(size * 2**30))} if size else {}
+
+
+def prompt_limit(text: str, tell: Tell) -> dict[str, Any]:
+    if _number(text) <= MAX_PROMPTS:
+        return {"max_prompts": text}
+    tell(f"became {MAX_PROMPTS}, the most prompts that a request may have")
+    return {}
 
 
 def rope_scaling(text: str, tell: Tell) -> dict[str, Any]:

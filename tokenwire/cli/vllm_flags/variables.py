@@ -22,6 +22,7 @@ VARIABLE_RULES: tuple[Rule, ...] = (
     Translated("as --kv-cache-memory-bytes, in GiB", "VLLM_CPU_KVCACHE_SPACE=", translators.cache_gibibytes),
     Translated("as --max-request-bytes", "VLLM_HTTP_MAX_REQUEST_BODY_SIZE=", same_as("max_request_bytes")),
     Translated("as --max-n", "VLLM_MAX_N_SEQUENCES=", same_as("max_n")),
+    Translated("as --max-prompts, up to 2048", "VLLM_MAX_COMPLETION_PROMPTS=", translators.prompt_limit),
     Translated("as --max-stop-strings", "VLLM_MAX_STOP_STRINGS=", same_as("max_stop_strings")),
     Translated("as --max-tokenize-tokens", "VLLM_MAX_TOKENIZE_TOKENS=", same_as("max_tokenize_tokens")),
     NotNeeded("no usage data is ever sent", "VLLM_NO_USAGE_STATS= VLLM_DO_NOT_TRACK= VLLM_USAGE_SOURCE="),
@@ -42,9 +43,10 @@ VARIABLE_RULES: tuple[Rule, ...] = (
     NotNeeded("nothing from a request is ever unpickled", "VLLM_ALLOW_INSECURE_SERIALIZATION="),
     NotNeeded(
         "these sizes have fixed limits, and --max-request-bytes limits a whole request",
-        """VLLM_MAX_COMPLETION_PROMPTS= VLLM_MAX_STOP_TOKEN_IDS= VLLM_MAX_NUM_BAD_WORDS=
-        VLLM_MAX_BAD_WORDS_TOTAL_TOKENS=""",
+        """VLLM_MAX_STOP_TOKEN_IDS= VLLM_MAX_NUM_BAD_WORDS= VLLM_MAX_BAD_WORDS_TOTAL_TOKENS= VLLM_MAX_IMAGE_PIXELS=
+        VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB= VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB=""",
     ),
+    NotNeeded("a redirect is followed only to --allowed-media-domains", "VLLM_MEDIA_URL_ALLOW_REDIRECTS="),
     RefusedFlag(
         "the name would be fetched from Hugging Face, where it may be another model; download it and name its folder",
         "VLLM_USE_MODELSCOPE=0|false VLLM_MODEL_REDIRECT_PATH=",
@@ -52,6 +54,10 @@ VARIABLE_RULES: tuple[Rule, ...] = (
     RefusedFlag(
         "a request must name a served model; add names with --served-model-name",
         "VLLM_SKIP_MODEL_NAME_VALIDATION=0|false",
+    ),
+    RefusedFlag(
+        "the admin API loads any folder that a backend can read; guard it with --admin-api-key",
+        "VLLM_RUNTIME_LORA_ALLOWED_PATH_PREFIXES=/",
     ),
     RefusedFlag("vLLM's plug-ins cannot run here", "VLLM_PLUGINS=lora_filesystem_resolver"),
     RefusedFlag("start a `tokenwire backend` for each replica", "VLLM_DP_SIZE=1"),

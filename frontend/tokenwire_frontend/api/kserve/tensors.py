@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenwire._common.json_reader import Harmless, Int32, JsonObject, Refused, shown
 from tokenwire.errors import RequestError
-from tokenwire_frontend.api.openai.requests import MAX_PROMPTS
+from tokenwire_frontend.prompt.limits import MAX_PROMPTS
 
 INPUTS = {
     "text_input": "BYTES",

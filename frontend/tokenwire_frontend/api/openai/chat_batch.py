@@ -9,9 +9,9 @@ from tokenwire._common.json_reader import JsonReader, refuse, shown
 from tokenwire._common.messages import read_message
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai import bodies
-from tokenwire_frontend.api.openai.requests import MAX_PROMPTS, Body, CompletionRequest, chat_completion, check_copies
+from tokenwire_frontend.api.openai.requests import Body, CompletionRequest, chat_completion, check_copies
 from tokenwire_frontend.core.media import is_data_url
-from tokenwire_frontend.prompt.limits import at_most
+from tokenwire_frontend.prompt.limits import MAX_PROMPTS, at_most
 
 
 def read_chat_batch(body: Body, max_messages: int) -> CompletionRequest:

@@ -12,6 +12,7 @@ from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai.requests import CompletionRequest, named_as_sent
 from tokenwire_frontend.core.context import RequestContext
 from tokenwire_frontend.core.service import Service
+from tokenwire_frontend.prompt.limits import at_most
 
 ResponseIterator = AsyncIterator[pb.GenerateResponse]
 IndexedResponse = tuple[int, pb.GenerateResponse]  # with the index of its prompt
@@ -23,6 +24,9 @@ async def start(service: Service, completion: CompletionRequest, ctx: RequestCon
         with named_as_sent(completion.names):
             return _indexed(await service.generate(completion.requests[0], ctx))
 
+    field, what = ("messages", "conversations") if completion.is_chat else ("prompt", "prompts")
+    with named_as_sent(completion.names):
+        at_most(len(completion.requests), service.options.max_prompts, what, field, "--max-prompts")
     ctx.is_bulk = True
 
     async def admit(index: int, request: pb.GenerateRequest) -> ResponseIterator:

@@ -14,10 +14,10 @@ from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_frontend.api.openai import bodies
 from tokenwire_frontend.api.openai.chat import to_chat, uses_functions
 from tokenwire_frontend.api.openai.sampling import as_int32, to_sampling
+from tokenwire_frontend.prompt.limits import MAX_PROMPTS
 
 Body = bytes | Mapping[str, Any]
 
-MAX_PROMPTS = 2048
 _MAX_COPIED_BYTES = 16 << 20
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions; a chat has none
 
