@@ -27,6 +27,12 @@ class CsvError(Exception):
     pass
 
 
+class NoHeaderError(CsvError):
+    def __init__(self, problem: str, head: str) -> None:
+        self.first_lines = "\n".join(head.strip().splitlines()[:2])[:200]
+        super().__init__(f"{problem}. The file starts with {self.first_lines!r}")
+
+
 @dataclass(frozen=True)
 class _CsvHeader:
     line: int  # its last, from 1
@@ -88,9 +94,8 @@ def _find_header(head: str, wanted: Sequence[str], *, is_named: bool) -> _CsvHea
     found = [header for each in _SEPARATORS if (header := _header_with(each, head, wanted, is_named=is_named))]
     if found:
         return max(found, key=lambda header: (_width(header.cells), len(header.cells), -header.line))
-    start = "\n".join(head.strip().splitlines()[:2])[:200]
     advice = "Check --prompt-column" if is_named else "Name the prompts' column with --prompt-column, or add a header"
-    raise CsvError(f"no header has a column named {' or '.join(wanted)}. {advice}. The file starts with {start!r}")
+    raise NoHeaderError(f"no header has a column named {' or '.join(wanted)}. {advice}", head)
 
 
 def _header_with(separator: str, head: str, wanted: Sequence[str], *, is_named: bool) -> _CsvHeader | None:

@@ -50,7 +50,7 @@ class Dataset:
             except JsonSyntaxError as error:
                 raise SetupError(f"{name} is not valid JSON: {error}") from None
             except (CsvError, OSError, EOFError, zlib.error, UnicodeError) as error:
-                raise SetupError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+                raise SetupError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
     def _read(self, name: str, path: Path, where: str) -> Iterator[Record]:
         with path.open("rb") as file:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from tokenwire.batch.csv_records import NoHeaderError
 from tokenwire.batch.dataset import Dataset, open_dataset
 from tokenwire.batch.records import Record
 from tokenwire.errors import SetupError
@@ -81,10 +82,10 @@ def _records(dataset: Dataset) -> Iterator[Record]:
             yield from dataclasses.replace(dataset, prompt_column=mark)
             return
         except SetupError as error:
-            _, lacks_header, start = str(error).partition("Check --prompt-column")
-            if not lacks_header:
+            if not isinstance(error.__cause__, NoHeaderError):
                 raise
-    raise SetupError(f"{dataset.name} has no header with the column ContextTokens. {_FORMATS}{start}")
+            start = f"The file starts with {error.__cause__.first_lines!r}"
+    raise SetupError(f"{dataset.name} has no header with the column ContextTokens. {_FORMATS}. {start}")
 
 
 def _row(record: Record, clock: "_Clock") -> TraceRow:
