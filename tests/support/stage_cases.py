@@ -53,12 +53,11 @@ def serve_case(options, new_weights=None, on_gpu=False):
     while engine.busy:
         advance(engine, results, steps=1)
         deepest = max(deepest, len(runner._started))
+        parts = [bytes([rank]) for rank in range(runner.group.size)]
         if engine.stats.steps % 7 == 0:
-            parts = [bytes([rank]) for rank in range(runner.group.size)]
-            assert runner.on_every_rank(_echo) == parts
-        if engine.stats.steps % 7 == 4:  # as when the driver alone has an argument
-            runner.group.send_to_followers((_echo,))
-            assert len(_echo(runner)) == runner.group.size
+            assert runner.on_every_rank(_echo, b"all") == [b"all"] * len(parts)
+        if engine.stats.steps % 7 == 4:
+            assert runner.scatter(parts, _echo) == parts
     assert_idle(engine)
     shares = [pickle.loads(part) for part in runner.on_every_rank(_share, replays)]
     facts = {"digest": backend.digest, "fingerprint": backend.worker.fingerprint, "deepest": deepest}
@@ -66,10 +65,8 @@ def serve_case(options, new_weights=None, on_gpu=False):
     return {"results": results, "shares": shares, **facts, **dataclasses.asdict(engine.stats)}
 
 
-def _echo(runner):
-    group = runner.group
-    parts = [bytes([rank]) for rank in range(group.size)] if group.rank == 0 else None
-    return group.gather_to_driver(group.scatter_from_driver(parts))
+def _echo(runner, part):
+    return runner.group.gather_to_driver(part)
 
 
 def _share(runner, earlier_replays):

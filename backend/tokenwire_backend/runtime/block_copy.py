@@ -41,8 +41,7 @@ class BlockCopier:
             _scatter(self._runner, ids, rows, *self._kind)
             return
         parts = [rows[:, start:stop].tobytes() for start, stop in pairwise(accumulate(self._rank_bytes, initial=0))]
-        self._runner.group.send_to_followers((_write_on_rank, ids, None, *self._kind))
-        _write_on_rank(self._runner, ids, parts, *self._kind)
+        self._runner.scatter(parts, _write_on_rank, ids, *self._kind)
 
 
 def _tensors(runner: ModelRunner, count: int, states: bool) -> list[Tensor]:
@@ -79,7 +78,6 @@ def _read_on_rank(runner: ModelRunner, ids: list[int], count: int, states: bool)
     return runner.group.gather_to_driver(runner.device.download(_gather(runner, ids, count, states))()[0].tobytes())
 
 
-def _write_on_rank(runner: ModelRunner, ids: list[int], parts: list[bytes] | None, count: int, states: bool) -> None:
-    runner.run_started_steps()  # or a stage that waits to hand one on would never join the scatter
-    own = bytearray(runner.group.scatter_from_driver(parts))
-    _scatter(runner, ids, np.frombuffer(own, np.uint8).reshape(len(ids), len(own) // len(ids)), count, states)
+def _write_on_rank(runner: ModelRunner, ids: list[int], count: int, states: bool, part: bytes) -> None:
+    rows = np.frombuffer(bytearray(part), np.uint8).reshape(len(ids), len(part) // len(ids))
+    _scatter(runner, ids, rows, count, states)

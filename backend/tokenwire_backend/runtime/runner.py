@@ -126,6 +126,11 @@ class ModelRunner:
         self.group.send_to_followers((ModelRunner._after_started_steps, function, *arguments))
         return self._after_started_steps(function, *arguments)
 
+    def scatter(self, parts: list[bytes], function: Callable[..., T], *arguments: object) -> T:
+        """As `on_every_rank`, with each rank's own part as the last argument. No rank is sent another's."""
+        self.group.send_to_followers((ModelRunner._with_own_part, None, function, *arguments))
+        return self._with_own_part(parts, function, *arguments)
+
     def follow(self) -> None:
         """On the other ranks: repeats rank 0's calls until it closes the group."""
         while (call := self.group.receive_from_driver()) is not None:
@@ -148,7 +153,7 @@ class ModelRunner:
             self.model.compute_logits(logits, self.hidden[start:stop], self._output_adapters[start:stop])
         return logits
 
-    def run_started_steps(self) -> None:
+    def _run_started_steps(self) -> None:
         """Runs this rank's part of every step in flight, and keeps the results for `finish`."""
         while self._started:
             self.forward_locally(step := self._started.popleft())
@@ -173,8 +178,12 @@ class ModelRunner:
             self.forward_locally(self._started.popleft())
 
     def _after_started_steps(self, function: Callable[..., T], *arguments: object) -> T:
-        self.run_started_steps()
+        self._run_started_steps()
         return function(self, *arguments)
+
+    def _with_own_part(self, parts: list[bytes] | None, function: Callable[..., T], *arguments: object) -> T:
+        self._run_started_steps()  # or a stage that waits to hand one on would never join the scatter
+        return function(self, *arguments, self.group.scatter_from_driver(parts))
 
     def _run_own_layers(self, step: StepInput, last_samples: Tensor | None, eager: bool) -> None:
         max_query_len = 1 << (max(step.query_lens) - 1).bit_length()  # rounded up, so that more steps share a recording
