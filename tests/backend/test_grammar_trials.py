@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import os
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -66,3 +69,24 @@ async def test_what_will_not_work_is_refused_and_each_grammar_is_tried_once(tria
 
     trials._child.stop()
     assert await trials.judge(grammar("regex", "b+"), TENANT) is False
+
+
+# The pauses let the folder go before the main thread goes on, as a busy machine may.
+SLOW_TO_LEAVE = """
+import os, time
+from tokenwire_backend.server import trial_process
+watch, leave = trial_process.on_parent_exit, os._exit
+trial_process.on_parent_exit = lambda callback: (watch(callback), time.sleep(0.1))
+os._exit = lambda code: (time.sleep(0.5), leave(code))
+trial_process.main()
+"""
+
+
+def test_a_parent_that_dies_during_start_up_leaves_no_traceback_and_no_folder(tmp_path):
+    settings = json.dumps({"tokenizer_json": byte_files().tokenizer_json, "eos_token_ids": [EOS]})
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as unread:
+        pipes = {"input": settings, "stdout": unread, "stderr": subprocess.PIPE, "text": True}
+        ended = subprocess.run([sys.executable, "-c", SLOW_TO_LEAVE], env=os.environ | {"TMPDIR": tmp_path}, **pipes)
+    assert (ended.returncode, ended.stderr, list(tmp_path.iterdir())) == (0, "", [])

@@ -97,13 +97,14 @@ def main() -> None:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
 
-    on_parent_exit(leave)
     server = _TrialServer(path := os.path.join(folder, "trials"), _TrialHandler)
+    on_parent_exit(leave)  # only now, since the socket needs the folder
     try:
         server.factory = MatcherFactory(settings["tokenizer_json"], list(settings["eos_token_ids"]))
     except RequestError as error:
         server.factory = error
-    print(path, flush=True)
+    with contextlib.suppress(BrokenPipeError):  # the parent is gone, and `leave` is about to run
+        print(path, flush=True)
     server.serve_forever()
 
 

@@ -113,6 +113,7 @@ def _interrupt(*_: object) -> None:
 def main() -> None:
     seconds = read_settings()["seconds"]
     signal.signal(signal.SIGPROF, _interrupt)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # answering a parent that is gone ends this process silently
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     for line in sys.stdin.buffer:
